@@ -62,6 +62,24 @@ def test_rates():
     assert re.findall(r"([\d.]+) TFLOP/s", table) == ["50.0", "12.5"] and "4.00 times as long" in table
 
 
+def test_the_ratio_is_to_the_fastest_peer():
+    timings = {"tilewright": Timing(2, 0), "eager": Timing(8, 0), "compiled": Timing(3, 0)}
+    raced = replace(case(False), peer={"eager": torch.add, "compiled": torch.add})
+    assert benchmark.table(raced, timings).endswith("the fastest peer, compiled, takes 1.50 times as long")
+
+
+@pytest.mark.parametrize("peer", [{"tilewright": torch.add}, {"eager": 3}, [torch.add]])
+def test_bad_peers_are_refused(peer):
+    with pytest.raises(tw.ArgumentError, match="peer= takes a function"):
+        replace(case(False), peer=peer)
+
+
+def test_several_peers_are_timed(run):
+    peers = {"add": lambda x, out: torch.add(x, x, out=out), "mul": lambda x, out: torch.mul(x, 2, out=out)}
+    status, text = run("-p cpu --bench", lambda large: replace(case(large), peer=peers))
+    assert status == 0 and re.findall(r"(\w+) +[\d,.]+ us", text) == ["tilewright", "add", "mul"], text
+
+
 def test_a_peer_that_fails_is_named(run):
     status, text = run("-p cpu --bench", lambda large: replace(case(large), peer=lambda x, out: x @ out[1:]))
     assert status == 2 and "the benchmark failed on cpu" in text

@@ -23,9 +23,10 @@ def time_case(
     kernel = case.kernel.on(platform)
     names = list(case.arguments)
     given = [names.index(name) for name in inputs]
+    peers = case.peers or {"torch": lambda *values: case.golden(*(values[i] for i in given))}
     rivals: dict[str, Callable[..., object]] = {
         "tilewright": lambda *values: kernel(**dict(zip(names, values, strict=True)), **case.constants),
-        "torch": case.peer or (lambda *values: case.golden(*(values[i] for i in given))),
+        **peers,
     }
     if device.type == "mps":  # it has no graphs, so the host's clock must see the work end
         rivals = {name: _waited_for(call) for name, call in rivals.items()}
@@ -45,7 +46,7 @@ def time_case(
         input_sets = rotating(lambda: [fresh(name) for name in names])
         try:
             if is_cuda:
-                input_sets = input_sets[: _affordable_sets(rivals["torch"], input_sets[0])]
+                input_sets = input_sets[: min(_affordable_sets(x, input_sets[0]) for x in peers.values())]
             return race(rivals, input_sets, rounds=_GPU_ROUNDS if is_cuda else _CPU_ROUNDS)
         except RuntimeError as error:
             raise ArgumentError(
@@ -70,14 +71,18 @@ def table(case: Case, timings: Mapping[str, Timing]) -> str:
         if isinstance(x, TensorSpec)
     )
     work, unit = (case.flops / 1e6, "TFLOP/s") if case.flops else (moved / 1e3, "GB/s")
+    width = max(map(len, timings))
     lines = [
-        f"  {name:<10} {t.microseconds:>12,.1f} us {_figure(work / t.microseconds):>9} {unit}"
+        f"  {name:<{width}} {t.microseconds:>12,.1f} us {_figure(work / t.microseconds):>9} {unit}"
         f"  spread {t.spread:.1%}"
         for name, t in timings.items()
     ]
-    ratio = timings["torch"].microseconds / timings["tilewright"].microseconds
-    caveat = "" if case.peer else ", running the golden function, which allocates its results"
-    return "\n".join([*lines, f"  torch takes {ratio:.2f} times as long{caveat}"])
+    peers = {name: t.microseconds for name, t in timings.items() if name != "tilewright"}
+    fastest = min(peers, key=peers.__getitem__)
+    ratio = peers[fastest] / timings["tilewright"].microseconds
+    subject = f"the fastest peer, {fastest}," if len(peers) > 1 else fastest
+    caveat = "" if case.peers else ", running the golden function, which allocates its results"
+    return "\n".join([*lines, f"  {subject} takes {ratio:.2f} times as long{caveat}"])
 
 
 def _figure(rate: float) -> str:

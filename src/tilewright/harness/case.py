@@ -69,8 +69,8 @@ class Case:
     constants: Mapping[str, Any] = field(default_factory=dict)
     flops: float | None = None
     """The work of one call. Without it, a benchmark reports the rate at which the tensors' bytes move."""
-    peer: Callable[..., Any] | None = None
-    """What a benchmark times in place of `golden`. It takes all the arguments, as the kernel does."""
+    peer: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None
+    """What a benchmark times in place of `golden`, or several by name. Each takes the kernel's arguments."""
     name: str = ""
     seed: int = 0
 
@@ -89,6 +89,10 @@ class Case:
                 )
             if name in self.constants:
                 raise ArgumentError(f"{self.name}: '{name}' is both an argument and a constant")
+        if "tilewright" in self.peers or not all(map(callable, self.peers.values())):
+            raise ArgumentError(
+                f"{self.name}: peer= takes a function, or a dict of them with names other than 'tilewright'"
+            )
         if not self.outputs:
             raise ArgumentError(
                 f"{self.name}: no argument is an Output or InOut, so nothing would be checked"
@@ -102,6 +106,12 @@ class Case:
     @property
     def outputs(self) -> dict[str, Output]:
         return {name: x for name, x in self.arguments.items() if isinstance(x, Output)}
+
+    @property
+    def peers(self) -> Mapping[str, Callable[..., Any]]:
+        if self.peer is None:
+            return {}
+        return self.peer if isinstance(self.peer, Mapping) else {"torch": self.peer}
 
     @property
     def given(self) -> dict[str, Input | float | None]:
