@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tilewright import ir
 from tilewright.backends.writer import Writer
 from tilewright.ir import dtypes, scalars
+from tilewright.ir.integers import round_up
 
 _WORKSPACE_ALIGNMENT = 256
 _MOST_LAUNCHES = 1 << 20
@@ -49,7 +50,7 @@ class Plan:
 
     def workspace(self, itemsize: int, *sizes: int) -> None:
         self.workspaces.append(self.workspace_bytes)
-        self.workspace_bytes += -(-itemsize * math.prod(sizes) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+        self.workspace_bytes += round_up(itemsize * math.prod(sizes), _WORKSPACE_ALIGNMENT)
 
 
 def function(source: str) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.passes import mma
+from tilewright.ir.integers import round_up
 from tilewright.passes.architecture import MOST_REGISTERS, REGISTERS, WARP, WARPGROUP, Architecture
 from tilewright.passes.placement import Placement
 from tilewright.passes.spreading import spread_of
@@ -48,7 +48,7 @@ def roles_of(launch: ir.Op) -> list[ir.Op]:
 
 
 def registers_at_launch(launch: ir.Op) -> int:
-    warps = mma.round_up(sum(role.attrs["warps"] for role in roles_of(launch)), WARPGROUP)
+    warps = round_up(sum(role.attrs["warps"] for role in roles_of(launch)), WARPGROUP)
     return min(REGISTERS // (WARP * warps) // 8 * 8, MOST_REGISTERS)
 
 

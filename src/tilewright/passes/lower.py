@@ -9,10 +9,12 @@ from tilewright.passes import limits, shared_layouts, shared_plan
 from tilewright.passes.architecture import Architecture
 from tilewright.passes.barriers import Barriers
 from tilewright.passes.bits import expand_bits
+from tilewright.passes.conversions import insert_conversions
 from tilewright.passes.in_flight import retire_register_operands
+from tilewright.passes.inference import infer_layouts
 from tilewright.passes.networks import expand_networks
 from tilewright.passes.outline import outline
-from tilewright.passes.placement import Placement, place
+from tilewright.passes.placement import Placement
 from tilewright.passes.scalar_cores import ScalarCores
 from tilewright.passes.schedule import schedule
 from tilewright.passes.simplify import simplify, skip_zeroing
@@ -77,7 +79,8 @@ def _plan(launch: ir.Op, architecture: Architecture) -> LaunchPlan:
     for role in roles:
         if architecture.tensor_cores.is_asynchronous:
             retire_register_operands(role)
-        place(role, placement, architecture.tensor_cores)
+        infer_layouts(role, placement, architecture.tensor_cores)
+        insert_conversions(role, placement)
     limits.check_registers(launch, placement)
     shared = shared_layouts.choose(launch, architecture.tensor_cores)
     memory = shared_plan.plan(launch, shared, placement.scratch, architecture)

@@ -7,16 +7,13 @@ from dataclasses import dataclass, replace
 
 from tilewright import ir
 from tilewright.ir import dtypes
+from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.layouts import WARPGROUP, Layout, Mode
 
 STEP_BYTES = 32  # of K, in one instruction
 WARP_ROWS = 16  # that one warp computes in one instruction
 _COLUMNS = 16  # every operand type and layout allows multiples of this
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -104,7 +101,7 @@ class TensorCores:
 
     def split(self, shape: ir.Shape, warps: int) -> Split:
         """The grid in which a warp loads the fewest fragments."""
-        tiles = -(-shape[0] // WARP_ROWS)
+        tiles = ceil_div(shape[0], WARP_ROWS)
         grids = [
             self._grid(shape, warps, n) for n in range(warps, 0, -1) if warps % n == 0 and tiles % n == 0
         ]
@@ -149,10 +146,12 @@ class WarpgroupCores(TensorCores):
 
     def warps_for(self, shape: ir.Shape) -> int:
         """Two warpgroups where they get equal work, and enough of them for the result to fit in registers."""
-        tiles, columns = -(-shape[0] // (WARP_ROWS * WARPGROUP)), round_up(shape[1], _COLUMNS)
+        tiles, columns = ceil_div(shape[0], WARP_ROWS * WARPGROUP), round_up(shape[1], _COLUMNS)
         groups = 2 if tiles % 2 == 0 else 3 if tiles % 3 == 0 else 1 if tiles * columns <= 256 else 2
         return WARPGROUP * groups
 
     def split(self, shape: ir.Shape, warps: int) -> Split:
         """By rows as far as they go, and then by columns."""
-        return self._grid(shape, warps, math.gcd(warps // WARPGROUP, -(-shape[0] // (WARP_ROWS * WARPGROUP))))
+        return self._grid(
+            shape, warps, math.gcd(warps // WARPGROUP, ceil_div(shape[0], WARP_ROWS * WARPGROUP))
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright import ir
+from tilewright.ir.integers import power_of_two
 from tilewright.passes.bitonic import exchange, has_bit
 from tilewright.passes.selection import Selection
 from tilewright.passes.spreading import all_warps
@@ -34,7 +35,7 @@ class _Expander(ir.Rewriter):
 
     def _padded(self, x: ir.Value, axis: int) -> ir.Value:
         """`x` with a power of two as the capacity of `axis`."""
-        shape = tuple(1 << (n - 1).bit_length() if i == axis else n for i, n in enumerate(x.shape))
+        shape = tuple(power_of_two(n) if i == axis else n for i, n in enumerate(x.shape))
         return x if shape == x.shape else self.b.load(replace(self._stash(x), shape=shape))
 
     def _cropped(self, x: ir.Value, shape: ir.Shape) -> ir.Value:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright import ir
+from tilewright.ir.integers import round_up
 from tilewright.passes import mma
 
 TRUE, FALSE = (ir.Const(flag, ir.dtypes.bool_) for flag in (True, False))
@@ -15,7 +16,7 @@ Operand = tuple[ir.Op, int]  # a dot, and 0 or 1 for its left or right side
 def padded_shape(dot: ir.Op, side: int, warps: int, cores: mma.TensorCores) -> tuple[int, int]:
     """The shape of the shared array that holds an operand of an MMA."""
     split, left = cores.split(dot.result.shape, warps), dot.operands[0]
-    depth = mma.round_up(left.shape[1], cores.step(left.dtype))
+    depth = round_up(left.shape[1], cores.step(left.dtype))
     return (depth, split.columns) if side else (split.rows, depth)
 
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.ir import dtypes
+from tilewright.ir.integers import round_up
 from tilewright.passes import bulk
 from tilewright.passes.layouts import Layout, Mode
-from tilewright.passes.mma import Split, TensorCores, round_up
+from tilewright.passes.mma import Split, TensorCores
 
 VECTOR = 4  # elements in one read of shared memory
 _LANES = 4, 8  # a warp's grid; each read is then at most 128 bytes, which shared memory serves at once

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilewright import ir
+from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import BAND, TileOrder
 from tilewright.passes import mma
@@ -46,8 +47,8 @@ def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
         # A network is unrolled, and its length grows with the keys that a thread holds: four are plenty.
         keys = min(op.operands[0].type.size, 4 * op.results[0].type.size) // spread
         largest = max(largest, keys * _ELEMENTS_PER_THREAD // 4)
-    wanted = max(-(-largest // (WARP * _ELEMENTS_PER_THREAD)), min(largest // (4 * WARP), 4), 1)
-    return min(1 << (wanted - 1).bit_length(), 8 if dots and largest <= 1 << 15 else 32)
+    wanted = max(ceil_div(largest, WARP * _ELEMENTS_PER_THREAD), min(largest // (4 * WARP), 4), 1)
+    return min(power_of_two(wanted), 8 if dots and largest <= 1 << 15 else 32)
 
 
 class _Scheduler(ir.Rewriter):

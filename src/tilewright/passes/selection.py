@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from tilewright import ir
 from tilewright.ir import dtypes
+from tilewright.ir.integers import power_of_two
 from tilewright.passes.architecture import WARP
 from tilewright.passes.bitonic import REGISTERS, ROWS, THREADS, Keys, Network
 
@@ -23,10 +24,6 @@ _VECTORS_ACROSS_BANKS = 8
 _MOST_ROUNDS = 4
 
 Winners = Callable[[ir.Value, ir.Value], ir.Value]  # from rows and ranks to the first columns of groups
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def group_sizes(width: int, kept: int, threads: int) -> list[int]:
@@ -98,8 +95,8 @@ class Selection:
         bits = 8 * dtype.itemsize if dtype.is_float else max((x.facts.high - x.facts.low).bit_length(), 1)
         self._order = _Order(bits, x.facts.low, op.attrs["descending"])
         self._columns = x.shape[self._axis]
-        self._rows, self._width = x.type.size // self._columns, _power_of_two(self._columns)
-        self._kept = _power_of_two(op.results[0].shape[self._axis])
+        self._rows, self._width = x.type.size // self._columns, power_of_two(self._columns)
+        self._kept = power_of_two(op.results[0].shape[self._axis])
         self._threads = WARP * warps
         self._team = min(self._threads & -self._threads, self._width)  # the threads of one row
         while self._team > 1 and self._team * self._rows > self._threads:

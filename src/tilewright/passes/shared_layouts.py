@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from tilewright import ir
+from tilewright.ir.integers import round_up
 from tilewright.passes import bulk, mma
 
 SWIZZLES = (128, 64, 32)
@@ -46,7 +47,7 @@ class SharedLayout:
     @property
     def matrix_bytes(self) -> int:
         panels = -(-self.shape[self.inner] // self.panel_width)
-        return mma.round_up(panels * self.panel_bytes, self.alignment)
+        return round_up(panels * self.panel_bytes, self.alignment)
 
     @property
     def nbytes(self) -> int:
@@ -138,9 +139,9 @@ def _layout(
             array.definition.location,
         )
     if swizzle:
-        padded = mma.round_up(rows, 16 if needs.has_mma else 8)
+        padded = round_up(rows, 16 if needs.has_mma else 8)
         return SharedLayout(shape, itemsize, inner, swizzle, padded, swizzle, 8 * swizzle)
-    rows = mma.round_up(rows, 16) if needs.has_mma and cores.prefers_swizzle else rows
+    rows = round_up(rows, 16) if needs.has_mma and cores.prefers_swizzle else rows
     row_bytes = (shape[inner] + attrs["padding"]) * itemsize
     return SharedLayout(shape, itemsize, inner, 0, rows, row_bytes, 128 if needs.has_copies else 16)
 

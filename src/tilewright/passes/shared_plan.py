@@ -6,8 +6,8 @@ import itertools
 from dataclasses import dataclass
 
 from tilewright import ir
+from tilewright.ir.integers import round_up
 from tilewright.passes.architecture import Architecture
-from tilewright.passes.mma import round_up
 from tilewright.passes.shared_layouts import SharedLayout
 from tilewright.passes.spreading import blocks_of, cluster_reductions
 

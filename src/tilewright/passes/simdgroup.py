@@ -6,6 +6,7 @@ import math
 from dataclasses import astuple, dataclass
 
 from tilewright import ir
+from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.passes.architecture import Architecture
 from tilewright.passes.layouts import Layout, Mode
 from tilewright.passes.mma import WARP_ROWS, Split, TensorCores
@@ -63,10 +64,10 @@ class SimdgroupMatrices(TensorCores):
 
     def warps_for(self, shape: ir.Shape) -> int:
         """32 x 32 results for each, or up to twice that where it keeps rows together."""
-        wanted = -(-math.prod(shape) // (32 * 32))
+        wanted = ceil_div(math.prod(shape), 32 * 32)
         if self.by_rows:
-            wanted = max(min(wanted, shape[0] // WARP_ROWS), -(-wanted // 2))
-        return min(1 << (wanted - 1).bit_length(), _MOST_WARPS)
+            wanted = max(min(wanted, shape[0] // WARP_ROWS), ceil_div(wanted, 2))
+        return min(power_of_two(wanted), _MOST_WARPS)
 
     def split(self, shape: ir.Shape, warps: int) -> MatrixSplit:
         return MatrixSplit(*astuple(super().split(shape, warps)))

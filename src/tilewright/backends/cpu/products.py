@@ -11,6 +11,7 @@ from tilewright.backends.cpu.helpers import Helpers, header
 from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.expressions import C_TYPES, bare, convert
 from tilewright.ir import dtypes
+from tilewright.ir.integers import ceil_div, round_up
 
 _PANEL_BYTES = 32 << 10  # a panel of B stays in the first cache while the rows of A pass
 _MOST_LINES = 512  # packed at once, so that both operands stay in the second
@@ -85,21 +86,17 @@ def _packer(source: ir.DType, result: ir.DType, group: int, flip: str, **fields:
     )
 
 
-def _rounded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> tuple[str, int]:
     """The function for products like this one, and the bytes that it needs for packing."""
     (a, b), result = op.operands[:2], op.result.dtype
     (m, k), n = a.shape, b.shape[1]
     multiplier, itemsize = _multiplier(instructions, a.dtype, result), result.itemsize
     lanes = instructions.vector_bytes // itemsize
-    across = -(-n // lanes)
-    vectors = -(-across // -(-across // (instructions.registers // 8)))
+    across = ceil_div(n, lanes)
+    vectors = ceil_div(across, ceil_div(across, instructions.registers // 8))
     width, height = vectors * lanes, 6 if vectors > 2 or instructions.registers < 32 else 8
-    words = min(_rounded(-(-k // multiplier.group), lanes), _PANEL_BYTES // (64 * itemsize))
-    rows, columns = (_rounded(min(size, _MOST_LINES), width) for size in (m, n))
+    words = min(round_up(ceil_div(k, multiplier.group), lanes), _PANEL_BYTES // (64 * itemsize))
+    rows, columns = (round_up(min(size, _MOST_LINES), width) for size in (m, n))
     name = f"product_{C_TYPES[a.dtype]}_{C_TYPES[b.dtype]}_{m}x{n}x{k}"
     sum = C_TYPES[result] if result.is_float else f"u{8 * itemsize}"
     common = {"word": sum if multiplier.group == 1 else "u32", "words": words, "width": width}

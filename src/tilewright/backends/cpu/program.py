@@ -20,6 +20,7 @@ from tilewright.backends.cpu import compiler
 from tilewright.backends.cpu.emit import Module
 from tilewright.backends.cpu.helpers import header
 from tilewright.backends.cpu.reports import Site
+from tilewright.ir.integers import round_up
 
 Launcher = Callable[[list[int]], None]
 
@@ -90,7 +91,7 @@ class Program:
             memory = np.empty(max(nbytes, _KEPT_WORKSPACE) + _PAGE, np.uint8)
         except (MemoryError, ValueError):
             raise self._no_memory(nbytes, "workspace") from None
-        return memory, -(-memory.ctypes.data // _PAGE) * _PAGE
+        return memory, round_up(memory.ctypes.data, _PAGE)
 
     def _launcher(self, launch: host.Launch) -> Launcher:
         body, start, reports = self._module.bodies[launch.function], self._run, self._reports

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from tilewright.ir.integers import round_up
+
 _ALIGNMENT = 64  # a cache line, and the widest vector
 
 
@@ -31,7 +33,7 @@ def lay_out(lines: list[str], sizes: Mapping[str, int]) -> int:
         while last + 1 < len(lines) and _depth(lines[last + 1]) > _depth(lines[first]):
             last += 1
         alive = sorted(entry for entry in alive if entry[2] >= first)
-        size, offset = -(-sizes[name] // _ALIGNMENT) * _ALIGNMENT, 0
+        size, offset = round_up(sizes[name], _ALIGNMENT), 0
         for low, high, _ in alive:
             if offset + size <= low:
                 break

@@ -14,9 +14,9 @@ from tilewright.backends.metal.role import Role, Rule
 from tilewright.backends.simt import control, reductions, tiles
 from tilewright.backends.simt.helpers import Helpers
 from tilewright.backends.writer import Writer
+from tilewright.ir.integers import round_up
 from tilewright.passes.architecture import WARP
 from tilewright.passes.lower import Lowered
-from tilewright.passes.mma import round_up
 
 _MOST_TENSORS = 29  # of 31 buffers, beside the scratch and the scalars
 _MOST_SCALARS = 511  # beside the first threadgroup's number, in the 4 KB that can be passed by value

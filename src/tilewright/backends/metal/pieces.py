@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright import ir
+from tilewright.ir.integers import ceil_div
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.architecture import Architecture
 from tilewright.passes.outline import groups_touched
@@ -38,10 +39,10 @@ class _Cutter(ir.Rewriter):
         if self._cores.suit(dot):
             rows, columns = (padded_shape(dot, side, self._warps, self._cores)[side] for side in (0, 1))
         step = self._cores.step(left.dtype)
-        steps = -(-left.shape[1] // step)
+        steps = ceil_div(left.shape[1], step)
         most = max(self._room // ((rows + columns) * step * left.dtype.itemsize), 1)
-        count = -(-steps // most)
-        return step * -(-steps // count)
+        count = ceil_div(steps, most)
+        return step * ceil_div(steps, count)
 
     def _cut(self, dot: ir.Op, depth: int) -> None:
         left, right, extent, *acc = self.all(dot.operands)

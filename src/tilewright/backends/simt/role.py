@@ -10,13 +10,11 @@ from contextlib import contextmanager
 from tilewright import ir
 from tilewright.backends.expressions import C_TYPES, bare, c_type, digit, elementwise, exact, times, total
 from tilewright.backends.simt.arguments import Arguments
+from tilewright.backends.simt.formulas import Formulas
 from tilewright.backends.writer import Writer
-from tilewright.ir import facts
-from tilewright.ir.ops import COMPARISONS
 from tilewright.passes.architecture import WARP
 from tilewright.passes.layouts import Layout, Mode, weighted
 from tilewright.passes.lower import LaunchPlan
-from tilewright.passes.placement import MOVES
 from tilewright.passes.spreading import all_warps
 
 Reader = Callable[[str], str]  # from a register's number to its element
@@ -61,7 +59,7 @@ class Role(ABC):
         self.words: dict[ir.Value, str] = {}  # tiles that own an array of packed elements
         self.accumulators: list[ir.Value] = []  # in scope, and written by MMAs
         self.votes: set[ir.Op] = set()  # reductions that touch no memory; one between warps is a barrier
-        self._index_parts: dict[str, tuple[str, str]] = {}  # the thread's term and the register's
+        self.formulas = Formulas(self.scalar, self.expression)
 
     # What each dialect says in its own way
 
@@ -150,9 +148,7 @@ class Role(ABC):
         return self.prologue[text]
 
     def index(self, layout: Layout, axis: int, register: str) -> str:
-        parts = self.origin(layout, axis), along(register, layout.registers, axis)
-        self._index_parts[total(parts)] = parts
-        return total(parts)
+        return self.formulas.index(self.origin(layout, axis), along(register, layout.registers, axis))
 
     def indices(self, layout: Layout, rank: int, register: str) -> list[str]:
         return [self.index(layout, axis, register) for axis in range(rank)]
@@ -188,7 +184,7 @@ class Role(ABC):
         if value.is_scalar:
             return lambda _: self.scalar(value)
         if value in self.plan.placement.formulas:
-            return lambda i: self.formula(value, self.indices(layout, len(value.shape), i))
+            return lambda i: self.formulas.element(value, self.indices(layout, len(value.shape), i))
         read, register = self.readers[value], self.renumbering(layout, self.layouts[value], value.shape)
         return lambda i: read(register(i))
 
@@ -202,43 +198,6 @@ class Role(ABC):
         if table == list(range(first, first + layout.count)):
             return lambda i: total([i, str(first)])
         return lambda i: total([along(i, steps, 0), str(first)])
-
-    def formula(self, value: ir.Value, indices: Sequence[str]) -> str:
-        """An element of a tile that is a function of its indices."""
-        if value.is_scalar:
-            return self.scalar(value)
-        op = value.definition
-        indices = _operand_indices(op, indices)
-        if op.name == "iota":
-            return str(indices[op.attrs["axis"]])
-        if op.name == "undefined":
-            return f"{c_type(value)}()"
-        if op.name in MOVES:
-            return self.formula(op.operands[0], indices)
-        if op.name in COMPARISONS and all(x.dtype is ir.dtypes.int64 for x in op.operands):
-            return self._comparison(op, indices)
-        return self.expression(op, [self.formula(x, indices) for x in op.operands])
-
-    def _comparison(self, op: ir.Op, indices: Sequence[str]) -> str:
-        """Has the registers' constants on one side. Else each index is computed, and kept in a register."""
-        (a, ahead), (b, behind) = (self._terms(x, indices) for x in op.operands)
-        gap = facts.infer("sub", [x.facts for x in op.operands[::-1]], ir.dtypes.int64)
-        reach = max(-gap.low, gap.high) + 2 * max(op.result.shape)
-        if reach >= 1 << 62 or ahead == behind == "0":
-            return self.expression(op, [self.formula(x, indices) for x in op.operands])
-        return self.expression(op, [f"({ahead} - {behind})", f"({'(i64)' * (reach >= 1 << 31)}{b} - {a})"])
-
-    def _terms(self, value: ir.Value, indices: Sequence[str]) -> tuple[str, str]:
-        """A formula as a sum, whose second term is known once the loop over registers is unrolled."""
-        op = value.made_by("iota", "add", "broadcast", *MOVES) if value.is_tile else None
-        if op is None or not value.facts.fits(ir.dtypes.int32):
-            return self.formula(value, indices), "0"
-        indices = _operand_indices(op, indices)
-        if op.name == "iota":
-            index = indices[op.attrs["axis"]]
-            return self._index_parts.get(index, (index, "0"))
-        varying, constant = zip(*(self._terms(x, indices) for x in op.operands), strict=True)
-        return total(varying), total(constant)
 
     def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
         if op.name == "native":
@@ -303,25 +262,3 @@ class Role(ABC):
     def shared_pointer(self, array: ir.Value, offset: str, type: str = "") -> str:
         start = total([str(self.plan.memory.offsets[array]), offset])
         return f"({self.shared_space}{type or C_TYPES[array.dtype]} *)(shared_memory + {bare(start)})"
-
-
-def _operand_indices(op: ir.Op, indices: Sequence[str]) -> list[str]:
-    """Where an operation reads its operands, for one element of its result."""
-    shape = op.result.shape
-    indices = [index if size > 1 else "0" for index, size in zip(indices, shape, strict=True)]
-    match op.name:
-        case "slice":
-            return [total([i, str(start)]) for i, start in zip(indices, op.attrs["starts"], strict=True)]
-        case "transpose":
-            return [indices[op.attrs["order"].index(axis)] for axis in range(len(shape))]
-        case "reshape":
-            return _reshaped(indices, shape, op.operands[0].shape)
-    return indices
-
-
-def _reshaped(indices: Sequence[str], shape: ir.Shape, source: ir.Shape) -> list[str]:
-    wide = [index for index, size in zip(indices, shape, strict=True) if size > 1]
-    if [size for size in shape if size > 1] == [size for size in source if size > 1]:
-        return [wide.pop(0) if size > 1 else "0" for size in source]
-    flat = total([times(index, math.prod(shape[axis + 1 :])) for axis, index in enumerate(indices)])
-    return [digit(flat, math.prod(source[axis + 1 :]), size, 1 << 62) for axis, size in enumerate(source)]

@@ -62,7 +62,7 @@ def _move(role: Role, op: ir.Op) -> None:
         return
     layout = role.layouts[value]
     if not op.operands or op.operands[0] in role.plan.placement.formulas:
-        role.define(value, lambda i: role.formula(value, role.indices(layout, len(value.shape), i)))
+        role.define(value, lambda i: role.formulas.element(value, role.indices(layout, len(value.shape), i)))
         return
     source = op.operands[0]
     read = role.readers[source]
