@@ -24,7 +24,7 @@ def test_a_rival_that_drops_one_key_or_ignores_the_mask_fails():
     [
         ("--decode --shape 1x8x2x300x64 --dtype bf16", 0, "GB/s"),
         ("--decode --shape 1x8x3x300x64", 2, "8 query heads"),
-        ("--decode --mask causal", 2, "neither"),
+        ("--decode --mask causal", 2, "takes no --mask"),
         ("--shape 1x8x2x300x64", 2, "BxHxLxD"),
     ],
 )

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer
 
 import tilewright as tw
 from runtime import samples
 from tilewright import cli
+from tilewright.cli.bench import everything
 from tilewright.cli.descriptions import assignments
 from tilewright.kernels import matmul, softmax
 
@@ -54,6 +56,34 @@ def test_bench_matmul(run, tmp_path):
     assert [result["kernel"] for result in document["results"]] == ["plain", "fused"]
 
 
+def test_bench_all_goes_on_after_a_failure_and_reports_the_worst(run, monkeypatch, tmp_path):
+    lines = {"refused": "matmul --shape 0", "wrong": "matmul --cpu --shape 8 --dtype f32 --kernel plain"}
+    lines["right"] = "attention --cpu --shape 1x1x8x16 --mask full --kernel op --deviation 4"
+    monkeypatch.setattr(everything, "CPU_RUNS", lines)
+    monkeypatch.setattr("tilewright.bench.matmul.KERNELS", {"plain": lambda a, b, out: out.zero_()})
+    status, _, err = run("bench", "all", tmp_path / "new folder", "--cpu", "--rounds", 1)
+    assert status == 1 and "MxNxK" in err and "inconclusive: refused, wrong\n" in err
+    saved = {path.stem: json.loads(path.read_text())["results"][0] for path in tmp_path.glob("*/*")}
+    assert saved.keys() == {"wrong", "right"} and saved["wrong"]["failure"]
+    assert saved["right"]["case"]["deviation"] == "4" and saved["right"]["rate"] > 0
+
+
+def test_bench_all_leaves_no_benchmark_out():
+    runs = [line.split() for line in (everything.GPU_RUNS | everything.CPU_RUNS).values()]
+    commands = typer.main.get_command(cli.bench.app).commands
+    assert {name for name, *_ in runs} == commands.keys() - {"all"}
+    for name, *words in runs:
+        commands[name].make_context(name, words)  # raises at an option that the command lacks
+
+
+@pytest.mark.gpu
+def test_bench_sustained(run, tmp_path):
+    options = "--shape", 1024, "--seconds", 0.02, "--rounds", 1, "--json", tmp_path / "out.json"
+    assert run("bench", "sustained", *options)[0] == 0
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [r["case"]["load"] for r in results if r["ratios"]["cuBLAS"]] == ["burst"] * 2 + ["sustained"] * 2
+
+
 def test_a_wrong_kernel_fails_the_benchmark(run, monkeypatch):
     monkeypatch.setattr("tilewright.bench.matmul.KERNELS", {"plain": lambda a, b, out: out.zero_()})
     status, out, _ = run("bench", "matmul", "--shape", 8, "--kernel", "plain")
@@ -61,8 +91,9 @@ def test_a_wrong_kernel_fails_the_benchmark(run, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
-def test_bench_launch_without_a_gpu_is_inconclusive(run):
-    status, out, _ = run("bench", "launch")
+@pytest.mark.parametrize("name", ["launch", "sustained"])
+def test_a_benchmark_that_needs_a_gpu_is_inconclusive_without_one(run, name):
+    status, out, _ = run("bench", name)
     assert status == 3 and "needs a GPU" in out
 
 

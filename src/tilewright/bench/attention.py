@@ -60,17 +60,21 @@ def race(
     mask: str = "full",
     rivals: Rivals = KERNELS,
     *,
+    deviation: float | None = None,
     rounds: int | None = None,
     device: str | None = None,
 ) -> list[Result]:
-    """Verifies each rival and races it against torch. A shape of five sizes is one step of decoding."""
+    """Verifies each rival and races it against torch. A shape of five sizes is one step of decoding.
+
+    `deviation` multiplies the queries, and so is the standard deviation of the scaled scores.
+    """
     device, causal, is_decoding = device or machine.best_device(), mask == "causal", len(shape) == 5
     (B, H, *_, S, D), random = shape, random_tensors(dtype, device)
     G, L = (shape[2], 1) if is_decoding else (H, S)
     if H % G:
         raise tw.ArgumentError(f"{H} query heads cannot be shared among {G} KV heads")
     input_sets = harness.rotating(
-        lambda: [random(B, H, L, D), random(B, G, S, D), random(B, G, S, D), random(B, H, L, D)]
+        lambda: [random(B, H, L, D) * (deviation or 1), *random(2, B, G, S, D), random(B, H, L, D)]
     )
     calls = {name: functools.partial(call, causal=causal) for name, call in rivals.items()}
     expected = exact(*input_sets[0][:3], causal=causal)
@@ -81,6 +85,7 @@ def race(
 
     case = {"BxHxGxSxD" if is_decoding else "BxHxLxD": "x".join(map(str, shape)), "dtype": dtype}
     case |= {} if is_decoding else {"mask": mask}
+    case |= {"deviation": f"{deviation:g}"} if deviation else {}
     work = 2e-9 * B * G * S * D * DTYPES[dtype].itemsize if is_decoding else 4e-12 * B * H * L * S * D
     work /= 2 if causal else 1
     return [
@@ -153,12 +158,17 @@ def run(
     names: Sequence[str] = (),
     rounds: int | None = None,
     device: str | None = None,
+    deviations: Sequence[float] = (),
 ) -> Report:
     on_gpu = (device or machine.best_device()) == "cuda"
     shapes, dtypes = shapes or (GPU_SHAPES if on_gpu else CPU_SHAPES), dtypes or ["bf16" if on_gpu else "f32"]
     rivals = {name: KERNELS[name] for name in names or KERNELS}
-    cases = itertools.product(shapes, dtypes, masks or MASKS)
-    results = [result for case in cases for result in race(*case, rivals, rounds=rounds, device=device)]
+    results = [
+        result
+        for case in itertools.product(shapes, dtypes, masks or MASKS)
+        for deviation in deviations or (None,)
+        for result in race(*case, rivals, deviation=deviation, rounds=rounds, device=device)
+    ]
     counting = (
         "A causal case counts half the operations of a full one. op is ops.scaled_dot_product_attention."
     )

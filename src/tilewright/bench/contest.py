@@ -9,7 +9,9 @@ import torch
 import tilewright as tw
 from tilewright import harness
 from tilewright.bench.report import Result
-from tilewright.harness.timing import Inputs, Rivals
+from tilewright.harness.timing import Inputs, Rivals, Timing
+
+Timer = Callable[..., dict[str, Timing]]  # like `harness.race`
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 METHOD = (
@@ -27,6 +29,7 @@ def contest(
     noise: float,
     work: float,
     rounds: int | None,
+    timer: Timer = harness.race,
 ) -> list[Result]:
     """A result for each kernel. The last input is the output; `reference` takes the rest in float64."""
     input_sets = harness.rotating(make_inputs)
@@ -36,7 +39,7 @@ def contest(
     del expected
     passed = {name: call for name, call in kernels.items() if not verdicts[name].failure}
     rounds = rounds or (21 if out.is_cuda else 5)
-    timings = harness.race({**peers, **passed}, input_sets, rounds=rounds) if passed else {}
+    timings = timer({**peers, **passed}, input_sets, rounds=rounds) if passed else {}
     return [
         Result(case, name, timings[name], {peer: timings[peer] for peer in peers}, work, verdict.error)
         if name in passed

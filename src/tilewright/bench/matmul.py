@@ -1,10 +1,4 @@
-"""`tilewright bench matmul`: the library's GEMMs beside cuBLAS, or on the CPU beside torch and NumPy.
-
-From a script, any function of `(a, b, out)` can enter:
-
-    rivals = {"plain": kernels.matmul, "narrow": functools.partial(kernels.matmul, bn=128)}
-    report(race((4096, 4096, 4096), "bf16", "nk", rivals)).show()
-"""
+"""`tilewright bench matmul`: the library's GEMMs beside cuBLAS, or on the CPU beside torch and NumPy."""
 
 from __future__ import annotations
 
@@ -14,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from tilewright import harness
 from tilewright.bench import machine
-from tilewright.bench.contest import METHOD, contest, random_tensors
+from tilewright.bench.contest import METHOD, Timer, contest, random_tensors
 from tilewright.bench.report import Report, Result
 from tilewright.harness.timing import Rivals
 from tilewright.kernels import matmul as kernels
@@ -45,6 +40,7 @@ def race(
     fused: bool = False,
     rounds: int | None = None,
     device: str | None = None,
+    timer: Timer = harness.race,
 ) -> list[Result]:
     """Verifies each rival at M, N, K = `shape`, and races it against torch.mm and any more `peers`.
 
@@ -71,6 +67,7 @@ def race(
         noise=_FLOAT32_NOISE if dtype == "f32" else NOISE,
         work=2e-12 * m * n * k,
         rounds=rounds,
+        timer=timer,
     )
 
 

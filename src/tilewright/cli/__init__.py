@@ -9,8 +9,7 @@ import typer
 
 import tilewright as tw
 from tilewright.cli import bench, check, compile, generate, info, tune
-
-_FAILED, _BAD_INPUT = 1, 2
+from tilewright.cli.options import exit_status
 
 app = typer.Typer(
     help="Tilewright: a tile language for GPU kernels, embedded in Python.",
@@ -32,4 +31,4 @@ def main(args: Sequence[str] | None = None) -> None:
         app(args, prog_name="tilewright")
     except tw.Error as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(_FAILED if isinstance(error, tw.ExecutionError) else _BAD_INPUT)
+        sys.exit(exit_status(error))

@@ -1,4 +1,4 @@
-"""The options that `bench` and `tune` share, and the errors that their values can cause."""
+"""The options that subcommands share, and the errors that their values can cause."""
 
 import contextlib
 import re
@@ -11,6 +11,11 @@ import tilewright as tw
 
 OnCpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU even if there is a GPU.")]
 Several = list[str] | None
+
+
+def exit_status(error: tw.Error) -> int:
+    """1 is a failed verdict, and 2 bad input."""
+    return 1 if isinstance(error, tw.ExecutionError) else 2
 
 
 def sizes(text: str, form: str) -> list[int]:

@@ -85,6 +85,30 @@ def race(
     return _summarised(samples)
 
 
+def race_sustained(
+    rivals: Rivals, input_sets: Sequence[Inputs], *, rounds: int, seconds: float
+) -> dict[str, Timing]:
+    """Times rivals on a GPU that never rests, in turns of about `seconds`.
+
+    Only the second half of a turn counts, since the clock takes a while to settle to a rival's power.
+    """
+    graphs = {name: _captured(call, input_sets) for name, call in rivals.items()}
+    slowest = max(timing.microseconds for timing in race(rivals, input_sets, rounds=1).values())
+    replays = math.ceil(seconds / 2 / (slowest * 1e-6 * len(input_sets)))
+    turns = [name for turn in range(rounds + 1) for name in in_turn(rivals, turn)]
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in turns]
+    for name, halves in zip(turns, events, strict=True):
+        for end_of_half in halves:
+            for _ in range(replays):
+                graphs[name].replay()
+            end_of_half.record()
+    torch.cuda.synchronize()
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for name, (middle, end) in zip(turns, events, strict=True):
+        samples[name].append(middle.elapsed_time(end) * 1e3 / (replays * len(input_sets)))
+    return _summarised(samples)
+
+
 def _race_on_cpu(rivals: Rivals, input_sets: Sequence[Inputs], rounds: int) -> dict[str, Timing]:
     """Rounds are long enough to hide the waking of threads, and rests let a rival's threads fall asleep."""
     trial = race_on_host(rivals, [input_sets] * 2)

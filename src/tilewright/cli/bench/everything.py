@@ -1,0 +1,79 @@
+"""`tilewright bench all`: the runs behind the published figures, each saved as JSON."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.bench.shared import Rounds
+from tilewright.cli.options import OnCpu, exit_status
+
+# A file's name, and the command that writes it.
+GPU_RUNS = {
+    "matmul": "matmul",
+    "dense": "dense",
+    "attention": "attention",
+    "attention-deviation": "attention --shape 4x16x4096x128 --kernel op --deviation 16 --deviation 64",
+    "attention-decode": "attention --decode",
+    "topk": "topk",
+    "sparse": "sparse",
+    "sparse-narrow": "sparse --shape 4096x128x4096 --shape 8192x16x8192 --dtype f16",
+    "sparse-layouts": "sparse --shape 4096 --dtype bf16 --layout kn --kernel op --kernel sm_80",
+    "blockscale": "blockscale",
+    "grouped": "grouped",
+    "moe": "moe",
+    "moe-swiglu": "moe --swiglu --dtype e4m3 --shape 1x128x8x768x2048 --shape 128x128x8x768x2048",
+    "lowbit": "lowbit",
+    "lowbit-prefill": "lowbit --prefill --format q1_0 --format pq2_0",
+    "decode": "decode",
+    "decode-long": "decode --format q1_0 --prompt 4096",
+    "rows": "rows",
+    "launch": "launch",
+    "host": "host",
+    "sustained": "sustained",
+}
+CPU_RUNS = {
+    "cpu": "cpu",
+    "cpu-lowbit": "lowbit --cpu --shape 12288x4096",
+    "cpu-decode": "decode --cpu",
+}
+_WITHOUT_ROUNDS = ("launch",)
+_WORST_FIRST = (1, 2, 3, 0)  # of the exit statuses
+
+
+def command(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(file_okay=False, help="Gets one JSON file for each run.")],
+    rounds: Rounds = None,
+    cpu: OnCpu = False,
+) -> None:
+    """Every benchmark of the GPU, or else of the CPU. One that fails does not stop the others."""
+    from tilewright.bench import machine
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise tw.ArgumentError(f"cannot make the folder {folder}: {error.strerror}") from None
+    statuses = {}
+    for name, line in (CPU_RUNS if cpu or machine.why_no_gpu() else GPU_RUNS).items():
+        words = line.split() + ["--rounds", str(rounds)] * (bool(rounds) and line not in _WITHOUT_ROUNDS)
+        print(f"\n$ tilewright bench {' '.join(words)}", flush=True)
+        statuses[name] = _run(context, [*words, f"--json={folder / name}.json"])
+        gc.collect()  # graphs sit in cycles, and would count towards the next run's memory
+    if troubled := [name for name, status in statuses.items() if status]:
+        print(f"\nThese failed or were inconclusive: {', '.join(troubled)}", file=sys.stderr)
+    raise typer.Exit(min(statuses.values(), key=_WORST_FIRST.index))
+
+
+def _run(context: typer.Context, words: list[str]) -> int:
+    root = context.find_root()
+    try:
+        return int(root.command.main(["bench", *words], root.info_name, standalone_mode=False))
+    except tw.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return exit_status(error)
