@@ -1,3 +1,6 @@
+import itertools
+import os
+
 import pytest
 import torch
 
@@ -7,17 +10,40 @@ from targets import NAMES, Target, has_hopper
 torch.set_num_threads(min(torch.get_num_threads(), 8 if has_hopper() else 1))
 
 
-def pytest_collection_modifyitems(items):
-    if not has_hopper():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: measures the GPU, so no other process may be using it")
+    config.addinivalue_line("markers", "long: starts first, so that no worker is left with it at the end")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_hopper():
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        elif item.get_closest_marker("alone") and workers > 1:
+            item.add_marker(pytest.mark.skip(reason="needs the GPU alone, which `make test-gpu` gives it"))
+    if workers > 1:
+        items[:] = _long_ones_first(items, workers)
+
+
+def _long_ones_first(items, workers):
+    """`--dist worksteal` gives each worker an equal stretch of the list, and steals from a stretch's end."""
+    long = [item for item in items if item.get_closest_marker("long")]
+    others, ordered = iter([item for item in items if not item.get_closest_marker("long")]), []
+    for worker in range(workers):
+        share, first = (len(items) - len(ordered)) // (workers - worker), long[worker::workers]
+        ordered += [*first, *itertools.islice(others, max(share - len(first), 0))]
+    return [*ordered, *others]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """A run starts with an empty cache, which its workers share."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TILEWRIGHT_CACHE_DIR", os.environ.get("TILEWRIGHT_TEST_CACHE", str(cache)))
         patch.delenv("TILEWRIGHT_CACHE", raising=False)
         yield
 

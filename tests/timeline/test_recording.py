@@ -196,6 +196,7 @@ def test_marks_neither_spill_nor_serialise_the_gemm():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_gpu_times_agree_with_cuda_events(tmp_path):
     a = torch.randn(4096, 4096, device="cuda").bfloat16()
     out, start, end = torch.empty_like(a), *(torch.cuda.Event(enable_timing=True) for _ in range(2))

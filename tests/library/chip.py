@@ -1,0 +1,15 @@
+"""A target that uses four of the GPU's multiprocessors, so that small calls wrap their persistent loops."""
+
+from tilewright import sim
+from tilewright.runtime import targets
+
+
+class _SmallChip(targets.Cuda):
+    def __init__(self, architecture, device):
+        super().__init__(architecture, device)
+        self.sm_count = sim.SM_COUNT
+
+
+def small_chip(architecture):
+    targets.EXECUTORS.setdefault("small-chip", _SmallChip)
+    return f"small-chip:{architecture}"

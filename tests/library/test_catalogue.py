@@ -1,0 +1,75 @@
+"""The catalogue reaches every kernel, and each call is clean in the simulator."""
+
+import ast
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import tilewright as tw
+from library.call import name_of
+from library.catalogue import CALLS, ON_HOPPER
+from targets import NOT_ON_SM_80
+from tilewright import kernels
+
+PACKAGE = Path(tw.__file__).parent
+MANUAL = Path(__file__).parents[2] / "docs" / "testing.md"
+
+
+def decorated_kernels():
+    """Read from the source, since importing the whole package would need Triton."""
+    for path in PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removeprefix("kernels.")
+        for node in ast.walk(ast.parse(text)) if re.search("jit|autotune", text := path.read_text()) else ():
+            marks = map(ast.unparse, getattr(node, "decorator_list", ()))
+            if any(re.match(r"(tw\.|tilewright\.)?(jit|autotune)\b", mark) for mark in marks):
+                yield f"{module}.{node.name}"
+
+
+def imported_kernels():
+    for module in pkgutil.walk_packages(kernels.__path__, "tilewright.kernels."):
+        values = vars(importlib.import_module(module.name)).values()
+        yield from (name_of(x) for x in values if isinstance(x, tw.Kernel))
+
+
+def kernels_of(names):
+    return {name_of(CALLS[name].kernel) for name in names}
+
+
+def named_under(heading):
+    section = MANUAL.read_text().split(f"### {heading}\n")[1].split("\n#")[0]
+    return set(re.findall(r"`(\w+(?:\.\w+)+)`", section))
+
+
+def test_every_kernel_has_a_call():
+    """Give a new kernel one in tests/library/calls."""
+    assert kernels_of(CALLS) == {*decorated_kernels(), *imported_kernels()}
+
+
+def test_the_manual_names_the_kernels_that_need_hopper():
+    assert named_under("Kernels that need Hopper") == kernels_of(CALLS) - kernels_of(CALLS.keys() - ON_HOPPER)
+
+
+def test_the_manual_names_the_kernels_with_atomics():
+    kinds = {
+        (name_of(call.kernel), op.operands[1].dtype.is_float)
+        for call in CALLS.values()
+        for op in call.ir().body.walk()
+        if op.name == "atomic"
+    }
+    assert named_under("Kernels with float atomics") == {name for name, is_float in kinds if is_float}
+    assert named_under("Kernels with integer atomics") == {name for name, is_float in kinds if not is_float}
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("name", CALLS)
+def test_clean_in_the_simulator(name, architecture):
+    call = CALLS[name]
+    if architecture == "sm_80" and name in ON_HOPPER:
+        with pytest.raises(tw.CompileError) as refusal:
+            call.run("sim:sm_80", "cpu")
+        assert NOT_ON_SM_80.fullmatch(refusal.value.message)
+    else:
+        assert not call.unwritten(call.run(f"sim:{architecture}", "cpu"))

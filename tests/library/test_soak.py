@@ -1,0 +1,95 @@
+"""Many launches from two threads on two streams give the same bits, and take no more memory."""
+
+import gc
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from library.catalogue import CALLS
+from library.chip import small_chip
+from tilewright.runtime import targets
+
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]  # the driver counts free memory for the whole card
+
+LAUNCHES, BATCH = 10_000, 100
+# The host's allocators move a little by themselves. This is under one object or 27 bytes a launch.
+HOST_SLACK = {"Python's blocks": 500, "resident bytes": 256 << 10}
+
+
+def memory():
+    torch.cuda.synchronize()
+    gc.collect(1)
+    free, total = torch.cuda.mem_get_info()
+    return {
+        "torch's allocated bytes": torch.cuda.memory_allocated(),
+        "torch's reserved bytes": torch.cuda.memory_reserved(),
+        "the driver's used bytes": total - free,
+        "Python's blocks": sys.getallocatedblocks(),
+        "resident bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
+    }
+
+
+def bytes_of(x):
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
+
+
+class Lane:
+    """One thread's stream. Each launch of a batch has outputs of its own, and all are compared at once."""
+
+    def __init__(self, call, expected):
+        self.constants, self.stream = call.constants, torch.cuda.Stream()
+        self.launches, self.wrong = 0, torch.zeros((), dtype=torch.int64, device="cuda")
+        arguments = call.arguments("cuda")
+        places = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+        self.batch, self.outputs = [list(arguments) for _ in range(BATCH)], []
+        for i in (places[j] for j in targets.written_arguments(call.ir())):
+            x, padding = arguments[i], (0, -arguments[i].nbytes % 256)
+            before, after = (torch.nn.functional.pad(bytes_of(y), padding) for y in (x, expected[i]))
+            self.outputs.append((copies := before.repeat(BATCH, 1), before, after))
+            for launch, copy in zip(self.batch, copies.view(x.dtype), strict=True):
+                launch[i] = copy.as_strided(x.shape, x.stride())
+        torch.cuda.synchronize()
+
+    def run(self, kernels, batches, together):
+        with torch.cuda.stream(self.stream):
+            together.wait()
+            for turn in range(batches):
+                for copies, before, _ in self.outputs:
+                    copies.copy_(before)
+                for arguments in self.batch:
+                    kernels[turn % len(kernels)](*arguments, **self.constants)
+                self.launches += len(self.batch)
+                self.wrong += sum(
+                    (copies != after).any(1) for copies, _, after in self.outputs
+                ).count_nonzero()
+
+
+def soak(call, launches=LAUNCHES):
+    """How many launches differed, and what grew. Batches take all the chip and a part in turn."""
+    expected = call.run("cuda", "cuda")
+    assert not call.unwritten(expected)
+    kernels = call.kernel, call.kernel.on(small_chip("sm_90a"))
+    lanes, together = [Lane(call, expected) for _ in range(2)], threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+
+        def run(batches):
+            list(pool.map(lambda lane: lane.run(kernels, batches, together), lanes))
+            return memory()
+
+        warm = run(4)
+        end = run(launches // (2 * BATCH))
+    assert sum(lane.launches for lane in lanes) >= launches
+    grown = {name: end[name] - warm[name] for name in end if end[name] - warm[name] > HOST_SLACK.get(name, 0)}
+    return sum(int(lane.wrong) for lane in lanes), grown
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_pipelined_kernel_repeats_its_bits_and_keeps_its_memory(name):
+    if not CALLS[name].is_pipelined():
+        pytest.skip("it is not pipelined")
+    assert soak(CALLS[name]) == (0, {})
