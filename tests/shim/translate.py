@@ -68,7 +68,7 @@ def to_host(source, functions):
     for text in PTX_HELPERS:
         source = source.replace(text, "\n" * text.count("\n"), 1)
     source = _GENERATED.sub(_modelled, source)
-    # Conversions that are still here are those of float8.cuh, which run in place of kernel.h's macros.
+    # Conversions that are still here are those of float8.h, which run in place of kernel.h's macros.
     source = _FLOAT8_IN_CPP.sub(r"\n#undef \1\n", source)
     code = re.sub(r"//.*", "", source)
     if assembly := re.search(r"\b(asm|__asm__)\b", code):

@@ -58,7 +58,7 @@ def test_an_editors_copy_reads_alike(path, encoding):
         ("tilewright tuning", "other", '"format" is not'),
         ('"example"', '"sample"', '"example" is missing'),
         ('"winner": "warps=4', '"winner": "warps=2', "not among the trials that were timed"),
-        ('"winner"', '"winner": null, "winner"', '"winner" twice'),
+        ('"winner"', '"winner": null, "winner"', "'winner' is given twice"),
         ("2.51", "NaN", "cannot have taken nan"),
         ("2.51", "2,51", r"line \d+"),
         ('"hung"', '"stuck"', "unknown verdict"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.ir import ArgumentError
+from tilewright.runtime.files import read_json
 
 SCHEMA_VERSION = 1
 CELLS = ("eager", "graph", "compile", "graph+compile")
@@ -71,9 +72,7 @@ _NUMBERS = {
 def read(path: Path, check: str | None) -> dict[str, Any]:
     """The settings that a file gives for one check, or for all."""
     try:
-        # Given bytes, `json` finds the encoding and drops a BOM.
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        return _settings(document, check)
+        return _settings(read_json(path), check)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
@@ -90,15 +89,6 @@ def document(config: Config, check: str) -> dict[str, Any]:
 def suggestion(word: str, choices: tuple[str, ...]) -> str:
     close = difflib.get_close_matches(word.strip().lower(), choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} is given twice")
-        found[key] = value
-    return found
 
 
 def _settings(document: Any, check: str | None) -> dict[str, Any]:

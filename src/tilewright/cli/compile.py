@@ -53,19 +53,9 @@ def command(
     compiled = targets.compile_for(built, target)
     if emit is not Stage.ir:
         print(getattr(compiled, "scheduled_ir" if emit is Stage.scheduled else emit).rstrip())
-    _note(f"{built.name} for {target}: {_resources(compiled, kind)}")
+    _note(f"{built.name} for {target}: {targets.resources(compiled)}")
     for warning in compiled.warnings:
         _note(f"warning: {warning}")
-
-
-def _resources(compiled: targets.Compiled, kind: str) -> str:
-    if kind in ("cpu", "metal"):
-        memory = "scratch memory a thread" if kind == "cpu" else "threadgroup memory"
-        return f"{compiled.shared_bytes:,} bytes of {memory}"
-    return (
-        f"{compiled.registers} registers a thread, "
-        f"{compiled.shared_bytes:,} bytes of shared memory, {compiled.spills:,} bytes spilled"
-    )
 
 
 def _note(text: str) -> None:

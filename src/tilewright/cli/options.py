@@ -9,13 +9,14 @@ import typer
 
 import tilewright as tw
 
+FAILED, BAD_INPUT, INCONCLUSIVE = 1, 2, 3  # exit statuses
+
 OnCpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU even if there is a GPU.")]
 Several = list[str] | None
 
 
 def exit_status(error: tw.Error) -> int:
-    """1 is a failed verdict, and 2 bad input."""
-    return 1 if isinstance(error, tw.ExecutionError) else 2
+    return FAILED if isinstance(error, tw.ExecutionError) else BAD_INPUT
 
 
 def sizes(text: str, form: str) -> list[int]:

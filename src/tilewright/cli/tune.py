@@ -15,13 +15,21 @@ import typer
 import tilewright as tw
 from tilewright.cli import compile
 from tilewright.cli.descriptions import TensorDescription, assignments, choices
-from tilewright.cli.options import OnCpu, Several, blaming_shapes_for_memory, chosen, product_sizes
+from tilewright.cli.options import (
+    BAD_INPUT,
+    FAILED,
+    INCONCLUSIVE,
+    OnCpu,
+    Several,
+    blaming_shapes_for_memory,
+    chosen,
+    product_sizes,
+)
 from tilewright.runtime import records
 from tilewright.runtime.records import Record
 from tilewright.tuning import kernel as tuned
 from tilewright.tuning.space import Settings
 
-_FAILED, _BAD_INPUT, _INCONCLUSIVE = 1, 2, 3
 _PRODUCT = "ops.matmul"
 _PRODUCT_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "tf32": "float32"}
 _TRY = "NAME=A,B,... for a constant, or for warps, stages or cluster. Replaces the kernel's own. Repeatable."
@@ -72,14 +80,14 @@ def command(
     with _plain_messages(), blaming_shapes_for_memory():
         for record in results:
             _show(record)
-            status = max(status, _status(record), key=(0, _INCONCLUSIVE, _FAILED).index)
+            status = max(status, _status(record), key=(0, INCONCLUSIVE, FAILED).index)
     raise typer.Exit(status)
 
 
 def _status(record: Record) -> int:
     if record.with_verdict(*records.FAULTS):
-        return _FAILED
-    return _INCONCLUSIVE if record.with_verdict("untried") else 0
+        return FAILED
+    return INCONCLUSIVE if record.with_verdict("untried") else 0
 
 
 @contextlib.contextmanager
@@ -199,7 +207,7 @@ def _list() -> int:
             record = records.read(path)
         except (records.DamagedRecord, records.NewerRecord) as error:
             print(f"error: {error}", file=sys.stderr)
-            status = _BAD_INPUT
+            status = BAD_INPUT
             continue
         outcome = f"{record.winner}: {record.trials[record.winner]}" if record.winner else "no winner yet"
         untried = len(record.with_verdict("untried"))

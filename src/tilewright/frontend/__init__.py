@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.frontend.captures import Captures, for_kernel
-from tilewright.frontend.expressions import Session, closure_of
+from tilewright.frontend.closures import Session, closure_of
 from tilewright.frontend.source import Helper
 from tilewright.frontend.statements import Statements
 from tilewright.language.arrays import Tensor, scalar

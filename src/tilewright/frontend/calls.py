@@ -11,7 +11,8 @@ from typing import Any
 from tilewright import ir
 from tilewright.frontend import hints, limits, messages, python
 from tilewright.frontend.captures import for_kernel, is_stable, library_of
-from tilewright.frontend.expressions import Closure, Expressions, closure_of
+from tilewright.frontend.closures import Closure, closure_of
+from tilewright.frontend.expressions import Expressions
 from tilewright.frontend.source import Helper
 from tilewright.language.arrays import as_tile, describe
 from tilewright.language.context import fail

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import ast
-import builtins
-import functools
-import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, NoReturn
 
 from tilewright import ir
 from tilewright.frontend import flow, hints, limits, messages, python
-from tilewright.frontend.captures import Captures, for_kernel, is_stable
+from tilewright.frontend.captures import for_kernel, is_stable
+from tilewright.frontend.closures import Closure, Session
 from tilewright.frontend.forms import ABSENT, Unusable
-from tilewright.frontend.source import Helper, Source
+from tilewright.frontend.source import Helper
 from tilewright.language.arrays import Array, Tile, check_size, scalar
 from tilewright.language.context import builder, fail
 from tilewright.language.loops import unroll
@@ -32,58 +30,6 @@ _SYNTAX_NAMES = {
     "TryStar": "try", "DictComp": "a dict comprehension", "SetComp": "a set comprehension",
     "NamedExpr": "the := operator", "MatchMapping": "a mapping pattern", "MatchStar": "a starred pattern",
 }  # fmt: skip
-
-
-@dataclass
-class Session:
-    """What all the functions of one kernel share."""
-
-    captures: Captures = field(default_factory=Captures)
-    containers: dict[int, tuple[Any, ir.Block]] = field(default_factory=dict)  # and where each was made
-    depth: int = 0
-    copies: int = 0
-
-    def count_copy(self) -> None:
-        self.copies += 1
-        if self.copies > limits.MOST_COPIES:
-            fail(
-                f"the kernel unrolls or inlines code more than {limits.MOST_COPIES:,} times",
-                hint="A loop over range(...) stays a loop.",
-            )
-
-
-@dataclass(frozen=True)
-class Closure:
-    """A function to inline: its syntax, its signature, and where its free names are looked up."""
-
-    source: Source
-    tree: ast.FunctionDef | ast.Lambda
-    signature: inspect.Signature
-    outer: Callable[[str], Any]
-
-
-def closure_of(helper: Helper, captures: Captures, *, is_kernel: bool = False) -> Closure:
-    function = helper.function
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-    def outer(name: str) -> Any:
-        if name in cells:
-            return captures.read(cells[name], name, functools.partial(getattr, cells[name], "cell_contents"))
-        # Also for a builtin, which a global of its name would hide from then on.
-        scope = function.__globals__
-        found = captures.read(scope, name, functools.partial(scope.get, name))
-        if name in scope:
-            return found
-        return (
-            getattr(builtins, name) if hasattr(builtins, name) else fail(f"the name '{name}' is not defined")
-        )
-
-    captures.attribute(function, "__code__")
-    for defaults in ("__defaults__", "__kwdefaults__"):
-        if getattr(function, defaults) and not is_kernel:  # a kernel's defaults arrive as arguments
-            captures.attribute(function, defaults)
-    signature = inspect.signature(function, follow_wrapped=False)
-    return Closure(helper.source, helper.source.tree, signature, outer)
 
 
 class Expressions:

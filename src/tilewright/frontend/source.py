@@ -11,6 +11,7 @@ from types import CodeType, MethodType
 from typing import Any
 
 from tilewright import ir
+from tilewright.frontend import syntax
 
 
 class Source:
@@ -55,7 +56,7 @@ class Source:
             node
             for node in ast.walk(ast.parse("".join(self.lines)))
             if isinstance(node, ast.Lambda) and node.lineno == self.code.co_firstlineno
-            if all(_start(node.body) <= place <= _end(node.body) for place in places)
+            if all(syntax.start(node.body) <= place <= syntax.end(node.body) for place in places)
         ]
         return candidates[-1] if candidates else None
 
@@ -68,14 +69,6 @@ class Source:
             data = text.encode()
             columns = len(data[: node.col_offset].decode()), len(data[:end].decode())
         return ir.Location(self.file, node.lineno, text, columns, caller)
-
-
-def _start(node: ast.expr) -> tuple[int, int]:
-    return node.lineno, node.col_offset
-
-
-def _end(node: ast.expr) -> tuple[int, int]:
-    return node.end_lineno or 0, node.end_col_offset or 0
 
 
 class Helper:

@@ -11,7 +11,7 @@ from tilewright import ir
 from tilewright.frontend import flow, limits, messages, syntax
 from tilewright.frontend.branches import LEAVE, RAISED, RESULT, RETURNED, RUNNING, SKIP
 from tilewright.frontend.captures import for_kernel
-from tilewright.frontend.expressions import Closure
+from tilewright.frontend.closures import Closure
 from tilewright.frontend.flow import Variables
 from tilewright.frontend.forms import ABSENT, Unusable
 from tilewright.frontend.loops import Loops

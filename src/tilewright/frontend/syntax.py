@@ -42,13 +42,17 @@ def _reads(nodes: Iterable[ast.AST]) -> Iterator[ast.Name]:
             yield node.target
 
 
-def _end(node: ast.stmt) -> tuple[int, int]:
+def start(node: ast.stmt | ast.expr) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def end(node: ast.stmt | ast.expr) -> tuple[int, int]:
     return node.end_lineno or 0, node.end_col_offset or 0
 
 
 def read_after(function: ast.AST, statement: ast.stmt) -> set[str]:
     """The names that `function` reads in the text after `statement`."""
-    return {x.id for x in _reads([function]) if (x.lineno, x.col_offset) >= _end(statement)}
+    return {x.id for x in _reads([function]) if start(x) >= end(statement)}
 
 
 def may_be_read_again(function: ast.AST, statement: ast.stmt, name: str) -> bool:

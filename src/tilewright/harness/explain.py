@@ -7,6 +7,7 @@ import math
 import torch
 
 from tilewright.harness.compare import Comparison, distance, number
+from tilewright.ir.integers import ceil_div, power_of_two
 
 _WORST = 5
 _MAP_ROWS, _MAP_COLUMNS = 16, 32
@@ -43,7 +44,7 @@ def _tile_map(out: torch.Tensor, wrong: torch.Tensor) -> list[str]:
 
 
 def _cell(size: int, most_cells: int) -> int:
-    return 1 << (math.ceil(size / most_cells) - 1).bit_length()
+    return power_of_two(ceil_div(size, most_cells))
 
 
 def _mark(wrong: torch.Tensor, is_nan: torch.Tensor) -> str:

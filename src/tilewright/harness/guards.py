@@ -8,6 +8,7 @@ from tilewright.harness.case import Output, TensorSpec
 from tilewright.harness.compare import poison
 
 BAND_BYTES = 4096  # a multiple of every alignment that a fast path asks for
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by an element's bytes
 # All ones is NaN in every float type. Outputs get another byte, so that a copy from band to band shows.
 _AROUND_INPUTS, _AROUND_OUTPUTS = 0xFF, 0xA5
 
@@ -49,8 +50,7 @@ def poisoned(spec: Output, golden: torch.Tensor) -> torch.Tensor:
 
 def changed(now: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
     """Where the bits differ, so that a NaN equals itself and the two zeros do not."""
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[now.itemsize]
-    return now.view(bits) != before.view(bits)
+    return now.view(BITS[now.itemsize]) != before.view(BITS[now.itemsize])
 
 
 def _bytes(x: torch.Tensor) -> torch.Tensor:

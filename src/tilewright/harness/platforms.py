@@ -52,10 +52,4 @@ def build(case: Case, platform: str) -> str:
             passes.lower(kernel, passes.architecture(architecture))
         return f"compiled for {platform}"
     built = targets.compile_for(kernel, (architecture or "sm_90a") if kind == "cuda" else platform)
-    facts = {
-        "cuda": f"{built.registers} registers, {built.shared_bytes:,} bytes of shared memory, "
-        f"{built.spills:,} bytes spilled",
-        "metal": f"{built.shared_bytes:,} bytes of threadgroup memory",
-        "cpu": f"{built.shared_bytes:,} bytes of scratch",
-    }
-    return "\n  warning: ".join([f"compiled for {built.target}: {facts[kind]}", *built.warnings])
+    return "\n  warning: ".join([f"compiled for {built.target}: {targets.resources(built)}", *built.warnings])

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
+from tilewright.ir.functions import numpy_function
 from tilewright.ir.nodes import Number, Op
 
 _FLOAT8_MAX = {dtypes.float8_e4m3fn: 448.0, dtypes.float8_e5m2: 57344.0}
@@ -48,15 +49,9 @@ def _power(base: int, exponent: int) -> int:
     return int(base ** (exponent % 2)) if abs(base) == 1 else 0
 
 
-def _rsqrt(x: float) -> Any:
-    return 1 / np.sqrt(x)
-
-
-_ANY: dict[str, Callable[..., Any]] = {
-    name: getattr(operator, name)
-    for name in ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
-}
-_INTEGER: dict[str, Callable[..., Any]] = _ANY | {
+_AS_IN_PYTHON = ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
+_INTEGER: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _AS_IN_PYTHON},
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
@@ -67,21 +62,6 @@ _INTEGER: dict[str, Callable[..., Any]] = _ANY | {
     "mod": lambda a, b: a % b if b else 0,
     "shl": lambda a, b: a << b if 0 <= b < 64 else 0,
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
-}
-_FLOAT: dict[str, Callable[..., Any]] = _ANY | {
-    **{
-        n: getattr(np, n)
-        for n in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "floor", "ceil")
-    },
-    "round": np.rint,
-    "rsqrt": _rsqrt,
-    "erf": math.erf,
-    "div": np.divide,
-    "floordiv": np.floor_divide,
-    "mod": np.mod,
-    "pow": np.float_power,
-    "min": np.minimum,
-    "max": np.maximum,
 }
 
 
@@ -102,7 +82,7 @@ def compute(name: str, operands: Sequence[Any], source: DType, result: DType) ->
         case "bitcast":
             return convert(np.array(x, source.numpy).view(result.numpy).item(), result)
     with np.errstate(all="ignore"):
-        return convert(float(_FLOAT[name](*operands)), result)
+        return convert(float(numpy_function(name)(*map(np.float64, operands))), result)
 
 
 def evaluate(op: Op, operands: Sequence[Any]) -> Number:

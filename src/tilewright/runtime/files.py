@@ -1,10 +1,12 @@
-"""Writes files so that no reader, and no crash, leaves half of one."""
+"""Writes files so that no reader, and no crash, leaves half of one; and reads those that people may edit."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 PARTIAL = ".partial-"
 
@@ -18,3 +20,18 @@ def write_atomically(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def read_json(path: Path) -> Any:
+    """Raises ValueError for a key that is given twice."""
+    # Given bytes, `json` finds the encoding and drops a BOM.
+    return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} is given twice")
+        found[key] = value
+    return found

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tilewright import ir
 from tilewright.backends import cpu
 from tilewright.runtime import cache, targets
-from tilewright.runtime.files import write_atomically
+from tilewright.runtime.files import read_json, write_atomically
 
 FORMAT, VERSION = "tilewright tuning", 1
 FAULTS = ("wrong", "crashed", "hung")
@@ -134,7 +134,7 @@ def save(record: Record) -> None:
 
 def read(path: Path) -> Record:
     try:
-        fields = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        fields = read_json(path)
         if _field(fields, "format", str) != FORMAT:
             raise ValueError(f'its "format" is not "{FORMAT}"')
         if (version := _field(fields, "version", int)) > VERSION:
@@ -153,14 +153,6 @@ def read(path: Path) -> Record:
 
 def _damaged(path: Path, reason: str) -> DamagedRecord:
     return DamagedRecord(f"the tuning record {path} is damaged: {reason}", hint="Tuning again replaces it.")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if fields.setdefault(name, value) is not value:
-            raise ValueError(f'it gives "{name}" twice')
-    return fields
 
 
 def _from_version_1(fields: dict[str, Any]) -> Record:

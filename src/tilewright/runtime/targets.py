@@ -69,6 +69,19 @@ def is_debugging() -> bool:
     return os.environ.get("TILEWRIGHT_DEBUG", "") not in ("", "0")
 
 
+def resources(compiled: Compiled) -> str:
+    """What a kernel takes of its target, in words."""
+    match compiled.target.partition(":")[0]:
+        case "cpu":
+            return f"{compiled.shared_bytes:,} bytes of scratch memory a thread"
+        case "metal":
+            return f"{compiled.shared_bytes:,} bytes of threadgroup memory"
+    return (
+        f"{compiled.registers} registers a thread, "
+        f"{compiled.shared_bytes:,} bytes of shared memory, {compiled.spills:,} bytes spilled"
+    )
+
+
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
     if str(target).partition(":")[0] == "cpu":
         built, _ = cpu.compile_for(kernel, cpu.instruction_set(target.partition(":")[2]))

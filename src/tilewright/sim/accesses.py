@@ -9,9 +9,10 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.ir import scalars
+from tilewright.ir.functions import Function
 from tilewright.sim import races
 from tilewright.sim.arrays import Array, may_repeat
-from tilewright.sim.elementwise import Function, arithmetic
+from tilewright.sim.elementwise import arithmetic
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step, Tile, nothing
 from tilewright.sim.regions import Region, Window
 from tilewright.sim.roles import Role

@@ -17,7 +17,6 @@ from tilewright.sim.elementwise import poison
 from tilewright.sim.program import Tile
 
 _STAMP_BYTES = 8
-_WRITTEN_OPERAND = {"store": 0, "atomic": 0, "notify": 0, "copy_out": 1}
 
 
 class Shadow:
@@ -70,10 +69,8 @@ class Arguments:
         self._tensors = tensors
         self._arrays: dict[ir.Op, Array] = {}
         self._shadows: dict[int, Shadow] = {}
-        ops = list(kernel.body.walk())
-        uses = Counter(op.attrs["index"] for op in ops if op.name == "tensor")
-        views = [op.operands[_WRITTEN_OPERAND[op.name]] for op in ops if op.name in _WRITTEN_OPERAND]
-        written = {ir.View.of(view).base.definition.attrs.get("index") for view in views}
+        uses = Counter(op.attrs["index"] for op in kernel.body.walk() if op.name == "tensor")
+        written = {x.definition.attrs["index"] for x in ir.tensors_touched(kernel.body.ops, written=True)}
         for group in _overlapping(tensors):
             if not written.isdisjoint(group):
                 first = tensors[group[0]]

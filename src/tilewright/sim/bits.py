@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilewright import ir
-from tilewright.sim.elementwise import Function
+from tilewright.ir.functions import Function
 from tilewright.sim.program import Rule, Tile, pure
 
 

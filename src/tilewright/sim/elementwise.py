@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from tilewright import ir
 from tilewright.ir import dtypes, scalars
+from tilewright.ir.functions import Function, numpy_function
 from tilewright.ir.ops import COMPARISONS, ELEMENTWISE
 from tilewright.sim.program import Frame, Program, Rule, Step, Tile
-
-Function = Callable[..., Any]
 
 
 def poison(dtype: ir.DType, shape: ir.Shape) -> Tile:
@@ -43,38 +40,7 @@ def _truncate(x: Tile, dtype: ir.DType) -> Tile:
     return np.where(x >= float(high), dtype.numpy.type(high), inside)
 
 
-def _erf(x: Tile) -> Tile:
-    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
-
-
-def _power(base: Tile, exponent: Tile) -> Any:
-    if base.dtype.kind == "f":
-        # np.power turns a scalar exponent of 0.5 into a square root, which differs at -inf.
-        return np.float_power(base, exponent).astype(base.dtype)
-    result = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
-    return np.where((exponent < 0) & (np.abs(base) != 1), 0, result)
-
-
-def _popcount(x: Tile) -> Any:
-    return np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype)
-
-
-def _rsqrt(x: Tile) -> Any:
-    return 1 / np.sqrt(x)
-
-
-_NUMPY_NAMES = {
-    "neg": "negative", "not": "invert", "round": "rint", "sub": "subtract", "mul": "multiply",
-    "div": "divide", "floordiv": "floor_divide", "min": "minimum", "max": "maximum", "and": "bitwise_and",
-    "or": "bitwise_or", "xor": "bitwise_xor", "shl": "left_shift", "shr": "right_shift", "eq": "equal",
-    "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
-}  # fmt: skip
-_OWN: dict[str, Function] = {"erf": _erf, "pow": _power, "popcount": _popcount, "rsqrt": _rsqrt}
 _LOGICAL = COMPARISONS | {"not", "and", "or", "xor"}
-
-
-def numpy_function(name: str) -> Function:
-    return _OWN.get(name) or getattr(np, _NUMPY_NAMES.get(name, name))
 
 
 def arithmetic(name: str, source: ir.DType, result: ir.DType) -> Function:

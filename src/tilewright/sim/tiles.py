@@ -8,7 +8,8 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.ir import dtypes, scalars
-from tilewright.sim.elementwise import Function, numpy_function, poison
+from tilewright.ir.functions import Function, numpy_function
+from tilewright.sim.elementwise import poison
 from tilewright.sim.program import Frame, Program, Rule, Step, Tile, pure
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilewright.ir.integers import power_of_two
 from tilewright.runtime.arguments import Argument, Array
 from tilewright.runtime.layouts import ALIGNED, UNIT, VECTOR_BYTES
 from tilewright.runtime.readers import Numbers
@@ -26,7 +27,7 @@ def _class_of(x: Array) -> str:
     dense = next((axis for axis, known in enumerate(axes) if known & UNIT), None)
     order = "" if dense == len(axes) - 1 or not axes else " strided" if dense is None else f" along {dense}"
     is_aligned = not x.pointer % VECTOR_BYTES and all(known & ALIGNED for known in axes)
-    sizes = ",".join(str(n and 1 << (n - 1).bit_length()) for n in x.shape)
+    sizes = ",".join(str(n and power_of_two(n)) for n in x.shape)
     return f"{x.dtype}[{sizes}]{order}{'' if is_aligned else ' unaligned'}"
 
 

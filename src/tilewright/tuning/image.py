@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tilewright.harness.guards import BAND_BYTES
+from tilewright.harness.guards import BAND_BYTES, BITS
+from tilewright.ir.integers import round_up
 from tilewright.runtime import targets
 from tilewright.runtime.arguments import Array
 
 _BAND = 0xFF  # NaN in every float type, so a stray read shows as well
 _INTEGER_POISON = 0xA5
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def snapshot(arrays: Sequence[Array], executor: targets.Executor) -> tuple[torch.Tensor, list[Array]]:
@@ -29,7 +29,7 @@ def snapshot(arrays: Sequence[Array], executor: targets.Executor) -> tuple[torch
             blocks.append([low, high])
     starts, end = [], 0
     for low, high in blocks:
-        starts.append((-(-end // BAND_BYTES) + 1) * BAND_BYTES + low % BAND_BYTES)
+        starts.append(round_up(end, BAND_BYTES) + BAND_BYTES + low % BAND_BYTES)
         end = starts[-1] + high - low
     image = torch.full(((end // BAND_BYTES + 2) * BAND_BYTES,), _BAND, dtype=torch.uint8, device="cpu")
     gpu = executor.gpu if isinstance(executor, targets.Cuda) else None
@@ -63,7 +63,7 @@ def view(image: torch.Tensor, x: Array, dtype: torch.dtype | None = None) -> tor
 
 
 def bits(image: torch.Tensor, x: Array) -> torch.Tensor:
-    return view(image, x, _BITS[x.dtype.itemsize])
+    return view(image, x, BITS[x.dtype.itemsize])
 
 
 def as_numpy(image: torch.Tensor, x: Array) -> np.ndarray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from string import Template
 from tilewright import ir
 from tilewright.backends import expressions
 from tilewright.backends.expressions import C_TYPES, bare, c_type, convert
+from tilewright.backends.helpers import HelperSet
 from tilewright.ir import dtypes
 
 _OWN_MATHS = ("exp", "exp2", "log", "log2", "tanh", "erf", "rsqrt")
@@ -33,28 +33,9 @@ def _fixed() -> dict[str, str]:
     return found
 
 
-class Helpers:
-    """The helpers of one module."""
-
+class Helpers(HelperSet):
     def __init__(self) -> None:
-        self._texts = dict(_fixed())
-
-    def define(self, name: str, text: str) -> str:
-        self._texts[name] = text
-        return name
-
-    def needed_by(self, code: str) -> list[str]:
-        """The text of each helper that `code` uses, after those that it uses in turn."""
-        unused, ordered = dict(self._texts), []
-
-        def visit(text: str) -> None:
-            for name in re.findall(r"\w+", re.sub(r"//.*", "", text)):
-                if (helper := unused.pop(name, None)) is not None:
-                    visit(helper)
-                    ordered.append(helper)
-
-        visit(code)
-        return ordered
+        super().__init__(_fixed())
 
     def native(self, op: ir.Op) -> str:
         function: ir.Native = op.attrs["function"]
@@ -65,11 +46,7 @@ class Helpers:
                 op.location,
                 hint='Give tw.native one, or run its Python twin with kernel.on("sim").',
             )
-        typed = zip(function.parameters, op.operands, strict=True)
-        signature = f"({', '.join(f'{C_TYPES[x.dtype]} {name}' for name, x in typed)}) {{\n{body}\n}}"
-        digest = hashlib.sha256(f"{op.result.dtype}{signature}".encode()).hexdigest()[:6]
-        name = f"native_{re.sub(r'[^A-Za-z0-9]', '_', function.name)}_{digest}"
-        return self.define(name, f"static inline {C_TYPES[op.result.dtype]} {name}{signature}")
+        return self.define_native(op, body, "static inline")
 
 
 def _as_c(text: str) -> str:

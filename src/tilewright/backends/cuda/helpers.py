@@ -24,8 +24,8 @@ class Helpers(helpers.Helpers):
     def __init__(self, architecture: Architecture) -> None:
         files = ["ptx.cuh", "portable.cuh", "signals.cuh", "marks.cuh"]
         files += ["ampere.cuh"] * (not architecture.is_hopper)
-        files += ["float8.cuh"] * (not architecture.tensor_cores.has_float8)
-        super().__init__(*map(Path(__file__).with_name, files))
+        software = [helpers.FLOAT8] * (not architecture.tensor_cores.has_float8)
+        super().__init__(*map(Path(__file__).with_name, files), *software)
 
     def bulk_load(self, rank: int, multicast: bool) -> str:
         """`(u32 to, const TensorMap *map, u32 event, int c0, ..., [u16 ranks])`; c0 is the innermost."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-import re
 
 from tilewright import ir
 from tilewright.backends.cuda.helpers import Helpers
@@ -25,13 +23,7 @@ def native_helper(op: ir.Op, helpers: Helpers) -> str:
         body = f"{result} result_;\n{statement}\nreturn result_;"
     else:
         raise ir.CompileError(f"the native function '{function.name}' has no cuda or ptx body", op.location)
-    parameters = ", ".join(
-        f"{C_TYPES[x.dtype]} {name}" for name, x in zip(function.parameters, op.operands, strict=True)
-    )
-    digest = hashlib.sha256(f"{result}{parameters}{body}".encode()).hexdigest()[:6]
-    name = f"native_{re.sub(r'[^A-Za-z0-9]', '_', function.name)}_{digest}"
-    lines = [f"  {line}" for line in body.splitlines() if line.strip()]
-    return helpers.define(name, "\n".join([f"DEVICE {result} {name}({parameters}) {{", *lines, "}"]))
+    return helpers.define_native(op, body, "DEVICE")
 
 
 def _binding(mode: str, name: str, dtype: ir.DType, op: ir.Op) -> str:

@@ -12,7 +12,7 @@ from tilewright.backends.metal import matrices, memory
 from tilewright.backends.metal.module import Function, Module
 from tilewright.backends.metal.role import Role, Rule
 from tilewright.backends.simt import control, reductions, tiles
-from tilewright.backends.simt.helpers import Helpers
+from tilewright.backends.simt.helpers import FLOAT8, Helpers
 from tilewright.backends.writer import Writer
 from tilewright.ir.integers import round_up
 from tilewright.passes.architecture import WARP
@@ -41,7 +41,7 @@ RULES: dict[str, Rule] = {
 
 
 def standard_helpers() -> Helpers:
-    helpers = Helpers(Path(__file__).with_name("helpers.h"))
+    helpers = Helpers(Path(__file__).with_name("helpers.h"), FLOAT8)
     for name in (*_PRECISE, *_EXACT):
         call = f"metal::{'precise::' * (name in _PRECISE)}{name}(x)"
         helpers.define(f"{name}f", f"DEVICE float {name}f(float x) {{ return {call}; }}")

@@ -25,25 +25,6 @@ DEVICE u32 pair_bf16(float low, float high) { return bits_of(to_bf16(low)) | (u3
 
 DEVICE float widen_e5m2(e5m2 x) { return widen_f16(from_bits<f16>(x.bits << 8)); }
 
-// As a half, the same fields stand for a number 256 times smaller.
-DEVICE float widen_e4m3(e4m3 x) {
-  const int size = x.bits & 0x7F;
-  return 256 * widen_f16(from_bits<f16>((x.bits & 0x80) << 8 | (size == 0x7F ? 0x7E00 : size << 7)));
-}
-
-// Rounds to nearest even, and saturates at `top`.
-template <int FRACTION, int BIAS> DEVICE u8 float8_bits(float x, float top) {
-  if (x != x) return 0x7F;
-  const float size = lesser(fabsf(x), top), steps = size * (1 << (BIAS - 1 + FRACTION));
-  const u32 bits = bits_of(size), dropped = 23 - FRACTION;
-  const u32 normal = ((bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped) - ((127 - BIAS) << FRACTION);
-  return (bits_of(x) >> 24 & 0x80) | (steps < (1 << FRACTION) ? (u32)rintf(steps) : normal);
-}
-
-DEVICE e4m3 to_e4m3(float x) { return e4m3{float8_bits<3, 7>(x, 448)}; }
-
-DEVICE e5m2 to_e5m2(float x) { return e5m2{float8_bits<2, 15>(x, 57344)}; }
-
 // To i64 or u64, saturating, and with 0 for NaN.
 template <class To> DEVICE To truncate(float x) {
   const bool is_signed = (To)-1 < 0;

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Callable, Mapping
 
 from tilewright import ir
-from tilewright.backends.expressions import C_TYPES, c_type
+from tilewright.backends.expressions import c_type
 from tilewright.backends.simt import arguments, role
 from tilewright.backends.simt.helpers import Helpers
 from tilewright.passes.lower import LaunchPlan
@@ -59,15 +57,9 @@ class Role(role.Role):
     def native(self, op: ir.Op) -> str:
         """It is put in the standard library's namespace, so that its body finds those names first."""
         function: ir.Native = op.attrs["function"]
-        body, result = dict(function.bodies).get("metal"), C_TYPES[op.result.dtype]
+        body = dict(function.bodies).get("metal")
         if body is None:
             raise ir.CompileError(f"the native function '{function.name}' has no metal body", op.location)
         if not body.isascii():
             raise ir.CompileError(f"the metal body of '{function.name}' must be ASCII", op.location)
-        pairs = zip(function.parameters, op.operands, strict=True)
-        parameters = ", ".join(f"{C_TYPES[x.dtype]} {name}" for name, x in pairs)
-        digest = hashlib.sha256(f"{result}{parameters}{body}".encode()).hexdigest()[:6]
-        name = f"native_{re.sub(r'[^A-Za-z0-9]', '_', function.name)}_{digest}"
-        lines = [f"  {line}" for line in body.splitlines() if line.strip()]
-        text = "\n".join([f"namespace metal {{ DEVICE {result} {name}({parameters}) {{", *lines, "} }"])
-        return f"metal::{self.helpers.define(name, text)}"
+        return "metal::" + self.helpers.define_native(op, body, "namespace metal { DEVICE", " }")

@@ -1,4 +1,4 @@
-// Conversions of 8-bit floats in plain C++, for chips that have no instructions for them.
+// Conversions of 8-bit floats in plain C++, for Metal and for CUDA chips that have no instructions for them.
 
 // Rounds to nearest even, and saturates at LARGEST.
 template <int MANTISSA, int BIAS, int LARGEST> DEVICE u8 float8_bits(float x) {
@@ -16,6 +16,6 @@ DEVICE e5m2 to_e5m2(float x) { return e5m2{float8_bits<2, 15, 57344>(x)}; }
 
 // The same bits in a float16 have a bias that is 8 greater.
 DEVICE float widen_e4m3(e4m3 x) {
-  const u16 size = x.bits & 0x7F;
-  return 256 * widen_f16(f16{(u16)((x.bits & 0x80) << 8 | (size == 0x7F ? 0x7E00 : size << 7))});
+  const int size = x.bits & 0x7F;
+  return 256 * widen_f16(from_bits<f16>((x.bits & 0x80) << 8 | (size == 0x7F ? 0x7E00 : size << 7)));
 }
