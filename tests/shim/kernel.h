@@ -61,6 +61,7 @@ template <class Word> DEVICE void send_word(unsigned to, Word word, unsigned eve
   shim_send(to, word, sizeof(Word), event, rank);
 }
 template <class Word> DEVICE void pin_word(Word &) { static_assert(sizeof(Word) == 4, "an \"r\" operand has 32 bits"); }
+DEVICE void renew(unsigned &) {}
 DEVICE void end_schedule() {}
 DEVICE void event_arrive_if(bool does, unsigned event, unsigned count) { if (does) event_arrive(event, count); }
 DEVICE void pin_f32(float &) {}

@@ -14,6 +14,7 @@ from tilewright.backends.cuda import (
     early,
     events,
     handoffs,
+    held,
     marks,
     memory,
     mma_sync,
@@ -184,6 +185,8 @@ class _FunctionWriter:
         events.declare_state(role)
         if self._early:
             role.first_dependent = early.first_dependent(role.op.body.ops, self._early.settled)
+        else:  # what it reads early must not be put off
+            role.exceptions = held.rules(role)
         (spreading.write_ops if role.blocks > 1 else control.write_ops)(role, role.op.body.ops)
         names = {op.name for op in role.op.walk()}
         if "mma" in names and self._plan.architecture.tensor_cores.is_asynchronous:

@@ -177,6 +177,9 @@ DEVICE void pin_f32(float &x) { asm volatile("" : "+f"(x) :: "memory"); }
 
 template <class Word> DEVICE void pin_word(Word &x) { asm volatile("" : "+r"(x) :: "memory"); }
 
+// Adds a zero that the assembler cannot see through, so that it keeps nothing that it made of the word before.
+DEVICE void renew(u32 &word) { asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(blockIdx.z)); }
+
 DEVICE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
 
 DEVICE u64 sm_cycles() { u64 t; asm volatile("mov.u64 %0, %%clock64;" : "=l"(t) :: "memory"); return t; }

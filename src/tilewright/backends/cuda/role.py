@@ -37,13 +37,14 @@ class Role(role.Role):
         self.awaited: dict[ir.Value, Callable[[], None]] = {}  # sent round the cluster; how to receive it
         self.barrier_id = 0  # 0 if the role is the whole block
         self.handoffs: dict[ir.Op, tuple[int, int]] = {}  # see `handoffs.find`
+        self.exceptions: dict[ir.Op, Rule] = {}  # see `held.rules`
         self.event_weights: dict[ir.Value, int] = {}
         self.first_dependent: ir.Op | None = None  # it needs the previous kernel to have ended
 
     def write(self, op: ir.Op) -> None:
         if op is self.first_dependent:
             self.line("wait_for_previous_kernel();")
-        self._rules[op.name](self, op)
+        self.exceptions.get(op, self._rules[op.name])(self, op)
 
     def sync(self) -> None:
         if self.blocks > 1:

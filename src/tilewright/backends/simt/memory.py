@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.backends.expressions import C_TYPES, bare, total
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Role, along
 from tilewright.passes.layouts import Layout
+
+
+class Statements(NamedTuple):
+    """From a register's number to the access of the vector that starts there, and of that element alone."""
+
+    whole: Callable[[str], str]
+    single: Callable[[str], str]
 
 
 class Access:
@@ -83,35 +91,46 @@ def declare_words(access: Access) -> str:
 
 
 def load(access: Access) -> None:
+    role, value = access.role, access.op.result
+    if value.is_scalar:
+        role.line(f"{access.type} {role.names[value]} = {{}};")
+        role.line(access.guarded("0", f"{role.names[value]} = *{access.pointer('0')};"))
+    else:
+        access.run(*load_statements(access))
+
+
+def load_statements(access: Access) -> Statements:
+    """Declares the tile, and leaves it to the caller to fill it."""
     role, value, per_word = access.role, access.op.result, access.per_word
     name = role.names[value]
-    if value.is_scalar:
-        role.line(f"{access.type} {name} = {{}};")
-        role.line(access.guarded("0", f"{name} = *{access.pointer('0')};"))
-    elif value.dtype is ir.dtypes.bool_ and access.width == 2:
+    if value.dtype is ir.dtypes.bool_ and access.width == 2:
         # As a product's layout holds them. Splitting each pair as it arrives would wait for every load.
         role.line(f"u16 {name}[{access.layout.count // 2}] = {{}};")
         role.readers[value] = lambda i: f"(({name}[{i} / 2] & 255 << {i} % 2 * 8) != 0)"
-        access.run(
+        return Statements(
             lambda i: f"load_vector<1>({name} + {i} / 2, {bare(access.pointer(i))});",
             lambda i: f"{name}[{i} / 2] |= (u16)*{access.pointer(i)} << {i} % 2 * 8;",
         )
-    elif per_word == 1 or access.width < per_word:
+    if per_word == 1 or access.width < per_word:
         role.declare(value, zeroed=True)
-        access.run(
+        return Statements(
             lambda i: f"load_vector<{access.width}>({name} + {i}, {bare(access.pointer(i))});",
             lambda i: f"{name}[{i}] = *{access.pointer(i)};",
         )
-    else:
-        declare_words(access)
-        words = access.width // per_word
-        access.run(
-            lambda i: f"load_vector<{words}>({name} + {i} / {per_word}, {bare(access.pointer(i))});",
-            lambda i: f"pack({name}, {i}, *{access.pointer(i)});",
-        )
+    declare_words(access)
+    words = access.width // per_word
+    return Statements(
+        lambda i: f"load_vector<{words}>({name} + {i} / {per_word}, {bare(access.pointer(i))});",
+        lambda i: f"pack({name}, {i}, *{access.pointer(i)});",
+    )
 
 
 def store(access: Access) -> None:
+    with access.role.only_if(*access.role.is_first_holder(access.layout)):
+        access.run(*store_statements(access))
+
+
+def store_statements(access: Access) -> Statements:
     role, value, layout = access.role, access.op.operands[1], access.layout
     read = role.exact_reader(value, layout)
 
@@ -125,8 +144,7 @@ def store(access: Access) -> None:
         element = bare(piece(total([i, "j" if step == 1 else f"{step} * j"])))
         return stored(i, lambda at: role.store_vector(access.width // step, held, bare(at), element))
 
-    with role.only_if(*role.is_first_holder(layout)):
-        access.run(whole, lambda i: stored(i, lambda at: f"*{at} = {bare(read(i))};"))
+    return Statements(whole, lambda i: stored(i, lambda at: f"*{at} = {bare(read(i))};"))
 
 
 def atomic(access: Access, update: Callable[[str, str, str], str]) -> None:
