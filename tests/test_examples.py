@@ -73,7 +73,7 @@ def test_explicit_kernels_are_refused_by_name(run, name, args):
 @pytest.mark.parametrize("name", ["beginner/hello_world.py", "intermediate/gemm.py"])
 def test_bench(run, name):
     status, text = run(name, "-p", "cuda", "--bench")
-    assert status == 0 and len(re.findall(r"us +[\d,.]+ (GB|TFLOP)/s", text)) == 2, text
+    assert status == 0 and re.search(r"(GB|TFLOP)/s +torch us +ratio", text), text
 
 
 @pytest.mark.parametrize(("args", "word"), [("-p sim", "passed"), ("-p cuda --compile-only", "compiled")])

@@ -72,8 +72,10 @@ def main() -> None:
     options = parser.parse_args()
     with command.exit_statuses():
         (kind, architecture), size = platforms.split(options.platform), len(options.device)
-        if options.timeline or options.golden or options.save_golden or (options.bench and kind == "sim"):
-            parser.error("this example has no timeline or golden files, and no benchmark in the simulator")
+        if options.timeline or options.golden or options.save_golden or options.json:
+            parser.error("this example has no timeline, golden files or JSON")
+        if options.bench and kind == "sim":
+            parser.error("there is no benchmark in the simulator")
         rank = functools.partial(each_rank, options.platform, options.bench)
         if options.compile_only or kind == "metal":  # which refuses the kernel, and says why
             target = options.platform if kind in ("cpu", "metal") else architecture or "sm_90a"

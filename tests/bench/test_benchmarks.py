@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.bench import cpu, first_call, host, launch, machine, matmul, rows
-from tilewright.bench.report import Report
+from tilewright.bench import cpu, first_call, host, launch, matmul, rows
+from tilewright.harness import machine
+from tilewright.harness.report import Report
 
 
 def test_a_wrong_or_refused_rival_fails_and_is_not_timed(tmp_path, capsys):

@@ -1,4 +1,4 @@
-import re
+import json
 from dataclasses import replace
 
 import pytest
@@ -39,14 +39,15 @@ def test_main_returns_the_outputs():
     assert harness.main(case, [])["out"].shape == (100,)
 
 
-def test_a_wrong_case_lets_the_others_run_and_is_not_timed(run):
+def test_a_wrong_case_lets_the_others_run_and_is_not_timed(run, tmp_path):
     def cases(large):
         return [replace(case(large), name="triple", constants={"factor": 3}), case(large)]
 
-    status, text = run("-p cpu --bench", cases)
+    status, text = run("-p cpu --bench --json out.json", cases)
     assert status == 1 and "triple on cpu: FAILED" in text and "double on cpu: passed" in text
-    assert "double on cpu, with x 4096 float32" in text and "triple on cpu, with" not in text
-    assert re.findall(r"(\w+) +[\d,.]+ us +[\d,.]+ GB/s", text) == ["tilewright", "torch"]
+    assert "double: x 4096 float32" in text and "triple: x" not in text and "GB/s" in text
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["kernel"] == "double" and result["ratios"]["torch"] > 0
 
 
 def test_a_race_exits_with_1(run):
@@ -57,15 +58,18 @@ def test_a_race_exits_with_1(run):
 def test_rates():
     timings = {"tilewright": Timing(2, 0), "torch": Timing(8, 0)}
     updating = Case(double, {"x": Input((10_000,)), "out": InOut((10_000,), torch.float16)}, torch.add)
-    assert re.findall(r"([\d.]+) GB/s", benchmark.table(updating, timings)) == ["40.0", "10.0"]
-    table = benchmark.table(replace(updating, flops=1e8), timings)
-    assert re.findall(r"([\d.]+) TFLOP/s", table) == ["50.0", "12.5"] and "4.00 times as long" in table
+    counted = replace(updating, flops=1e8)
+    for cases, unit, rate in [([counted], "TFLOP/s", 50), ([counted, updating], "GB/s", 40)]:
+        report = benchmark.report([(case, timings) for case in cases], torch.device("cpu"))
+        assert report.unit == unit and report.results[0].rate == pytest.approx(rate)
+        assert report.results[0].ratios == {"torch": 4}
 
 
 def test_the_ratio_is_to_the_fastest_peer():
     timings = {"tilewright": Timing(2, 0), "eager": Timing(8, 0), "compiled": Timing(3, 0)}
     raced = replace(case(False), peer={"eager": torch.add, "compiled": torch.add})
-    assert benchmark.table(raced, timings).endswith("the fastest peer, compiled, takes 1.50 times as long")
+    note = benchmark.report([(raced, timings)], torch.device("cpu")).notes[0]
+    assert note.endswith("the fastest peer, compiled, takes 1.50 times as long")
 
 
 @pytest.mark.parametrize("peer", [{"tilewright": torch.add}, {"eager": 3}, [torch.add]])
@@ -77,7 +81,7 @@ def test_bad_peers_are_refused(peer):
 def test_several_peers_are_timed(run):
     peers = {"add": lambda x, out: torch.add(x, x, out=out), "mul": lambda x, out: torch.mul(x, 2, out=out)}
     status, text = run("-p cpu --bench", lambda large: replace(case(large), peer=peers))
-    assert status == 0 and re.findall(r"(\w+) +[\d,.]+ us", text) == ["tilewright", "add", "mul"], text
+    assert status == 0 and "add us" in text and "mul us" in text, text
 
 
 def test_a_peer_that_fails_is_named(run):
@@ -127,6 +131,8 @@ def test_a_timeline_is_written_only_on_request(run, tmp_path, platform):
         ("-p cpu -d 1", "only device 0"),
         ("-d one", "invalid int value"),
         ("--bench", "Add -p cuda"),
+        ("--json out.json", "needs --bench"),
+        ("-p cpu --bench --json no/out.json", "there is no folder"),
         ("--timeline 5", "invalid choice"),
         ("--compile-only --timeline", "runs nothing"),
     ],

@@ -14,10 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.contest import DTYPES, METHOD, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
 from tilewright.harness.compare import distance, verdict
+from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs, Rivals
 from tilewright.kernels.attention import attention
 from tilewright.ops.attention_tiling import tiles

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.contest import METHOD, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs, Rivals
 from tilewright.kernels.blockscale import BLOCK
 

@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from tilewright import harness
-from tilewright.bench.report import Result
+from tilewright.harness.report import Result
 from tilewright.harness.timing import Inputs, Rivals, Timing
 
 Timer = Callable[..., dict[str, Timing]]  # like `harness.race`

@@ -9,9 +9,10 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from tilewright.bench import first_call, machine, matmul, rows
+from tilewright.bench import first_call, matmul, rows
 from tilewright.bench.contest import METHOD, contest, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.kernels.norms import norm
 from tilewright.kernels.softmax import softmax
 

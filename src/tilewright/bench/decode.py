@@ -12,8 +12,8 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench import machine
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.llm.config import Config, Rope
 from tilewright.llm.decoding import Decoder

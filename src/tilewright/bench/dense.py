@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,10 +16,10 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.bench.matmul import NOISE
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 
 LAYOUTS = ("mk,kn", "mk,nk", "km,kn", "km,nk")  # how the operands are stored
 # What each type's sums may be off by, as a share of their typical size. TF32 drops 13 bits of each operand,
@@ -164,7 +165,8 @@ def run(
     groups = groups or (SUITES if (device or machine.best_device()) == "cuda" else {"cpu": CPU_CASES})
     results, notes = [], [machine.summary(device), METHOD]
     for name, group in groups.items():
-        results += (found := [race(case, rounds=rounds, device=device) for case in group])
+        found = [race(case, rounds=rounds, device=device) for case in group]
+        results += [replace(result, case={"suite": name} | result.case) for result in found]
         if not any(result.failure for result in found):
             ratios = [result.ratios["torch"] for result in found]
             notes.append(

@@ -19,8 +19,8 @@ import torch
 
 from tilewright.bench import matmul
 from tilewright.bench.contest import random_tensors
-from tilewright.bench.report import Result
 from tilewright.harness import Timing, compare, poison
+from tilewright.harness.report import Result
 
 SHAPES = (4096, 4096, 4096), (2000, 3008, 1096)  # the second is new, and aligned alike
 CPU_SHAPES = (1024, 1024, 1024), (500, 752, 280)

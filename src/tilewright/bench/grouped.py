@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from tilewright import harness, ops
-from tilewright.bench import blockscale, machine, matmul
+from tilewright.bench import blockscale, matmul
 from tilewright.bench.blockscale import accepting, dequantized, verified_race
 from tilewright.bench.contest import METHOD, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.kernels.blockscale import BLOCK
 
 GPU_SHAPES = [(32, 512, 4096, 2048), (128, 16, 1536, 2048)]

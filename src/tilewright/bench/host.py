@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright import harness, ops
-from tilewright.bench import machine, operator_calls
+from tilewright.bench import operator_calls
 from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.bench.operator_calls import Call
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.ops.plans import forget
 
 CALLS = operator_calls.CALLS | operator_calls.PACKED_CALLS

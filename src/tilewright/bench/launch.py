@@ -9,9 +9,10 @@ import torch
 
 import tilewright as tw
 from tilewright import harness
-from tilewright.bench import first_call, machine
+from tilewright.bench import first_call
 from tilewright.bench.contest import METHOD, random_tensors, verify
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs, Rivals
 
 _WIDTH = 1024

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.contest import random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.kernels.lowbit.layout import CHUNK, FORMATS
 
 SHAPES = [(151669, 4096), (12288, 4096), (4096, 12288), (4096, 4096)]

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.bench.lowbit import random_matrix
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.kernels.lowbit.layout import FORMATS
 
 SHAPES = [(rows, 12288, 4096) for rows in (8, 32, 128, 512, 2048)] + [(128, 4096, 12288), (512, 4096, 12288)]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from tilewright import harness
-from tilewright.bench import machine
 from tilewright.bench.contest import METHOD, Timer, contest, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Rivals
 from tilewright.kernels import matmul as kernels
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.blockscale import dequantized, verified_race
 from tilewright.bench.contest import METHOD, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs
 from tilewright.kernels.blockscale import BLOCK
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.contest import DTYPES, METHOD, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 
 GPU_WIDTHS = (256, 1024, 4096, 5000, 8192, 16384, 20000, 28000, 32768, 131072)
 CPU_SHAPES = [(4096, 4096)]

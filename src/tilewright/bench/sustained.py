@@ -8,9 +8,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.bench import machine, matmul
+from tilewright.bench import matmul
 from tilewright.bench.contest import METHOD
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import race_sustained
 
 SHAPES = matmul.GPU_SHAPES[:2]

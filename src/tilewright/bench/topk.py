@@ -11,9 +11,9 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench import machine
 from tilewright.bench.contest import DTYPES, random_tensors
-from tilewright.bench.report import Report, Result
+from tilewright.harness import machine
+from tilewright.harness.report import Report, Result
 
 _NOISE = 1e-5
 

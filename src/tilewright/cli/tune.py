@@ -99,7 +99,7 @@ def _plain_messages() -> Iterator[None]:
 
 
 def _device(cpu: bool) -> str:
-    from tilewright.bench import machine
+    from tilewright.harness import machine
 
     return "cpu" if cpu else machine.best_device()
 

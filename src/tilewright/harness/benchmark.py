@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tilewright.harness.case import Case, Input, Output, TensorSpec
+from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs, Timing, race, rotating
 from tilewright.ir import ArgumentError
 
@@ -64,29 +65,35 @@ def _affordable_sets(call: Callable[..., object], inputs: Inputs) -> int:
     return max(int(_LONGEST_ROUND_SECONDS / (time.perf_counter() - start)), _LEAST_SETS)
 
 
-def table(case: Case, timings: Mapping[str, Timing]) -> str:
-    moved = sum(
-        x.nbytes * (isinstance(x, Input) + isinstance(x, Output))
-        for x in case.arguments.values()
+def report(measured: Sequence[tuple[Case, Mapping[str, Timing]]], device: torch.device) -> Report:
+    counts_flops = all(case.flops for case, _ in measured)
+    results, notes = [], []
+    for case, timings in measured:
+        peers = {name: timing for name, timing in timings.items() if name != "tilewright"}
+        work = (case.flops or 0) / 1e12 if counts_flops else _bytes_moved(case) / 1e9
+        results.append(Result({}, case.name, timings["tilewright"], peers, work))
+        notes.append(f"{case.name}: {_shapes(case)}")
+        if len(peers) > 1:
+            ratio, fastest = min((ratio, name) for name, ratio in results[-1].ratios.items())
+            notes[-1] += f"; the fastest peer, {fastest}, takes {ratio:.2f} times as long"
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    notes.append(f"On {where}. A ratio is the peer's time over ours: above 1 we win.")
+    if not all(case.peers for case, _ in measured):
+        notes.append("The peer named torch runs the golden function, which allocates its results.")
+    return Report("cases", results, "TFLOP/s" if counts_flops else "GB/s", notes, device=device.type)
+
+
+def _bytes_moved(case: Case) -> int:
+    tensors = [x for x in case.arguments.values() if isinstance(x, TensorSpec)]
+    return sum(x.nbytes * (isinstance(x, Input) + isinstance(x, Output)) for x in tensors)
+
+
+def _shapes(case: Case) -> str:
+    return ", ".join(
+        f"{name} {'x'.join(map(str, x.shape))} {str(x.dtype).removeprefix('torch.')}"
+        for name, x in case.arguments.items()
         if isinstance(x, TensorSpec)
     )
-    work, unit = (case.flops / 1e6, "TFLOP/s") if case.flops else (moved / 1e3, "GB/s")
-    width = max(map(len, timings))
-    lines = [
-        f"  {name:<{width}} {t.microseconds:>12,.1f} us {_figure(work / t.microseconds):>9} {unit}"
-        f"  spread {t.spread:.1%}"
-        for name, t in timings.items()
-    ]
-    peers = {name: t.microseconds for name, t in timings.items() if name != "tilewright"}
-    fastest = min(peers, key=peers.__getitem__)
-    ratio = peers[fastest] / timings["tilewright"].microseconds
-    subject = f"the fastest peer, {fastest}," if len(peers) > 1 else fastest
-    caveat = "" if case.peers else ", running the golden function, which allocates its results"
-    return "\n".join([*lines, f"  {subject} takes {ratio:.2f} times as long{caveat}"])
-
-
-def _figure(rate: float) -> str:
-    return f"{rate:,.1f}" if rate >= 10 else f"{rate:.3g}"
 
 
 def _waited_for(call: Callable[..., object]) -> Callable[..., object]:

@@ -12,8 +12,9 @@ import torch
 
 from tilewright import ir
 from tilewright.harness import benchmark, golden_files, platforms
-from tilewright.harness.case import Case, TensorSpec
+from tilewright.harness.case import Case
 from tilewright.harness.checking import Mismatch, validate
+from tilewright.harness.report import check_destination
 
 _FAILED, _BAD_INPUT = 1, 2
 
@@ -56,9 +57,12 @@ def main(
                 print(f"{case.name} on {options.platform}: passed, with relative error {errors}", flush=True)
                 outputs = checked.outputs
                 passed.append((case, checked.inputs))
-        for case, inputs in passed if options.bench else ():
-            print(f"{case.name} on {_device_name(device)}, with {_shapes(case)}", flush=True)
-            print(benchmark.table(case, benchmark.time_case(case, options.platform, device, inputs)))
+        if options.bench and passed:
+            timed = [(case, benchmark.time_case(case, options.platform, device, x)) for case, x in passed]
+            report = benchmark.report(timed, device)
+            report.show()
+            if options.json:
+                report.save(options.json)
     if has_failed:
         sys.exit(_FAILED)
     return outputs
@@ -79,6 +83,7 @@ def parser(description: str | None, device: Callable[[str], object] = int) -> ar
     )
     add("-d", "--device", type=device, default="0", help="which GPU; 0 by default")
     add("--bench", action="store_true", help="validate at a larger size, then time the kernel beside torch")
+    add("--json", type=Path, metavar="FILE", help="with --bench, also write the results here")
     add("--compile-only", action="store_true", help="build the kernel and stop; needs no GPU")
     add(
         "--timeline",
@@ -123,6 +128,9 @@ def recording(options: argparse.Namespace) -> contextlib.AbstractContextManager[
 
 def _check_options(options: argparse.Namespace) -> None:
     kind, _ = platforms.split(options.platform)
+    if options.json and (options.compile_only or not options.bench):
+        raise ir.ArgumentError("--json saves timings, so it needs --bench and no --compile-only")
+    check_destination(options.json)
     if options.compile_only:
         if options.timeline or options.golden or options.save_golden:
             raise ir.ArgumentError("--compile-only runs nothing, so it has no timeline or golden data")
@@ -142,15 +150,3 @@ def _listed(cases: Case | Iterable[Case]) -> list[Case]:
 def _check_files_differ(cases: Sequence[Case], directory: Path | None) -> None:
     if directory is not None and len({golden_files.path_of(case, directory) for case in cases}) < len(cases):
         raise ir.ArgumentError("two cases would share a golden file", hint="Give each Case its own name=.")
-
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-
-
-def _shapes(case: Case) -> str:
-    return ", ".join(
-        f"{name} {'x'.join(map(str, x.shape))} {str(x.dtype).removeprefix('torch.')}"
-        for name, x in case.arguments.items()
-        if isinstance(x, TensorSpec)
-    )

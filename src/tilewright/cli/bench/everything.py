@@ -53,7 +53,7 @@ def command(
     cpu: OnCpu = False,
 ) -> None:
     """Every benchmark of the GPU, or else of the CPU. One that fails does not stop the others."""
-    from tilewright.bench import machine
+    from tilewright.harness import machine
 
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-import tilewright as tw
 from tilewright.cli.options import Several, blaming_shapes_for_memory
 
 if TYPE_CHECKING:
-    from tilewright.bench.report import Report
+    from tilewright.harness.report import Report
 
 Products = Annotated[Several, typer.Option(help="MxNxK, or one size for all three. Repeatable.")]
 Floats = Annotated[Several, typer.Option(help="bf16, f16 or f32. Repeatable.")]
@@ -40,14 +39,12 @@ class WithBareTimeline(TyperCommand):
 
 
 def finish(run: Callable[[], Report], json: Path | None) -> None:
-    if json is not None and not json.parent.is_dir():
-        raise tw.ArgumentError(f"cannot write {json}: there is no folder {json.parent}")
+    from tilewright.harness.report import check_destination
+
+    check_destination(json)
     with blaming_shapes_for_memory():
         report = run()
     report.show()
     if json is not None:
-        try:
-            report.save(json)
-        except OSError as error:
-            raise tw.ArgumentError(f"cannot write {json}: {error.strerror}") from None
+        report.save(json)
     raise typer.Exit(report.exit_status)

@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tilewright.bench import machine
-from tilewright.harness import Timing
+from tilewright.harness import machine
+from tilewright.harness.timing import Timing
+from tilewright.ir import ArgumentError
 from tilewright.runtime.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -78,7 +79,10 @@ class Report:
             "results": [asdict(r) | {"rate": r.rate, "ratios": r.ratios} for r in self.results],
             "notes": self.notes,
         }
-        write_atomically(path, (json.dumps(document, indent=1, allow_nan=False) + "\n").encode())
+        try:
+            write_atomically(path, (json.dumps(document, indent=1, allow_nan=False) + "\n").encode())
+        except OSError as error:
+            raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 
     def _table(self) -> Table:
         peers = list(dict.fromkeys(name for result in self.results for name in result.peers))
@@ -107,6 +111,12 @@ class Report:
             peer, ratio = result.peers.get(name), result.ratios.get(name)
             cells += [(f"{name} us", _figure(peer.microseconds) if peer else ""), ("ratio", _ratio(ratio))]
         return cells
+
+
+def check_destination(path: Path | None) -> None:
+    """To be called before a long run, so that its results are not lost to a slip in the path."""
+    if path is not None and not path.parent.is_dir():
+        raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def _figure(x: float | None) -> str:
