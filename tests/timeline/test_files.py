@@ -10,7 +10,8 @@ from tilewright import timeline
 from tilewright.cli import main
 from tilewright.kernels.matmul import matmul
 from tilewright.passes.marks import Site
-from tilewright.timeline import Call, Span, Track, page
+from tilewright.timeline import page
+from tilewright.timeline.spans import Call, Span, Track
 
 
 def test_the_trace_has_every_span_on_a_named_thread(tmp_path):

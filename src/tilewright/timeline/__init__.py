@@ -1,6 +1,5 @@
 """Timelines: when each tile, role, wait, copy and MMA of a kernel ran, and where."""
 
-from tilewright.timeline.recording import Recording, record
-from tilewright.timeline.spans import Call, Span, Track
+from tilewright.timeline.recording import record
 
-__all__ = ["Call", "Recording", "Span", "Track", "record"]
+__all__ = ["record"]
