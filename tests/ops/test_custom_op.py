@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tilewright as tw
 from tilewright import ops
 from tilewright.ops import plans
+from tilewright.ops.plans import lookup
 
 OFFSET = 0
 numbers = itertools.count()
@@ -301,9 +302,9 @@ def test_threads(op, x):
 
 def test_plans_are_bounded_and_hold_no_tensors():
     op = Registered(scaled)
-    for n in range(1, plans._MOST_KEYS + 40):
+    for n in range(1, lookup._MOST_KEYS + 40):
         op.call(torch.ones(4 * n))
-    assert all(len(each._known) <= plans._MOST_KEYS for each in plans._all)
+    assert all(len(each._known) <= lookup._MOST_KEYS for each in lookup._all)
     x = torch.randn(4, 8)
     references = [weakref.ref(t) for t in (x, *(op.call(x) for _ in range(8)))]
     del x

@@ -16,7 +16,9 @@ from tilewright import ops
 from tilewright.backends.launching import Sized
 from tilewright.bench.contest import random_tensors
 from tilewright.bench.host import CALLS
-from tilewright.ops import attention_tiling, dense_model, plans, replays, scripts, sparse, tiling
+from tilewright.ops import attention_tiling, dense_model, plans, sparse, tiling
+from tilewright.ops.plans import lookup, replays
+from tilewright.ops.plans.recorder import Recorder
 from tilewright.runtime import jit, targets
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_PLAN_SEEDS", "2")))
@@ -53,7 +55,7 @@ def log(monkeypatch):
 @pytest.fixture
 def watch(monkeypatch):
     """Counts the calls of kernels from Python, and the recordings that symbols alone have made fail."""
-    counts, call, run = Counter(), jit.Kernel.__call__, scripts.Recorder.run
+    counts, call, run = Counter(), jit.Kernel.__call__, Recorder.run
 
     def counted(*args, **kwargs):
         counts["kernels"] += 1
@@ -67,16 +69,16 @@ def watch(monkeypatch):
             raise
 
     monkeypatch.setattr(jit.Kernel, "__call__", counted)
-    monkeypatch.setattr(scripts.Recorder, "run", recorded)
+    monkeypatch.setattr(Recorder, "run", recorded)
     return counts
 
 
 @contextlib.contextmanager
 def unplanned():
-    kept = {each: (each.latest, each.former) for each in plans._all}
+    kept = {each: (each.latest, each.former) for each in lookup._all}
     for each in kept:
         each.latest = each.former = replays.never
-    with mock.patch.object(plans._Plans, "look_up", lambda *_: replays.MISS):
+    with mock.patch.object(lookup.Plans, "look_up", lambda *_: replays.MISS):
         yield
     for each, pair in kept.items():
         each.latest, each.former = pair

@@ -16,13 +16,15 @@ from tilewright import ops, passes
 from tilewright.backends import cuda
 from tilewright.backends.launching import Sized
 from tilewright.kernels.attention_decode import split_attention
-from tilewright.ops import plans, symbols
+from tilewright.ops import plans
+from tilewright.ops.plans import symbols
+from tilewright.ops.plans.traces import Trace
 from tilewright.runtime import jit, targets
 
 STEPS = [
     *[operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod] * 2,
     *[min, max, operator.lt, operator.ge, operator.eq, operator.ne, operator.and_, math.gcd],
-    symbols.opaque(math.gcd),
+    plans.opaque(math.gcd),
     lambda x, y: -(-x // y) * y,
     lambda x, y: abs(x) if y else -x,
     lambda x, y: 1 << (x - 1).bit_length(),
@@ -44,7 +46,7 @@ def compute(seed, numbers):
 def test_arithmetic():
     draw, passed = random.Random(0), 0
     for seed in range(400):
-        trace = symbols.Trace()
+        trace = Trace()
         try:
             found = compute(seed, [trace.input(draw.randint(2, 40)) for _ in range(2)])
         except ZeroDivisionError:
@@ -227,7 +229,7 @@ def test_written_launches_are_those_of_the_launcher():
         scope[name := f"c{len(scope)}"] = x
         return name
 
-    (kernel, slots), trace, device, scope = read(300), symbols.Trace(), Listener(), {}
+    (kernel, slots), trace, device, scope = read(300), Trace(), Listener(), {}
     program = cuda.Program(cuda.emit(passes.lower(kernel, passes.architecture("sm_90a"), False)), b"", device)
     keys, pointers = trace.input(300), [4096 * i for i in range(1, 5)]
     slots = [keys * (n // 300) if n and n % 300 == 0 else n for n in slots]

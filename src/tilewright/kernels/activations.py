@@ -58,7 +58,7 @@ def passed_back(x: tw.Tile, grad: tw.Tile, kind: str) -> tw.Tile:
 @tw.jit
 def activation(x: tw.Tensor, out: tw.Tensor, *, kind: str, rows: int = 1, width: int = 2048) -> None:
     assert out.shape == x.shape
-    for i in patches(out, rows, width):
+    for i in patches(out.shape, rows, width):
         out[i] = activated(x[i].astype(tw.float32), kind)
 
 
@@ -67,14 +67,14 @@ def activation_backward(
     x: tw.Tensor, grad: tw.Tensor, out: tw.Tensor, *, kind: str, rows: int = 1, width: int = 2048
 ) -> None:
     assert out.shape == x.shape == grad.shape
-    for i in patches(out, rows, width):
+    for i in patches(out.shape, rows, width):
         out[i] = passed_back(x[i].astype(tw.float32), grad[i].astype(tw.float32), kind)
 
 
 @tw.jit
 def swiglu(gate: tw.Tensor, up: tw.Tensor, out: tw.Tensor, *, rows: int = 1, width: int = 2048) -> None:
     assert out.shape == gate.shape == up.shape
-    for i in patches(out, rows, width):
+    for i in patches(out.shape, rows, width):
         out[i] = activated(gate[i].astype(tw.float32), "silu") * up[i]
 
 
@@ -90,7 +90,7 @@ def swiglu_backward(
     width: int = 2048,
 ) -> None:
     assert gate.shape == up.shape == grad.shape == of_gate.shape == of_up.shape
-    for i in patches(grad, rows, width):
+    for i in patches(grad.shape, rows, width):
         x, g = gate[i].astype(tw.float32), grad[i].astype(tw.float32)
         of_gate[i] = passed_back(x, g * up[i], "silu")
         of_up[i] = g * activated(x, "silu")

@@ -7,13 +7,13 @@ import tilewright as tw
 
 
 @tw.inline
-def patches(x: tw.Tensor, rows: int, width: int) -> Iterable[tuple[Any, ...]]:
+def patches(shape: tuple[int, ...], rows: int, width: int) -> Iterable[tuple[Any, ...]]:
     """A parallel loop over indices that take `rows` by `width` elements from the last two axes."""
-    return tw.parallel(x.shape, (*[None] * x.ndim, rows, width)[-x.ndim :])
+    return tw.parallel(shape, (*[None] * len(shape), rows, width)[-len(shape) :])
 
 
 @tw.jit
 def add(x: tw.Tensor, y: tw.Tensor, out: tw.Tensor, *, rows: int = 1, width: int = 2048) -> None:
     assert out.shape == x.shape == y.shape
-    for i in patches(out, rows, width):
+    for i in patches(out.shape, rows, width):
         out[i] = x[i] + y[i]

@@ -5,17 +5,10 @@ summarised by the best of each group, and that again, until a tile holds it. The
 pass over the data. Then a block works its way back down, and reads only k groups at each level.
 """
 
-from collections.abc import Iterable
-
 import tilewright as tw
-from tilewright.kernels.rows import Band
+from tilewright.kernels.elementwise import patches
 
 Shape = tuple[int, int]  # rows and columns of a tile
-
-
-@tw.inline
-def _patches(shape: tuple[int, ...], tile: Shape) -> Iterable[Band]:
-    return tw.parallel(shape, (*[None] * (len(shape) - 2), *tile))
 
 
 @tw.inline
@@ -34,7 +27,7 @@ def _summary(x: tw.Tensor, size: int, largest: bool, tile: Shape) -> tw.Tensor:
         x[..., : whole * size].reshape(*others, whole, size),
         tw.workspace((*others, whole + 1), x.dtype),
     )
-    for at in _patches((*others, whole), (tile[0], max(tile[1] // size, 1))):
+    for at in patches((*others, whole), tile[0], max(tile[1] // size, 1)):
         m, g = at[:-1], at[-1]
         out[m][:, g] = _best(groups[m][:, g], largest)
         if g.stop == whole:
@@ -73,7 +66,7 @@ def topk(
         assert levels[-1].shape[-1] >= size
         levels.append(_summary(levels[-1], size, largest, summary_tile))
     assert k <= levels[-1].shape[-1] <= tile[1]
-    for at in _patches(levels[-1].shape, tile):
+    for at in patches(levels[-1].shape, *tile):
         m = at[:-1]
         best, places = choose(levels[-1][at].copy())
         for level, size in list(zip(levels, sizes, strict=False))[::-1]:
@@ -92,7 +85,7 @@ def topk(
 @tw.jit
 def topk_backward(grad: tw.Tensor, indices: tw.Tensor, out: tw.Tensor, *, tile: Shape) -> None:
     assert grad.shape == indices.shape and grad.shape[:-1] == out.shape[:-1]
-    for at in _patches(out.shape, tile):
+    for at in patches(out.shape, *tile):
         out[at] = 0
-    for at in _patches(grad.shape, (8, 32)):
+    for at in patches(grad.shape, 8, 32):
         out[at[:-2]][at[-2].indices()[:, None], indices[at]] = grad[at]

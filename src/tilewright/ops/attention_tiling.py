@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ir.integers import power_of_two
 from tilewright.kernels.attention import attention
 from tilewright.kernels.attention_decode import split_attention
 from tilewright.kernels.attention_hopper import hopper_attention
 from tilewright.ops.dense_model import chip_of
-from tilewright.ops.tiling import power_of_two
 
 WIDEST_HEAD = 256
 # The constants for `hopper_attention`, by head size.

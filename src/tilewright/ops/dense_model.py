@@ -18,7 +18,7 @@ from tilewright.kernels.dense.tiled import tiled_matmul
 from tilewright.ops import dense_costs
 from tilewright.ops.dense_costs import LINE, Candidate, Problem
 from tilewright.ops.dense_costs import Chip as Chip
-from tilewright.ops.symbols import opaque
+from tilewright.ops.plans import opaque
 
 _KERNELS: dict[str, tw.Kernel] = {
     "tiled": tiled_matmul,

@@ -9,7 +9,7 @@ import torch
 from tilewright.ops import dense_model, plans
 from tilewright.ops.dense_costs import Operand, Problem
 from tilewright.ops.dense_model import Choice
-from tilewright.ops.symbols import opaque
+from tilewright.ops.plans import opaque
 from tilewright.runtime import records, targets
 from tilewright.runtime.fingerprints import Fingerprint
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.ir.integers import power_of_two
 from tilewright.kernels.blockscale import BLOCK
 from tilewright.kernels.blockscale.hopper import HEIGHT, WIDTH, blockscale_matmul_hopper
 from tilewright.kernels.blockscale.matmul import blockscale_matmul
@@ -13,7 +14,6 @@ from tilewright.kernels.experts.grouped import grouped_blockscale_matmul, groupe
 from tilewright.kernels.experts.hopper import grouped_blockscale_matmul_hopper
 from tilewright.ops import dense, dense_model
 from tilewright.ops.dense_model import Chip
-from tilewright.ops.tiling import power_of_two
 
 _SHORT = 32  # the tallest tile that does little but read its weights
 

@@ -8,9 +8,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 import torch
 from torch import Tensor
 
-from tilewright.ops.eager import is_plain, wants_gradient
 from tilewright.ops.plans import forget, planned
-from tilewright.ops.scripts import current_recorder
+from tilewright.ops.plans.eager import is_plain, wants_gradient
+from tilewright.ops.plans.recorder import current_recorder
 from tilewright.runtime import watching
 
 Parameters = ParamSpec("Parameters")

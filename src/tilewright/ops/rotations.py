@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ir.integers import power_of_two
 from tilewright.kernels import rope as kernels
 from tilewright.ops.axes import as_rows
 from tilewright.ops.fallbacks import fell_back, mismatch
 from tilewright.ops.operator import custom_op
 from tilewright.ops.plans import planned
-from tilewright.ops.tiling import power_of_two
 
 _PAIRS_IN_TILE = 1024
 _MOST_PAIRS = 4096

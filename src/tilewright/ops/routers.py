@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.ir.integers import power_of_two
 from tilewright.kernels import routing
 from tilewright.ops.fallbacks import fell_back, mismatch
 from tilewright.ops.operator import custom_op
 from tilewright.ops.plans import planned
 from tilewright.ops.selections import rows_per_tile
-from tilewright.ops.tiling import power_of_two
 
 MOST_EXPERTS = 4096  # one tile holds a number for each
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.ir.integers import power_of_two
 from tilewright.kernels import topk as kernels
 from tilewright.ops.axes import as_rows
 from tilewright.ops.fallbacks import axis_mismatch, fell_back, is_integer, mismatch
 from tilewright.ops.operator import custom_op
 from tilewright.ops.plans import planned
-from tilewright.ops.tiling import power_of_two
 
 WIDEST = 8192  # columns of a tile, which waits in shared memory
 MOST_K = WIDEST // 8  # so that a tile holds k groups of eight

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.ir.integers import ceil_div, power_of_two, round_up
 from tilewright.ops.axes import as_elements
 from tilewright.ops.dense_model import chip_of
-from tilewright.ops.symbols import pinned
+from tilewright.ops.plans import pinned
 
 _PATCH = 2048  # elements of an elementwise tile
 _LEAST_TILE = 2600  # rounded up to a power of two of rows
@@ -42,14 +43,10 @@ def has_clusters(x: Tensor) -> bool:
     return chip_of(x.device).kind == "hopper"
 
 
-def power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 def capacity(length: int) -> int:
     """The class of a row's length. There are four to each doubling, as unused registers cost speed."""
     step = max(power_of_two(length) // 8, 64) if length > 64 else power_of_two(max(length, 8))
-    return -(-length // step) * step
+    return round_up(length, step)
 
 
 def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False) -> RowTiling:
@@ -62,7 +59,7 @@ def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False) -> RowTilin
         return _across_rows(x.shape[-2], x.shape[-1], most)
     if width <= _PER_WARP:
         return RowTiling(power_of_two(_LEAST_TILE // width + 1), width, True)
-    warps = -(-width * operands // _PER_WARP)
+    warps = ceil_div(width * operands, _PER_WARP)
     if warps <= _CLUSTER_WARPS:
         # A few elements over are not worth a warp.
         return RowTiling(1, width, True, (width * operands + _PER_WARP * 3 // 4) // _PER_WARP)
@@ -70,8 +67,8 @@ def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False) -> RowTilin
         return RowTiling(1, width, True, warps)
     if has_clusters(x) and width <= _MOST_BLOCKS * most:
         # Small blocks, so that a multiprocessor has several: some load while the others reduce.
-        blocks = min(-(-warps // _CLUSTER_WARPS), _MOST_BLOCKS)
-        return RowTiling(1, width, True, min(-(-warps // blocks), _CLUSTER_WARPS), blocks)
+        blocks = min(ceil_div(warps, _CLUSTER_WARPS), _MOST_BLOCKS)
+        return RowTiling(1, width, True, min(ceil_div(warps, blocks), _CLUSTER_WARPS), blocks)
     return RowTiling(1, most, False)
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
 from tilewright.backends.launching import Replayer
-from tilewright.ops import symbols
-from tilewright.ops.eager import SIMPLE_TYPES
-from tilewright.ops.forms import Place
-from tilewright.ops.geometry import Geometry
-from tilewright.ops.scripts import Allocate, Delegate, Launch, Script, View, Zero
+from tilewright.ops.plans import symbols
+from tilewright.ops.plans.eager import SIMPLE_TYPES
+from tilewright.ops.plans.forms import Place
+from tilewright.ops.plans.geometry import Geometry
+from tilewright.ops.plans.scripts import Allocate, Delegate, Launch, Script, View, Zero
 from tilewright.runtime import jit, repeats
 from tilewright.runtime.targets import debug_setting
 

@@ -6,20 +6,20 @@ The function is shown symbols in place of the sizes that are to be free, and tor
 import contextlib
 import threading
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tilewright.ops import forms, geometry, symbols
-from tilewright.ops.eager import SIMPLE_TYPES
-from tilewright.ops.forms import Place, Reading, Slot
-from tilewright.ops.geometry import Geometry, NoRule
+from tilewright.ops.plans import forms, geometry, symbols
+from tilewright.ops.plans.eager import SIMPLE_TYPES
+from tilewright.ops.plans.forms import Place, Slot
+from tilewright.ops.plans.geometry import Geometry, NoRule
+from tilewright.ops.plans.scripts import Allocate, Delegate, Launch, Script, View, Zero
+from tilewright.ops.plans.traces import Trace
 from tilewright.runtime import jit, watching
 from tilewright.runtime.layouts import VECTOR_BYTES
-from tilewright.runtime.planners import Plan
 
 # What a function may do to a tensor. Anything else might read or compute values, which a script would miss.
 _OTHER_QUESTIONS = frozenset({
@@ -34,52 +34,12 @@ _EMPTY = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_em
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros"})
 
 
-class Allocate(NamedTuple):
-    root: int
-
-
-class Zero(NamedTuple):
-    root: int
-
-
-class Launch(NamedTuple):
-    plan: Plan
-    places: list[Place]
-    reading: Reading | None  # if some of its numbers are symbolic, so that the plan does not serve
-    is_ours: bool  # a kernel of the library, whose globals are taken never to change
-
-
-class View(NamedTuple):
-    """A view of a given tensor that autograd must see made, such as a weight's transpose."""
-
-    function: Callable[..., Any]
-    root: int
-
-
-class Delegate(NamedTuple):
-    """A call that goes through autograd, and gives these roots."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]  # each tensor as its place, or as a `View`
-    roots: range | int  # a range for a tuple
-
-
-@dataclass
-class Script:
-    roots: list[Tensor]
-    geometries: list[Geometry | None]  # of the roots
-    trace: symbols.Trace
-    steps: list[Allocate | Zero | Launch | Delegate] = field(default_factory=list)
-    mutated: set[int] = field(default_factory=set)  # the roots whose versions go up
-    results: list[tuple[Tensor, Place] | None] = field(default_factory=list)
-
-
 class Recorder(TorchFunctionMode):
     """`script` becomes None once the function does something that cannot be repeated."""
 
     def __init__(self, values: Sequence[Any], free: Container[Slot], is_ours: bool) -> None:
         super().__init__()
-        trace = symbols.Trace()
+        trace = Trace()
         self.geometries = forms.given_geometries(values, free, trace)
         # Each tensor is held, so that no other takes its id.
         self._places = {

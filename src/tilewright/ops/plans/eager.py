@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
-from tilewright.ops.symbols import Size
+from tilewright.ops.plans.symbols import Size
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 SIMPLE_TYPES = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format})

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tilewright.backends.launching import Sized
 from tilewright.ir.facts import SMALL
-from tilewright.ops import symbols
-from tilewright.ops.geometry import Geometry
-from tilewright.ops.symbols import Size, Trace
+from tilewright.ops.plans import symbols
+from tilewright.ops.plans.geometry import Geometry
+from tilewright.ops.plans.symbols import Size
+from tilewright.ops.plans.traces import Trace
 from tilewright.runtime import jit, overlaps
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.binding import Call

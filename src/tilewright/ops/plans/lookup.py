@@ -1,23 +1,17 @@
-"""`planned`: a call like several before it repeats their allocations and launches, and runs nothing else.
+"""Finds the plan for a call, and decides when to record one and which sizes to leave free."""
 
-The library's functions also get plans in which the sizes that have been seen to vary are free.
-"""
-
-import functools
-import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 
-from tilewright.ops import replays, scripts, symbols
-from tilewright.ops.eager import PLAIN_TYPES, SIMPLE_TYPES, is_plain
 from tilewright.ops.fallbacks import FallbackError
-from tilewright.ops.forms import Slot
-from tilewright.ops.replays import MISS, Replay
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from tilewright.ops.plans import replays, symbols
+from tilewright.ops.plans.eager import PLAIN_TYPES, is_plain
+from tilewright.ops.plans.forms import Slot
+from tilewright.ops.plans.recorder import Recorder, current_recorder
+from tilewright.ops.plans.replays import MISS, Replay
 
 _MOST_KEYS = 256
 _MOST_REPLAYS = 4  # for one key: they differ in strides, dtypes, devices or torch's settings
@@ -59,10 +53,13 @@ class _Family:
         return self._varied - self.fixed
 
 
-class _Plans:
+class Plans:
+    """Those of one function."""
+
     def __init__(self, invoke: Callable[..., Any], is_ours: bool) -> None:
         self._invoke, self._is_ours = invoke, is_ours
         self.forget()
+        _all.add(self)
 
     def forget(self) -> None:
         self.latest: Replay = replays.never
@@ -90,7 +87,7 @@ class _Plans:
                 self.latest, self.former = replay, tried
                 calls.replays = replay, *calls.replays[: _MOST_REPLAYS - 1]
                 return result
-        if scripts.current_recorder():
+        if current_recorder():
             return MISS
         free = family.observe(values) if self._is_ours else set()
         calls.misses += 1
@@ -122,7 +119,7 @@ class _Plans:
             return MISS
         if torch._C._is_torch_function_all_disabled():  # the recorder would see nothing
             return MISS
-        family, recorder = calls.family, scripts.Recorder(values, free, self._is_ours)
+        family, recorder = calls.family, Recorder(values, free, self._is_ours)
         try:
             result = recorder.run(lambda: self._invoke(*values))
             replay = recorder.script and replays.replay_of(recorder.script, values, result)
@@ -145,58 +142,10 @@ class _Plans:
         return self._record(values, calls, set())
 
 
-_all: weakref.WeakSet[_Plans] = weakref.WeakSet()
+_all: weakref.WeakSet[Plans] = weakref.WeakSet()
 
 
 def forget() -> None:
     """Drops every plan, as is needed after changing something that a planned function reads."""
     for plans in list(_all):
         plans.forget()
-
-
-def planned(function: Function) -> Function:
-    """For a function whose work depends only on its tensors' forms and its other arguments."""
-    declared = inspect.signature(function).parameters.values()
-    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in declared):
-        raise TypeError(f"{function.__name__} cannot take *args or **kwargs")
-    bare = inspect.Signature([p.replace(default=p.empty, annotation=p.empty) for p in declared])
-    values = "".join(f"{p.name}, " for p in declared)
-    passed = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else p.name for p in declared)
-    key = "".join(
-        f"{x}.shape if (_tw_kind := _tw_type({x})) in _tw_plain "
-        f"else {x} if _tw_kind in _tw_simple else None, "
-        for x in bare.parameters
-    )
-    # A wrapper with the function's own parameters lets Python match the arguments, which it does quickest.
-    source = f"""
-def make(_tw_function, _tw_new_plans, _tw_is_traced, _tw_miss, _tw_type, _tw_plain, _tw_simple):
-    _tw_plans = _tw_new_plans(lambda {values}: _tw_function({passed}))
-    def wrapper{bare}:
-        if _tw_is_traced():
-            return _tw_function({passed})
-        _tw_result = _tw_plans.latest({values})
-        if _tw_result is _tw_miss and (_tw_result := _tw_plans.former({values})) is _tw_miss:
-            try:
-                _tw_key = ({key})
-            except RuntimeError:  # a nested tensor has no shape
-                pass
-            else:
-                _tw_result = _tw_plans.look_up(_tw_key, ({values}))
-            if _tw_result is _tw_miss:
-                return _tw_function({passed})
-        return _tw_result
-    return wrapper
-"""
-
-    def new_plans(invoke: Callable[..., Any]) -> _Plans:
-        _all.add(plans := _Plans(invoke, scripts.is_ours(function)))
-        return plans
-
-    scope: dict[str, Any] = {"__name__": __name__}
-    exec(compile(source, f"<planned {function.__name__}>", "exec"), scope)
-    is_traced = torch.compiler.is_dynamo_compiling
-    wrapper = scope["make"](function, new_plans, is_traced, MISS, type, PLAIN_TYPES, SIMPLE_TYPES)
-    defaults = [p for p in declared if p.default is not p.empty]
-    wrapper.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
-    wrapper.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
-    return cast(Function, functools.update_wrapper(wrapper, function))
