@@ -29,6 +29,8 @@ def without_file_names(text):
 @pytest.mark.parametrize(("code", "output"), list(examples()))
 def test_example_runs(code, output, tmp_path, capsys):
     """A text block right after the code is what it prints."""
+    if "import triton" in code:
+        pytest.importorskip("triton")
     torch.manual_seed(0)
     (tmp_path / "example.py").write_text(code)
     runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
