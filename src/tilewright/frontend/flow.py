@@ -128,6 +128,8 @@ def serial_loop(
     b, bounds = builder(), (loop.start, loop.stop, loop.step)
 
     def iteration(own: list[ir.Value], variables: Variables) -> Variables:
+        if bounds[2].facts.low > 0:
+            current().rising.add(own[0])
         with current().counting(own[0], *bounds):
             return body(loop.item(own[0]), variables)
 

@@ -27,6 +27,7 @@ ATTRIBUTES: dict[type, frozenset[str]] = {
 
 _GRID = "Loop over the tiles instead: for m in tw.parallel(size, tile)."
 _CONVERT = "Use .astype(dtype)."
+_REPEAT = "Split the longer axis with .reshape(rows, -1, count), and broadcast against x[:, :, None]."
 _ADVICE = {
     "program_id": _GRID,
     "num_programs": _GRID,
@@ -46,6 +47,10 @@ _ADVICE = {
     "ravel": "Use .reshape(-1).",
     "unsqueeze": "Index with None, as in x[:, None].",
     "expand_dims": "Index with None, as in x[:, None].",
+    "repeat": _REPEAT,
+    "repeat_interleave": _REPEAT,
+    "interleave": "Use tw.stack([a, b], -1) and .reshape.",
+    "join": "Use tw.stack([a, b], -1).",
     "newaxis": "Use None.",
     "numel": "Use .size.",
     "clone": "Use .copy().",
@@ -84,7 +89,10 @@ def for_call(text: str) -> str:
 
 def for_operands(*operands: Any) -> str:
     is_span = any(isinstance(x, Span) for x in operands)
-    return "A span is a slice. Compute with its .start, .stop or .indices()." if is_span else ""
+    advice = (
+        "A span is a slice. Compute with its .start, .stop or .indices(), as in k.start // 2 : k.stop // 2."
+    )
+    return advice if is_span else ""
 
 
 def check_attribute(holder: Any, name: str) -> None:

@@ -93,6 +93,9 @@ def _unwrapped(name: str, operands: Sequence[Facts]) -> Facts | None:
             return Facts(0, min(high, a.high) if a.low >= 0 else high, common)
         case "and" if a.low >= 0 or b.low >= 0:
             return Facts(0, min(x.high for x in (a, b) if x.low >= 0))
+        case "shr" if b.low >= 0:
+            corners = [x >> min(y, 64) for x in a[:2] for y in b[:2]]
+            return Facts(min(corners), max(corners))
         case "shr" if a.low >= 0:
             return Facts(0, a.high)
         case "lt" | "le" | "gt" | "ge":

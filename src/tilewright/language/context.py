@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import NoReturn
 
 from tilewright import ir
 from tilewright.ir.host import HostValues, interleave
+from tilewright.ir.integers import round_up
 from tilewright.ir.ops import ELEMENTWISE
 
 LARGEST_CAPACITY = 1 << 20
@@ -34,6 +36,7 @@ class Context:
         self.example = HostValues(parameters)
         self.conditions: list[ir.Value] = []  # all hold wherever the builder now stands
         self.ranges: dict[ir.Value, tuple[ir.Value, int]] = {}  # variables of range(0, host limit, step)
+        self.rising: set[ir.Value] = set()  # variables of loops that go in order, and upwards
         self._entries: list[ir.Value] = []  # for each open loop, the condition that it runs at all
         self._ends: list[dict[ir.Value, ir.Value]] = [{}, {}]  # loop variables' first and last values
         self.in_parallel = False
@@ -127,6 +130,7 @@ class Context:
         texts, values = split_message(message)
         if self.is_predictable and all(x.host for x in [condition, *values]):
             self._require(self.conditions, condition, texts, values)
+            self._learn_multiple(condition)
             return
         self.b.add("check", [condition, *values], message=texts)
         # Most such faults show in the first or the last iteration, which the host can try.
@@ -136,6 +140,32 @@ class Context:
             there = [y for x in [*guards, condition, *values] if (y := self._on_host(x, known)) is not None]
             if len(there) == len(guards) + 1 + len(values):
                 self._require(there[: len(guards)], there[len(guards)], texts, there[len(guards) + 1 :])
+
+    def _learn_multiple(self, condition: ir.Value) -> None:
+        """After `assert K % 128 == 0`, the facts of K say so."""
+        equal = condition.made_by("eq")
+        rest = equal.operands[0].made_by("mod") if equal and ir.is_const(equal.operands[1], 0) else None
+        if rest is None or rest.result.dtype is not ir.dtypes.int64:
+            return
+        size, divisor = rest.operands
+        if isinstance(divisor, ir.Const) and divisor.value > 0 and self.decide(condition):
+            low, high, multiple = size.facts._replace(multiple=math.lcm(size.facts.multiple, divisor.value))
+            size.facts = ir.Facts(round_up(low, multiple), high, multiple)
+
+    def greatest(self, index: ir.Value) -> ir.Value | None:
+        """The most that an index reaches in its loops, if it grows with them and the host can tell."""
+        if (index := ir.settle(index)).host:
+            return index
+        if index in self.rising:
+            return self._ends[1].get(index)
+        op = index.made_by("add", "mul", "floordiv")
+        if op is None or index.facts[:2] == index.dtype.bounds:  # it may wrap
+            return None
+        factors = op.operands[1:] if op.name == "floordiv" else op.operands
+        if op.name != "add" and not any(x.host and x.facts.low > 0 for x in factors):
+            return None
+        a, b = map(self.greatest, op.operands)
+        return self.b.apply(op.name, a, b) if a and b else None
 
     def establish(self, condition: ir.Value, *message: str | ir.Value) -> bool:
         """Whether a host condition holds here. It is demanded if the statement is sure to run."""

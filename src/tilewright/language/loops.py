@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -147,6 +148,8 @@ def tiles(stop: int | Span, size: int, *, start: int = 0, step: int | None = Non
             limit = clipped.operands[1]
     else:
         limit = end = as_index(stop, "a stop")
+    if math.gcd(first.facts.multiple, stride, limit.facts.multiple) % capacity == 0:  # no span is clipped
+        return SerialLoop(first, end, ir.Const(stride), lambda at: Span(at, ir.Const(capacity), capacity))
     return SerialLoop(first, end, ir.Const(stride), lambda at: _span(at, limit, capacity))
 
 

@@ -76,7 +76,7 @@ def _bounded(length: ir.Value, dimension: Dimension, skipped: int = 0) -> int | 
 
 def _forward(dimension: Dimension, start: ir.Value, stop: ir.Value, capacity: int | None) -> Cut:
     context, b, size = current(), builder(), ir.settle(dimension.extent)
-    length = b.difference(stop, start)
+    length = b.difference(_divided_termwise(stop), _divided_termwise(start))
     # A slice that keeps its direction can only get shorter when a bound wraps around.
     keeps_direction = length.facts.low >= 0 or stop.facts.low >= 0
     first, last = _wrapped(start, size, 0), _wrapped(stop, size, 0)
@@ -96,6 +96,8 @@ def _forward(dimension: Dimension, start: ir.Value, stop: ir.Value, capacity: in
     elif stop.host and size.host:
         limit = stop if context.decide(b.apply("le", stop, size)) else size
     elif isinstance(length, ir.Const) and capacity is not None and length.value >= capacity:
+        if size.host and (end := context.greatest(stop)) and context.decide(b.apply("le", end, size)):
+            return first, Dimension(dimension.axis, ir.Const(capacity), capacity)
         limit = size
     else:
         limit = b.apply("min", stop, size)
@@ -104,6 +106,20 @@ def _forward(dimension: Dimension, start: ir.Value, stop: ir.Value, capacity: in
     else:
         extent = b.extent(first, limit, capacity)
     return first, Dimension(dimension.axis, extent, capacity)
+
+
+def _divided_termwise(bound: ir.Value) -> ir.Value:
+    """`(a + b) // n` as `a // n + b // n` if n divides `a`, so that `k.stop // 2 - k.start // 2` cancels."""
+    b, quotient = builder(), bound.made_by("floordiv")
+    total = quotient.operands[0].made_by("add") if quotient else None
+    if not quotient or not total or total.result.facts[:2] == bound.dtype.bounds:
+        return bound
+    divisor = quotient.operands[1]
+    if not isinstance(divisor, ir.Const) or divisor.value < 1:
+        return bound
+    if all(term.facts.multiple % divisor.value for term in total.operands):
+        return bound
+    return b.apply("add", *(b.apply("floordiv", term, divisor) for term in total.operands))
 
 
 def _share_alignment(end: ir.Value, size: ir.Value) -> None:

@@ -15,6 +15,7 @@ class Bounds:
     def __init__(self) -> None:
         self._equal: dict[ir.Value, set[ir.Value]] = {}
         self._stops: dict[ir.Value, ir.Value] = {}
+        self._serial: set[ir.Value] = set()
 
     def assume(self, condition: ir.Value) -> None:
         """Notes the equalities in a condition that holds for the whole kernel."""
@@ -25,8 +26,9 @@ class Bounds:
             alike = {y for x in equal.operands for y in self._equal.get(x, {x})}
             self._equal |= dict.fromkeys(alike, alike)
 
-    def enter(self, variable: ir.Value, stop: ir.Value) -> None:
-        """Notes a loop's variable, which stays below `stop`."""
+    def enter(self, variable: ir.Value, stop: ir.Value, *, is_serial: bool = False) -> None:
+        """Notes a loop's variable, which stays below `stop`. Only a serial one does so in a cluster too."""
+        self._serial.update([variable] * is_serial)
         self._stops[variable] = stop
 
     def is_at_most(self, a: ir.Value, b: ir.Value, depth: int = _DEPTH) -> bool:
@@ -46,11 +48,17 @@ class Bounds:
             above = span.operands[1:]
         return any(self.is_at_most(x, b, depth - 1) for x in above)
 
+    def _is_never_clipped(self, start: ir.Value, limit: ir.Value, capacity: int) -> bool:
+        is_aligned = start.facts.multiple % capacity == limit.facts.multiple % capacity == 0
+        return is_aligned and start in self._serial and self.is_at_most(self._stops[start], limit)
+
     def simpler(self, op: ir.Op, xs: list[ir.Value]) -> ir.Value | None:
         """An existing value that `op` would compute from `xs`."""
         if op.name == "min" and op.result.type == ir.INDEX:
             return next((a for a, b in (xs, xs[::-1]) if self.is_at_most(a, b)), None)
         if op.name == "extent":
+            if self._is_never_clipped(xs[0], xs[1], op.attrs["capacity"]):
+                return ir.Const(op.attrs["capacity"])
             end = xs[1].made_by("add")
             length = xs[1] if ir.is_const(xs[0], 0) else None
             if end and end.operands[0] == xs[0] and _span(xs[1]):

@@ -1,11 +1,12 @@
 """Finds the loads of a `parallel` loop that another role can make ahead of time.
 
-Such a load feeds only MMAs, reads a tensor that the loop never writes, and has an address that follows
-from scalars which that role can compute for itself.
+Such a load feeds only MMAs, directly or by way of `unpacking`. It reads a tensor that the loop never writes,
+and has an address that follows from scalars which that role can compute for itself.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,7 @@ from tilewright.ir.ops import is_pure
 from tilewright.passes import bulk, mma
 from tilewright.passes.outline import groups_touched
 from tilewright.passes.products import Operand, padded_shape
+from tilewright.passes.unpacking import unpacking
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,15 @@ class Feed:
     @property
     def view(self) -> ir.View:
         return ir.View.of(self.load.operands[0])
+
+    @property
+    def dots(self) -> list[ir.Op]:
+        return [dot for dot, _ in self.uses]
+
+    @property
+    def loose_axis(self) -> int | None:
+        """The axis past whose extent the stage may hold anything."""
+        return 1 - self.depth_axis
 
     @property
     def depth_axis(self) -> int:
@@ -61,6 +72,49 @@ class Feed:
         return replace(view, shape=self.type.shape, extents=tuple(extents))
 
 
+@dataclass(frozen=True, eq=False)
+class PackedFeed(Feed):
+    """One that no MMA reads where it lands: the consumer loads it from there, and computes an operand."""
+
+    dot: ir.Op
+    steps: list[ir.Op]  # that depend on it, from its loads to the operand
+
+    @property
+    def dots(self) -> list[ir.Op]:
+        return [self.dot]
+
+    @property
+    def loose_axis(self) -> None:
+        return None
+
+    def overshoots(self, by_engine: bool = True) -> bool:
+        return False
+
+    def source(self, view: ir.View, b: ir.Builder, by_engine: bool = True) -> ir.View:
+        return _squeezed(view)
+
+    def within(self, stage: ir.View) -> ir.View:
+        """The stage in the shape of the load."""
+        axes, shape = iter(stage.axes), self.view.shape
+        spread = tuple(next(axes) if size > 1 else ir.Axis(None) for size in shape)
+        return replace(stage, axes=spread, shape=shape, extents=tuple(map(ir.Const, shape)))
+
+
+def _squeezed(view: ir.View) -> ir.View:
+    kept = [axis for axis, size in enumerate(view.shape) if size > 1 or not view.is_full(axis)]
+    return ir.View(
+        view.base,
+        view.starts,
+        tuple(view.axes[axis] for axis in kept),
+        tuple(view.shape[axis] for axis in kept),
+        tuple(view.extents[axis] for axis in kept),
+    )
+
+
+def _reads(op: ir.Op, others: list[ir.Op]) -> bool:
+    return any(x.op in others for x in op.operands)
+
+
 @dataclass(eq=False)
 class Channel:
     """Feeds that travel together through one ring. Its stage is needed from `first` to `last`."""
@@ -74,6 +128,12 @@ class Channel:
     @property
     def nbytes(self) -> int:
         return sum(feed.type.nbytes for feed in self.feeds)
+
+    @property
+    def deferred(self) -> set[ir.Op]:
+        """What is left out where it stands, since taking a stage does it."""
+        steps = [op for feed in self.feeds if isinstance(feed, PackedFeed) for op in feed.steps]
+        return {*steps, *(feed.load for feed in self.feeds)}
 
 
 class Feeds:
@@ -118,7 +178,7 @@ class Feeds:
                 if not any(x.is_tile for x in op.results):
                     self.computable.add(op)
                     self._known.update(op.results)
-                elif op.name == "load" and (feed := self._feed(op)):
+                elif op.name == "load" and (feed := self._feed(op) or self._packed_feed(op, block)):
                     self._join_channel(feed, block)
 
     def _reads_constant_data(self, op: ir.Op) -> bool:
@@ -148,8 +208,25 @@ class Feeds:
             feed if window and (window.inner == 1 - side or self.cores.can_transpose(value.dtype)) else None
         )
 
+    def _packed_feed(self, load: ir.Op, block: ir.Block) -> PackedFeed | None:
+        view = ir.View.of(load.operands[0])
+        if block is self.loop.body or view.is_gather or any(load in c.deferred for c in self.channels):
+            return None
+        source = _squeezed(view)
+        if len(source.shape) != 2 or 1 in source.shape or not bulk.window(source):
+            return None
+        dots = [op for op in block.ops if op.name == "dot" and self.cores.suit(op, self.warps)]
+        for dot, side in itertools.product(dots * (not self.cores.is_exact), (0, 1)):
+            if load in (steps := unpacking(dot, side, self.users)):
+                reached: list[ir.Op] = []
+                for op in steps:
+                    if op.operands == load.operands if op.name == "load" else _reads(op, reached):
+                        reached.append(op)
+                return PackedFeed(load, [], ir.Type("shared", view.base.dtype, source.shape), dot, reached)
+        return None
+
     def _join_channel(self, feed: Feed, block: ir.Block) -> None:
-        holders = {op for dot, _ in feed.uses for op in (dot, *self.ancestors(dot))}
+        holders = {op for dot in feed.dots for op in (dot, *self.ancestors(dot))}
         first, *_, last = [op for op in block.ops if op in holders] * 2
         channel = next((channel for channel in self.channels if channel.first is first), None)
         if channel is None:

@@ -18,6 +18,7 @@ from tilewright.passes.placement import Placement
 from tilewright.passes.scalar_cores import ScalarCores
 from tilewright.passes.schedule import schedule
 from tilewright.passes.simplify import simplify, skip_zeroing
+from tilewright.passes.swapping import swap_sides
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def lower(kernel: ir.Kernel, architecture: Architecture, debug: bool = False) ->
     limits.check_tiles(kernel, architecture)
     plain = expand_bits(outline(simplify(kernel)), has_binary_mma=architecture.name.startswith("sm_"))
     cores = architecture.tensor_cores
+    if architecture.most_stages:
+        plain = swap_sides(plain, cores)
     if not cores.is_exact:
         cores = ScalarCores.of(plain) or cores
     architecture = replace(architecture, tensor_cores=cores.for_kernel(plain))

@@ -17,7 +17,7 @@ class Prefetcher(Products):
     def __init__(self, outer: ir.Rewriter, feeds: Feeds, stages: dict[Channel, Ring]) -> None:
         super().__init__(outer, feeds.loop.body, feeds.warps, feeds.cores)
         self._feeds, self._stages = feeds, stages
-        self._skipped = {feed.load for channel in stages for feed in channel.feeds}
+        self._skipped = {op for channel in stages for op in channel.deferred}
 
     def _lead(self, channel: Channel) -> int:
         """How many iterations early the channel's copies start."""

@@ -34,6 +34,7 @@ class Products(ir.Rewriter):
         super().__init__(outer.b, dict(outer.mapping))
         self.warps, self.cores = warps, cores
         self.placed: dict[Operand, ir.View] = {}
+        self.unpacked: set[ir.Value] = set()  # computed from stages, which can be read in any layout
         # An operand that a loop does not change goes to shared memory once, before the loop.
         self._early: dict[ir.Value, list[Operand]] = {}
         for dot in (op for op in body.walk() if op.name == "dot" and op.operands[2].host):
@@ -69,7 +70,8 @@ class Products(ir.Rewriter):
         ]
         acc = [self[dot.operands[3]], TRUE] if dot.operands[3:] else [b.emit("undefined", [], type), FALSE]
         exact = {"exact": True} if self.cores.is_exact else {}
-        self.bind(dot.results, [b.emit("mma", [*operands, *acc], type, **exact)])
+        unpacked = {"unpacked": True} if dot.operands[0] in self.unpacked and operands[0].is_tile else {}
+        self.bind(dot.results, [b.emit("mma", [*operands, *acc], type, **exact, **unpacked)])
 
     def _stays_in_registers(self, dot: ir.Op, side: int) -> bool:
         left = dot.operands[0]
@@ -78,7 +80,7 @@ class Products(ir.Rewriter):
             side == 0
             and is_whole
             and self.cores.takes_registers(left, self.warps)
-            and self.cores.lay_out(left)
+            and (self.cores.lay_out(left) or left in self.unpacked)
         )
 
     def _masked(self, dot: ir.Op, side: int) -> ir.Value:

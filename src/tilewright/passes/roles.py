@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright import ir
 from tilewright.passes.epilogue import Epilogue
-from tilewright.passes.feeds import Channel, Feed, Feeds
+from tilewright.passes.feeds import Channel, Feed, Feeds, PackedFeed
 from tilewright.passes.lagging import Lag
 from tilewright.passes.products import TRUE, Operand, Products, operand_view
 
@@ -51,16 +51,31 @@ class Ring:
             b.location = feed.load.location
             source = feed.source(ir.View.of(rewriter[feed.load.operands[0]]), b, self._by_engine)
             views = b.view(source), b.view(ir.View.whole(array, stage))
-            kind = {"multicast": feed in multicast, "loose": 1 - feed.depth_axis, **attrs}
+            kind = {"multicast": feed in multicast, "loose": feed.loose_axis, **attrs}
             b.add("copy_in", [*views, self.full, stage], **kind)
 
-    def take(self, rewriter: ir.Rewriter, channel: Channel) -> dict[Operand, ir.View]:
+    def take(self, rewriter: Products, channel: Channel) -> dict[Operand, ir.View]:
         """Waits for a full stage, and says where each operand lies in it."""
         self._b.add("wait", [self.full, stage := self._next(self._use)])
         for feed, array in zip(channel.feeds, self.arrays, strict=True):
             if feed.overshoots(self._by_engine):
                 self._clear(rewriter, feed, ir.View.whole(array, stage))
+        self._unpack(rewriter, channel, stage)
         return self.operands(channel, stage)
+
+    def _unpack(self, rewriter: Products, channel: Channel, stage: ir.Value) -> None:
+        b, location, steps = self._b, self._b.location, set[ir.Op]()
+        for feed, array in zip(channel.feeds, self.arrays, strict=True):
+            if isinstance(feed, PackedFeed):
+                b.location = feed.load.location
+                loads = [op.result for op in feed.steps if op.name == "load"]
+                rewriter.bind(loads, [b.load(feed.within(ir.View.whole(array, stage)))] * len(loads))
+                steps.update(op for op in feed.steps if op.name != "load")
+        for op in (op for op in channel.block.ops if op in steps):
+            b.location = op.location
+            rewriter.copy(op)
+            rewriter.unpacked.add(op.result)
+        b.location = location
 
     def _clear(self, rewriter: ir.Rewriter, feed: Feed, stage: ir.View) -> None:
         """Zeroes what was copied past the end of K. It may be NaN, which no factor of zero would cancel."""
@@ -132,7 +147,7 @@ class Consumer(Products):
     ) -> None:
         super().__init__(outer, feeds.loop.body, feeds.warps, feeds.cores)
         self._feeds, self._rings, self._staged, self._registers = feeds, rings, staged, registers
-        self._skipped = {feed.load for channel in rings for feed in channel.feeds}
+        self._skipped = {op for channel in rings for op in channel.deferred}
         self._skipped.update(op for epilogue in staged for op in epilogue.ops)
         self._overlapped: list[ir.Op] = []
 

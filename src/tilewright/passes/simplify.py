@@ -44,7 +44,7 @@ class _Simplifier(ir.Rewriter):
             for variable, size in zip(args, self.all(owner.operands), strict=True):
                 self._bounds.enter(variable, size)
         elif owner.name == "for" and owner.operands[2].facts.low > 0:
-            self._bounds.enter(args[0], self[owner.operands[1]])
+            self._bounds.enter(args[0], self[owner.operands[1]], is_serial=True)
         return args
 
     def _load(self, op: ir.Op) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 
 from tilewright import ir
 from tilewright.backends.cuda import products
@@ -12,6 +13,7 @@ from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses
 
 _WIDEST = 256
+_PART = 32  # elements of K
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -50,6 +52,26 @@ class SharedOperand:
         return bare(total([self._name, str(sum(map(int, terms)) >> 4)]))
 
 
+class _LeftInParts:
+    """A 16-bit left operand, of which each part is computed while the MMAs of the part before it run."""
+
+    def __init__(self, role: Role, op: ir.Op) -> None:
+        left, layout = op.operands[0], role.layouts[op]
+        self._role, self._depth, self._count = role, left.shape[1], layout.count
+        self.words, self._word = role.names.fresh("left"), role.word_reader(left, layout)
+        role.line(f"u32 {self.words}[{layout.count // 2}];")
+
+    def compute(self, k: int) -> None:
+        # A thread holds an element for each two of K, and then the same for its next rows.
+        for first in range(k // 2, self._count, self._depth // 2):
+            self._role.for_each(min(_PART, self._depth - k) // 2, partial(self._assignment, first), 2)
+        self._role.line("mma_fence();")
+
+    def _assignment(self, first: int, i: str) -> str:
+        register = total([str(first), i])
+        return f"pin_word({self.words}[{register} / 2] = {self._word(register)});"
+
+
 def _mma(role: Role, op: ir.Op) -> None:
     left, right, acc, accumulate = op.operands[:4]
     value, split, array = op.result, products.split_of(role, op), products.accumulator(role, op)
@@ -60,13 +82,17 @@ def _mma(role: Role, op: ir.Op) -> None:
     step, depth = role.plan.architecture.tensor_cores.step(left.dtype), left.shape[1]
     row, column = products.own_corner(role, split)
     a, b = None if left.is_tile else SharedOperand(role, op, 0, row), SharedOperand(role, op, 1, column)
-    words = products.left_words(role, op) if left.is_tile else ""
+    in_parts = _LeftInParts(role, op) if op.attrs.get("unpacked") else None
+    words = in_parts.words if in_parts else products.left_words(role, op) if left.is_tile else ""
     n = max(n for n in range(b.unit, _WIDEST + 1, b.unit) if split.width % n == 0)
     variant = n, left.dtype, right.dtype, a.form if a else "registers", b.form
     positions = Positions(role, op)
 
-    role.line("mma_fence();")
     for k in range(0, depth, step):
+        if in_parts and k % _PART == 0:
+            in_parts.compute(k)
+        elif k == 0:
+            role.line("mma_fence();")
         instruction = role.unit.helpers.wgmma(*variant, positions.selector(k))
         for i in range(split.passes):
             rows, adds = i * split.height * split.row_groups, "true" if k else role.scalar(accumulate)

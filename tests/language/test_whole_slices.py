@@ -1,0 +1,60 @@
+"""Slices that follow a loop's spans have the capacity that they need, and are unclipped where they can be."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+
+@tw.jit
+def halves(x, out, *, checked=False):
+    if checked:
+        assert out.shape[0] % 8 == 0
+    for _ in tw.parallel(1):
+        for k in tw.tiles(out.shape[0], 8):
+            part = x[k.start // 2 : k.stop // 2]
+            out[k] = part.sum() + 100 * part.shape[0]
+
+
+@tw.jit
+def groups(x, out):
+    for _ in tw.parallel(1):
+        for g in range(out.shape[0]):
+            part = x[g * 4 : (g + 1) * 4]
+            out[g] = part.sum() + 100 * part.shape[0]
+
+
+def summary(part):
+    return part.sum() + 100 * len(part)
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_one_kernel_serves_whole_and_clipped_slices(checked):
+    for length, size in [
+        (32, 16),
+        (32, 14),
+        (32, 3),
+        (40, 64),
+        (32, 15),
+        *[(29, 16), (27, 5)] * (not checked),
+    ]:
+        x, out = np.arange(size) - 5, np.full(length, -1)
+        halves.on("sim")(x, out, checked=checked)
+        assert out.tolist() == [
+            summary(x[i // 8 * 4 : min(i // 8 * 8 + 8, length) // 2]) for i in range(length)
+        ]
+        groups.on("sim")(x, out[:4])
+        assert out[:4].tolist() == [summary(x[g * 4 : g * 4 + 4]) for g in range(4)]
+
+
+def test_an_assert_that_gave_facts_is_still_checked():
+    halves.on("sim")(np.arange(16), np.empty(32, int), checked=True)
+    with pytest.raises(tw.ArgumentError, match="% 8 == 0"):
+        halves.on("sim")(np.arange(16), np.empty(28, int), checked=True)
+
+
+def test_whole_slices_are_not_clipped():
+    x, out = np.arange(4096), np.empty(8192, int)
+    for built in (halves.compile(x, out, checked=True), groups.compile(x, out[:1024])):
+        assert "extents(4)" in built.ir and "= extent" not in built.ir
+    assert "int64[4] = load" in halves.compile(x, out[:-1]).ir
