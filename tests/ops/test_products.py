@@ -60,6 +60,13 @@ def test_results_and_gradients(device, name, shapes, dtype):
     assert_same_results_and_gradients(ours, getattr(ops, name)(*ours), exact, expected)
 
 
+@pytest.mark.parametrize(("depth", "layout"), [(2040, "columns"), (37, "rows"), (1100, "rows")])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_vector_times_a_wide_matrix(device, depth, layout, dtype):
+    a, b = random(1, depth, dtype=dtype), laid_out(random(depth, 1096, dtype=dtype), layout)
+    assert_rounded_once(ops.matmul(a.to(device), b.to(device)), a.double() @ b.double(), atol=3e-4)
+
+
 def test_merging_axes_keeps_the_meaning_and_copies_nothing():
     rng = choices.Random(0)
 

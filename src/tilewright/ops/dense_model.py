@@ -154,8 +154,13 @@ def _for_a_vector(p: Problem) -> Choice | None:
 
 
 def _for_cpu_or_metal(p: Problem) -> Choice:
-    if p.m == 1 and p.b.is_along_k and not p.is_summed and (p.is_exact or p.chip.kind == "mps"):
-        return Choice(gemv, {"tile": (4, 512)}, is_fed=False)
+    is_vector = p.m == 1 and not p.is_summed and (p.itemsize > 1 or p.chip.kind == "mps")
+    if is_vector and p.b.is_along_k:
+        # A CPU reads long stretches faster, but spends as long on a short last one as on a whole one.
+        depth = 2048 if p.chip.kind == "cpu" and p.k and not p.k % 2048 else 512
+        return Choice(gemv, {"tile": (4, depth)}, is_fed=False)
+    if is_vector and p.chip.kind == "cpu" and p.n >= 1024:
+        return Choice(gemv_down_columns, {"tile": (512, 1)}, is_fed=False)
     if p.chip.kind == "mps":
         tile = (64, 64, 32) if p.m > 16 else (16, 64, 32)
     else:
