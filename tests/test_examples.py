@@ -93,6 +93,7 @@ MISTAKES = {
     "advanced/gemm_eltwise.py": ("acc + residual", "acc.astype(tw.bfloat16) + residual"),
     "advanced/multi_proj.py": ("project(x, wv, v)", "project(x, wk, v)"),
     "advanced/topk.py": ("n.start + places", "places"),
+    "applied/conv2d.py": ("filters[k, r, s, c]", "filters[k, s, r, c]"),
     "beyond_ml/counting_sort.py": ("cursors.cumsum(0) - cursors", "cursors.cumsum(0)"),
     "beyond_ml/histogram.py": ("tw.atomic_add(counts[bins], 1)", "counts[bins] += 1"),
     "beyond_ml/native_block.py": ("for bit in range(32))", "for bit in range(31))"),

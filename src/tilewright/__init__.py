@@ -90,6 +90,7 @@ from tilewright.language.reductions import (
     topk,
     var,
 )
+from tilewright.language.remaps import pad
 from tilewright.language.shapes import (
     arange,
     broadcast_to,
@@ -115,8 +116,8 @@ __all__ = [
     "erf", "events", "exp", "exp2", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor",
     "full", "inf", "inline", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "jit", "launch",
     "log", "log2", "matmul", "max", "maximum", "mean", "min", "minimum", "mma_async", "mma_wait", "nan",
-    "native", "notify", "ones", "packed_matmul", "parallel", "persistent", "popcount", "prod", "reciprocal",
-    "ring", "role", "round", "rsqrt", "shared", "sigmoid", "sin", "sm_count", "sort", "sqrt", "stack",
-    "start_early", "sum", "take_along_axis", "tanh", "tiles", "topk", "transpose", "uint8", "uint16",
+    "native", "notify", "ones", "packed_matmul", "pad", "parallel", "persistent", "popcount", "prod",
+    "reciprocal", "ring", "role", "round", "rsqrt", "shared", "sigmoid", "sin", "sm_count", "sort", "sqrt",
+    "stack", "start_early", "sum", "take_along_axis", "tanh", "tiles", "topk", "transpose", "uint8", "uint16",
     "uint32", "uint64", "unroll", "var", "wait", "where", "workspace", "zeros", "zeros_like",
 ]  # fmt: skip

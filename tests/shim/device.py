@@ -13,6 +13,7 @@ from shim.errors import Fault
 from tilewright.backends.cuda import driver
 
 _MAP = struct.Struct("<12Q8H16x")  # `Map` in runtime/machine.h
+_SWEEPS = struct.Struct("<6h4B")  # its end
 _MAP_MAGIC = 0x70616D
 _ITEMSIZES = {0: 1, 1: 2, 2: 4, 4: 8}  # by `CUtensorMapDataType`
 _SWIZZLE_BYTES = (0, 32, 64, 128)  # by `CUtensorMapSwizzle`
@@ -115,6 +116,22 @@ class Device:
             raise Fault(f"how rows of {inner} bytes lie in a swizzle of {swizzle} is not established")
         shape = [n for axes in (sizes, (itemsize, *strides), box) for n in (*axes, *[0] * (5 - rank))]
         ctypes.memmove(out, _MAP.pack(_MAP_MAGIC, pointer, *shape, rank, itemsize, swizzle), _MAP.size)
+        return 0
+
+    def _encode_im2col(self, out, element, rank, address, sizes, strides, lower, upper, columns, rows, *rest):
+        """`cuTensorMapEncodeIm2col`."""
+        _require(3 <= rank <= 5, f"an im2col map of rank {rank}")
+        lower, upper = (struct.unpack(f"{rank - 2}i", corner) for corner in (lower, upper))
+        first, *steps, last = struct.unpack(f"{rank}I", rest[0])
+        limit, between = {3: 1 << 15, 4: 128, 5: 16}[rank], struct.unpack(f"{rank}Q", sizes)[1:-1]
+        _require(all(-limit <= n < limit for n in lower + upper), f"corners of {lower} and {upper}")
+        _require(all(a < n + b for a, b, n in zip(lower, upper, between, strict=True)), "nothing to sweep")
+        _require(first == last == 1 and all(0 < step <= 8 for step in steps), f"steps of {steps}")
+        ones = [1] * rank
+        box, unit = (struct.pack(f"{rank}I", *numbers) for numbers in ([columns, rows, *ones[2:]], ones))
+        self._encode(out, element, rank, address, sizes, strides, box, unit, *rest[1:])
+        sweeps = _SWEEPS.pack(*(n for part in (lower, upper, steps) for n in (*part, 0, 0)[:3]), True)
+        ctypes.memmove(out, ctypes.string_at(out, _MAP.size - len(sweeps)) + sweeps, _MAP.size)
         return 0
 
     def launch(self, config, handle, arguments, extra):

@@ -125,6 +125,7 @@ class ViewForm(Form):
     axes: tuple[tuple[ir.Axis, int | None], ...]
     starts: Indices
     extents: Indices
+    remap: ir.Remap
 
     def leaves(self, value: Any) -> list[ir.Value]:
         if value is ABSENT:
@@ -136,7 +137,7 @@ class ViewForm(Form):
         extents = _filled(self.extents, leaves, [capacity for _, capacity in self.axes])
         pairs = zip(self.axes, extents, strict=True)
         dimensions = [Dimension(axis, e, n) for (axis, n), e in pairs]
-        return Tensor(self.base, tuple(starts), tuple(dimensions))
+        return Tensor(self.base, tuple(starts), tuple(dimensions), remap=self.remap)
 
 
 @dataclass(frozen=True)
@@ -179,9 +180,9 @@ def join(values: Sequence[Any], *, keep_constants: bool = True) -> Form:
         return broken[0] if broken else SequenceForm(type(first), tuple(forms))
     if all(isinstance(x, Span) and x.capacity == first.capacity for x in present):
         return SpanForm(first.capacity)
-    if all(isinstance(x, Tensor) and x.base is first.base and _axes(x) == _axes(first) for x in present):
+    if all(isinstance(x, Tensor) and _are_alike(x, first) for x in present):
         starts, extents = _common([x.starts for x in present]), _common([x.extents for x in present])
-        return ViewForm(first.base, _axes(first), starts, extents)
+        return ViewForm(first.base, _axes(first), starts, extents, first.remap)
     if all(isinstance(x, Array | bool | int | float) for x in present) and (form := _tile_form(present)):
         return form
     kinds = " or ".join(dict.fromkeys(map(describe, present)))
@@ -193,6 +194,12 @@ def join(values: Sequence[Any], *, keep_constants: bool = True) -> Form:
 
 def _axes(tensor: Tensor) -> tuple[tuple[ir.Axis, int | None], ...]:
     return tuple((d.axis, d.capacity) for d in tensor.dimensions)
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether two views differ at most in where they start and end."""
+    is_same_remap = a.remap == b.remap and all(map(builder().is_visible, a.remap.operands))
+    return a.base is b.base and _axes(a) == _axes(b) and is_same_remap
 
 
 def _outline(x: Any) -> Tile:

@@ -21,6 +21,7 @@ from tilewright.ir.nodes import (
     tile_type,
 )
 from tilewright.ir.printer import Names, format_kernel, format_shape
+from tilewright.ir.remaps import Digit, Fence, Merge, Remap
 from tilewright.ir.rewrite import (
     Rewriter,
     accesses,
@@ -43,17 +44,21 @@ __all__ = [
     "Const",
     "DType",
     "DeviceError",
+    "Digit",
     "EarlyStart",
     "Error",
     "ExecutionError",
     "Facts",
+    "Fence",
     "Kernel",
     "Location",
+    "Merge",
     "Names",
     "Native",
     "Number",
     "Op",
     "Options",
+    "Remap",
     "Rewriter",
     "Shape",
     "Type",

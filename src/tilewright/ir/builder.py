@@ -152,7 +152,8 @@ class Builder:
 
     def view(self, view: View) -> Value:
         type = Type("view", view.base.dtype, view.shape)
-        return self.emit("view", [view.base, *view.starts, *view.extents], type, axes=view.axes)
+        operands = [view.base, *view.starts, *view.extents, *view.remap.operands]
+        return self.emit("view", operands, type, axes=view.axes, **view.remap.attrs)
 
     def load(self, view: View) -> Value:
         return self.emit("load", [self.view(view)], tile_type(view.base.dtype, view.shape))

@@ -122,7 +122,7 @@ OPS: dict[str, OpInfo] = {
         """A new, unwritten array. In a launch's own block all its roles see it; elsewhere it is private
         scratch. `swizzle` (bytes; 0 for none, None to choose) and `padding` only change its layout.""",
     ),
-    "view": OpInfo("pure", "base, *starts, *extents; axes", "See `ir.View`."),
+    "view": OpInfo("pure", "base, *starts, *extents, *remap; axes", "See `ir.View` and `ir.Remap`."),
     "load": OpInfo(
         "read",
         "view",

@@ -83,7 +83,11 @@ class _Printer:
             view = View.of(op.result)
             axes = ", ".join(f"{a.base}" + (f"*{a.step}" if a.step != 1 else "") for a in view.axes)
             origin = f"{self.use(view.base)}[{self.uses(view.starts)}]"
-            return f"view {origin} axes({axes}) extents({self.uses(view.extents)})"
+            text = f"view {origin} axes({axes}) extents({self.uses(view.extents)})"
+            for size, digits in view.remap.merges:
+                parts = [f"{self.use(d.places)} along {d.axis}*{d.step} spare {d.spare}" for d in digits]
+                text += f" merge({self.use(size)}: {', '.join(parts)})"
+            return text + "".join(f" fence({axis}: {self.uses(ends)})" for axis, *ends in view.remap.fences)
         attrs = [f"{key}={value!r}" for key, value in op.attrs.items()]
         if op.name == "param" and op.result.dtype.is_integer:
             low, high, multiple = op.result.facts

@@ -7,7 +7,7 @@ from tilewright.ir.errors import CompileError
 from tilewright.ir.nodes import Block, Const, Kernel, Op, Value
 from tilewright.ir.ops import BINARY, COMPARISONS, ELEMENTWISE, OPS, UNARY
 from tilewright.ir.rewrite import carried
-from tilewright.ir.views import View, sizes_of
+from tilewright.ir.views import View
 
 
 def verify(kernel: Kernel) -> None:
@@ -65,7 +65,8 @@ def _has_right_types(op: Op) -> bool:
         case "view":
             view = View.of(op.result)
             return (
-                len(view.starts) == len(sizes_of(view.base))
+                len(view.extents) == len(view.shape)
+                and len(xs) == 1 + len(view.sizes) + len(view.shape) + len(view.remap.operands)
                 and len(view.axes) == len(view.shape)
                 and all(x.dtype is dtypes.int64 and _broadcasts(x, view.shape) for x in xs[1:])
             )

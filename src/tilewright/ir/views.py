@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.ir.nodes import Const, Shape, Value, is_const
+from tilewright.ir.remaps import Remap
 
 
 class Axis(NamedTuple):
@@ -22,6 +23,7 @@ class View:
     Element `i` of the view lies, along base axis `d`, at `starts[d]` plus `i[j] * axes[j].step` for
     each view axis `j` on `d`. A start is a scalar or, in a gather, an int64 tile that broadcasts to the
     view's shape. Only elements within `extents` are touched, and those must lie inside the base.
+    A `remap` adds axes to those of the base, and padding around them.
     """
 
     base: Value
@@ -29,13 +31,16 @@ class View:
     axes: tuple[Axis, ...]
     shape: Shape
     extents: tuple[Value, ...]
+    remap: Remap = field(default_factory=Remap)
 
     @staticmethod
     def of(value: Value) -> View:
         op = value.definition
         base, *rest = op.operands
-        split = len(rest) - len(value.shape)
-        return View(base, tuple(rest[:split]), op.attrs["axes"], value.shape, tuple(rest[split:]))
+        split = len(sizes_of(base)) + len(op.attrs.get("merges", ()))
+        end = split + len(value.shape)
+        remap = Remap.of(rest[end:], op.attrs)
+        return View(base, tuple(rest[:split]), op.attrs["axes"], value.shape, tuple(rest[split:end]), remap)
 
     @staticmethod
     def whole(array: Value, *leading: Value) -> View:
@@ -51,6 +56,16 @@ class View:
     @property
     def is_gather(self) -> bool:
         return any(start.shape for start in self.starts)
+
+    @property
+    def sizes(self) -> list[Value]:
+        """The size of the axis that each start lies on."""
+        return sizes_of(self.base) + [merge.size for merge in self.remap.merges]
+
+    def is_contiguous(self, axis: int | None) -> bool:
+        """Whether neighbours along this axis of the view's tensor are neighbours in memory."""
+        strides = strides_of(self.base)
+        return axis is not None and axis < len(strides) and is_const(strides[axis], 1)
 
     def is_full(self, axis: int) -> bool:
         return is_const(self.extents[axis], self.shape[axis])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
 from tilewright import ir
@@ -219,6 +219,7 @@ class Tensor(Array):
     starts: tuple[ir.Value, ...]
     dimensions: tuple[Dimension, ...]
     is_indexed: bool = False  # the author picked it out, if only with colons
+    remap: ir.Remap = field(default_factory=ir.Remap)
 
     @staticmethod
     def _of(base: ir.Value) -> Tensor:
@@ -247,20 +248,22 @@ class Tensor(Array):
 def view_of(tensor: Tensor) -> ir.View:
     """The tensor as a view in which every axis has a capacity."""
     dimensions = tensor.dimensions
-    shape = tuple(d.capacity or _capacity(d, tensor.base) for d in dimensions)
+    shape = tuple(d.capacity or _capacity(d, tensor) for d in dimensions)
     check_size(shape)
     extents = tuple(  # clamped only so that the facts show the bound
         extent if extent.facts.high <= size else current().b.extent(0, extent, size)
         for extent, size in zip(tensor.extents, shape, strict=True)
     )
-    return ir.View(tensor.base, tensor.starts, tuple(d.axis for d in dimensions), shape, extents)
+    return ir.View(
+        tensor.base, tensor.starts, tuple(d.axis for d in dimensions), shape, extents, tensor.remap
+    )
 
 
-def _capacity(dimension: Dimension, base: ir.Value) -> int:
+def _capacity(dimension: Dimension, tensor: Tensor) -> int:
     """Room for an axis that was never cut to a tile: its length, or failing that the whole array's."""
     context, extent, (axis, step) = current(), ir.settle(dimension.extent), dimension.axis
-    if not extent.host and extent.facts.high > LARGEST_CAPACITY and axis is not None:
-        size = ir.sizes_of(base)[axis]
+    if not extent.host and extent.facts.high > LARGEST_CAPACITY and axis is not None and not tensor.remap:
+        size = ir.sizes_of(tensor.base)[axis]
         if context.decide(context.b.apply("le", size, LARGEST_CAPACITY)):
             return max(-(-context.specialise(size) // abs(step)), 1)
     return context.capacity(extent)
@@ -297,7 +300,8 @@ def as_tile(x: object) -> Tile:
             fail(f"{x} does not fit in 64 bits")
         return Tile(ir.Const(int(x), ir.dtypes.int64 if x < 1 << 63 else ir.dtypes.uint64), weak=True)
     is_span = type(x).__name__ == "Span"
-    fail(f"expected a tile or a number, not {describe(x)}", hint="Use .indices() or .start." * is_span)
+    hint = "Use .indices() or .start. To shift a span m, slice: x[m.start + 1 : m.stop + 1]."
+    fail(f"expected a tile or a number, not {describe(x)}", hint=hint * is_span)
 
 
 def as_index(x: object, what: str) -> ir.Value:

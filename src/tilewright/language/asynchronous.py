@@ -8,6 +8,7 @@ from tilewright.language.arrays import Array, Tensor, Tile, as_tile, constant_in
 from tilewright.language.context import builder, fail
 from tilewright.language.events import Event
 from tilewright.language.extents import masked
+from tilewright.language.indexing import check_writable
 from tilewright.language.launches import open_launch
 from tilewright.language.products import check_operands
 
@@ -44,6 +45,7 @@ def copy_async(
     if origin.is_shared:
         if done is not None or multicast:
             fail("a copy out of shared memory takes no event or multicast", hint="Wait with tw.copy_wait().")
+        check_writable(target)
         b.add("copy_out", [_whole_shared(origin, "this copy's source"), b.view(target)])
         return
     if not isinstance(done, Event):

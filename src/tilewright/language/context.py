@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from tilewright.ir.integers import round_up
 from tilewright.ir.ops import ELEMENTWISE
 
 LARGEST_CAPACITY = 1 << 20
+_MOST_TRIED = 64  # turns of loops, in each of which the host works a value out
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Context:
         self.conditions: list[ir.Value] = []  # all hold wherever the builder now stands
         self.ranges: dict[ir.Value, tuple[ir.Value, int]] = {}  # variables of range(0, host limit, step)
         self.rising: set[ir.Value] = set()  # variables of loops that go in order, and upwards
+        self._loops: dict[ir.Value, tuple[ir.Value, ir.Value, int]] = {}  # all whose ranges the host knows
         self._entries: list[ir.Value] = []  # for each open loop, the condition that it runs at all
         self._ends: list[dict[ir.Value, ir.Value]] = [{}, {}]  # loop variables' first and last values
         self.in_parallel = False
@@ -76,6 +79,7 @@ class Context:
             turns = b.apply(
                 "floordiv", b.apply("sub", stop, b.apply("add", start, 1 if step.value > 0 else -1)), step
             )
+            self._loops[variable] = start, stop, step.value
             self._ends[0][variable] = start
             self._ends[1][variable] = b.apply("add", start, b.apply("mul", turns, step))
             if ir.is_const(start, 0) and step.value > 0:
@@ -107,6 +111,27 @@ class Context:
         self.decide(self.b.apply("eq", value, number))
         value.facts = ir.Facts.exactly(number)
         return number
+
+    def steady(self, value: ir.Value) -> ir.Value:
+        """`value`, as a host value if it follows from the variables of short loops and never changes.
+
+        The kernel is specialised on the ranges of those loops.
+        """
+        b, variables = self.b, _unknowns(value)
+        if not variables or not all(x in self._loops for x in variables):
+            return value
+        loops = [self._loops[x] for x in variables]
+        turns = [b.apply("abs", b.ceil_div(b.difference(stop, start), step)) for start, stop, step in loops]
+        if not all(self.decide(b.apply("le", count, _MOST_TRIED)) for count in turns):
+            return value
+        ranges = [range(self.specialise(start), self.specialise(stop), step) for start, stop, step in loops]
+        if not 0 < math.prod(map(len, ranges)) <= _MOST_TRIED:
+            return value
+        first, *others = (
+            self._on_host(value, dict(zip(variables, map(ir.Const, turn), strict=True))) or value
+            for turn in itertools.product(*ranges)
+        )
+        return first if all(self.decide(b.apply("eq", first, x)) for x in others) else value
 
     def capacity(self, extent: ir.Value) -> int:
         """How many elements an axis needs to hold `extent` of them."""
@@ -209,6 +234,20 @@ class Context:
             root.ops[start:] = [op for op in root.ops[start:] if op.attrs.get("message") is None]
 
         yield withdraw
+
+
+def _unknowns(value: ir.Value) -> list[ir.Value]:
+    """What the host lacks to work a scalar out."""
+    found, unseen, seen = [], [value], set()
+    while unseen:
+        if (x := ir.settle(unseen.pop())).host or x in seen:
+            continue
+        seen.add(x)
+        if x.is_scalar and (op := x.made_by("extent", *ELEMENTWISE - {"native"})):
+            unseen += op.operands
+        else:
+            found.append(x)
+    return found
 
 
 _current: ContextVar[Context | None] = ContextVar("tilewright kernel", default=None)

@@ -67,8 +67,14 @@ def write(view: ir.View, x: Operand) -> None:
         b.store(*conform(view, tile))
 
 
+def check_writable(view: ir.View) -> None:
+    if view.remap.fences:
+        fail(f"a padded view of '{view.base.name}' can only be read", hint="Write to the tensor itself.")
+
+
 def conform(view: ir.View, tile: Tile) -> tuple[ir.View, ir.Value]:
     """The view and the value for writing `tile` there."""
+    check_writable(view)
     converted = Tile(builder().cast(tile.value, view.base.dtype), tile.extents)
     fitted = fit(converted, view.shape, view.extents)
     shape = fitted.value.shape
@@ -171,14 +177,14 @@ def _select(tensor: Tensor, key: Any) -> Tensor:
         for (dimension, _), index in zip(gathers, indices, strict=True):
             placed = b.reshape(index, before + index.shape + after)
             move(dimension, slicing.position(placed, dimension.extent, _name(tensor)))
-    return Tensor(tensor.base, tuple(starts), tuple(dimensions), is_indexed=True)
+    return Tensor(tensor.base, tuple(starts), tuple(dimensions), is_indexed=True, remap=tensor.remap)
 
 
 def _guard_gather(tensor: Tensor, dimension: Dimension, index: Tile) -> None:
     """Checks indices into part of an axis. Those into a whole one are checked against the array itself."""
     axis, size, facts = dimension.axis.base, ir.settle(dimension.extent), index.value.facts
     sizes = map(ir.Const, tensor.base.shape) if tensor.base.shape else ir.sizes_of(tensor.base)
-    is_whole = axis is not None and ir.settle(list(sizes)[axis]) == size
+    is_whole = axis is not None and not tensor.remap and ir.settle(list(sizes)[axis]) == size
     if is_whole or -size.facts.low <= facts.low <= facts.high < size.facts.low:
         return
     b, message = builder(), f" is out of bounds for an axis of {_name(tensor)} with size "

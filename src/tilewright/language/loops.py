@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, overload
 from tilewright import ir
 from tilewright.language.arrays import Tile, as_index, constant_int, describe, scalar
 from tilewright.language.context import builder, current, fail
+from tilewright.language.sizes import loop_limit
 
 Item = TypeVar("Item")
 MOST_UNROLLED = 4096
@@ -114,7 +115,9 @@ def grid(sizes: Any, tiles: Any, steps: Any = None) -> Grid:
 
     widths = per_axis(tiles, "tile size")
     strides = [step or width or 1 for step, width in zip(per_axis(steps, "step"), widths, strict=True)]
-    return Grid(tuple(as_index(n, "a size") for n in sizes), tuple(widths), tuple(strides), is_single)
+    return Grid(
+        tuple(loop_limit(as_index(n, "a size")) for n in sizes), tuple(widths), tuple(strides), is_single
+    )
 
 
 @overload
@@ -147,7 +150,7 @@ def tiles(stop: int | Span, size: int, *, start: int = 0, step: int | None = Non
         if divides and clipped and clipped.operands[0] is first:
             limit = clipped.operands[1]
     else:
-        limit = end = as_index(stop, "a stop")
+        limit = end = loop_limit(as_index(stop, "a stop"))
     if math.gcd(first.facts.multiple, stride, limit.facts.multiple) % capacity == 0:  # no span is clipped
         return SerialLoop(first, end, ir.Const(stride), lambda at: Span(at, ir.Const(capacity), capacity))
     return SerialLoop(first, end, ir.Const(stride), lambda at: _span(at, limit, capacity))

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.ir import dtypes
-from tilewright.language import arithmetic, indexing
+from tilewright.language import arithmetic, indexing, remaps
 from tilewright.language.arrays import (
     Array,
     Dimension,
@@ -30,6 +30,7 @@ from tilewright.language.arrays import (
 from tilewright.language.context import builder, current, fail
 from tilewright.language.extents import Line, fit, lines_of, match, trimmed
 from tilewright.language.loops import Span
+from tilewright.language.sizes import bounded
 
 ShapeLike = int | Span | Sequence[int | Span]
 
@@ -113,9 +114,11 @@ def transpose(x: Array, axes: Sequence[int] | None = None) -> Any:
 def reshape(x: Array, shape: Sequence[Any]) -> Any:
     """`x` in another shape, in which one length may be -1.
 
-    A whole contiguous tensor stays a view, and so does a view whose axes are only split.
+    A whole contiguous tensor stays a view, and so does a view whose axes are only split, or whose uncut axes
+    before the last are merged.
     """
     context, b = current(), builder()
+    x = remaps.steadied(x) if isinstance(x, Tensor) else x
     wanted = [n.extent if isinstance(n, Span) else as_index(n, "the length of an axis") for n in shape]
     asked, free = list(wanted), [i for i, length in enumerate(wanted) if ir.is_const(length, -1)]
     if len(free) > 1:
@@ -127,7 +130,7 @@ def reshape(x: Array, shape: Sequence[Any]) -> Any:
         wanted[free[0]] = b.apply("floordiv", old, known)
     holds = b.apply("eq", b.apply("mod", old, known), 0) if free else b.apply("eq", old, known)
     context.demand(holds, "cannot reshape ", *_shown(x.extents), " into ", *_shown(asked))
-    for as_view in (_reshape_whole, _split_axes):
+    for as_view in (_reshape_whole, remaps.merged, _split_axes):
         if isinstance(x, Tensor) and (view := as_view(x, wanted)) is not None:
             return view
     if isinstance(x, Tensor) and not all(d.capacity for d in x.dimensions):
@@ -181,14 +184,15 @@ def _reshape_whole(x: Tensor, sizes: Sequence[ir.Value]) -> Tensor | None:
     context, b, op = current(), builder(), x.base.made_by("tensor")
     if op is None or x.dimensions != Tensor._of(x.base).dimensions or not all(n.host for n in sizes):
         return None
-    if op.attrs["index"] is None or not all(ir.is_const(start, 0) for start in x.starts):
+    if op.attrs["index"] is None or x.remap or not all(ir.is_const(start, 0) for start in x.starts):
         return None
     for size, stride, dense in zip(
         x.extents, ir.strides_of(x.base), contiguous_strides(x.extents), strict=True
     ):
         if not context.decide(b.apply("or", b.apply("le", size, 1), b.apply("eq", stride, dense))):
             return None
-    operands = [*sizes, *contiguous_strides(sizes)]
+    lengths = map(bounded, sizes) if len(sizes) < x.ndim else sizes  # a product of sizes has no useful bound
+    operands = [*lengths, *contiguous_strides(sizes)]
     base = b.add("tensor", operands, [x.base.type], (), b.root, **op.attrs).result
     base.name = x.base.name
     return Tensor._of(base)

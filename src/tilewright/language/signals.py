@@ -11,7 +11,7 @@ _LONGEST_TIMEOUT = 1e9
 
 def _flag(flag: Array, name: str) -> ir.Value:
     view = view_of(flag) if isinstance(flag, Tensor) else getattr(flag, "origin", None)
-    if view is None or view.shape or view.is_shared:
+    if view is None or view.shape or view.is_shared or view.remap:
         fail(f"{name} takes one element of a tensor, such as flags[peer, rank], not {describe(flag)}")
     if view.base.dtype is not ir.dtypes.int64:
         fail(f"a flag is an int64, not {view.base.dtype}")

@@ -68,7 +68,11 @@ class Feed:
         widened += [1 - side] * (by_engine and not self._engine_clips(self.view, 1 - side))
         for axis in widened:
             base = view.axes[axis].base or 0
-            extents[axis] = b.extent(view.starts[base], ir.sizes_of(view.base)[base], self.type.shape[axis])
+            capacity = self.type.shape[axis]
+            is_padded = view.remap.fences_on(base)  # so it has zeros as far as a copy could reach
+            extents[axis] = (
+                ir.Const(capacity) if is_padded else b.extent(view.starts[base], view.sizes[base], capacity)
+            )
         return replace(view, shape=self.type.shape, extents=tuple(extents))
 
 

@@ -12,6 +12,7 @@ from tilewright.passes.bits import expand_bits
 from tilewright.passes.conversions import insert_conversions
 from tilewright.passes.in_flight import retire_register_operands
 from tilewright.passes.inference import infer_layouts
+from tilewright.passes.nests import flatten_nests
 from tilewright.passes.networks import expand_networks
 from tilewright.passes.outline import outline
 from tilewright.passes.placement import Placement
@@ -45,7 +46,9 @@ class Lowered:
 
 def lower(kernel: ir.Kernel, architecture: Architecture, debug: bool = False) -> Lowered:
     limits.check_tiles(kernel, architecture)
-    plain = expand_bits(outline(simplify(kernel)), has_binary_mma=architecture.name.startswith("sm_"))
+    plain = expand_bits(
+        outline(flatten_nests(simplify(kernel))), has_binary_mma=architecture.name.startswith("sm_")
+    )
     cores = architecture.tensor_cores
     if architecture.most_stages:
         plain = swap_sides(plain, cores)

@@ -281,5 +281,4 @@ class _Scheduler(ir.Rewriter):
 
 
 def _contiguous(view: ir.View) -> tuple[bool, ...]:
-    strides = ir.strides_of(view.base)
-    return tuple(base is not None and ir.is_const(strides[base], 1) for base, _ in view.axes)
+    return tuple(view.is_contiguous(base) for base, _ in view.axes)

@@ -26,6 +26,7 @@ class Region:
     key: tuple[Any, ...]
     order: tuple[int, ...] | None
     extents: tuple[int, ...]
+    places: tuple[Any, ...] | None = None  # in the tile, where padding leaves no box of it
 
     @property
     def is_gather(self) -> bool:
@@ -34,7 +35,7 @@ class Region:
     @property
     def box(self) -> tuple[Any, ...]:
         """The part of a tile that lies within the extents."""
-        return (*map(slice, self.extents), ...)
+        return self.places or (*map(slice, self.extents), ...)
 
     def read(self) -> Tile:
         """The elements, not necessarily copied."""
@@ -78,10 +79,11 @@ class Window:
         self._op, self._axes = op, view.axes
         self._base = program.slot(view.base)
         self._starts, self._extents = program.reader(view.starts), program.reader(view.extents)
+        self._remap, self._remapping = view.remap, program.reader(view.remap.operands)
         along = [[j for j, axis in enumerate(view.axes) if axis.base == d] for d in range(len(view.starts))]
         spare = [j for j, axis in enumerate(view.axes) if axis.base is None]
         self._is_sliced = (
-            not view.is_gather
+            not (view.is_gather or view.remap)
             and all(len(js) <= 1 and all(view.axes[j].step for j in js) for js in along)
             and all(view.shape[j] == 1 for j in spare)
         )
@@ -120,7 +122,7 @@ class Window:
             tile[region.box] = region.read()
         return tile
 
-    def _gather(self, frame: Frame, array: Array, starts: Sequence[Any], extents: ir.Shape) -> Region:
+    def _gather(self, frame: Frame, array: Array, starts: Sequence[Any], extents: ir.Shape) -> Region | None:
         if not starts:  # an array without axes needs one, for its element to be repeated along
             written = None if array.written is None else array.written[None]
             array, starts = replace(array, data=array.data[None], written=written), [0]
@@ -129,11 +131,35 @@ class Window:
         for line, axis in zip(np.indices(extents, sparse=True), self._axes, strict=True):
             if axis.base is not None:
                 indices[axis.base] = indices[axis.base] + line * axis.step
+        shape, places = array.data.shape, None
+        if self._remap:
+            is_real = np.broadcast_to(self._resolve(frame, indices), extents)
+            indices = indices[: len(shape)]
+            if not is_real.any():
+                return None
+            if not is_real.all():
+                places = np.nonzero(is_real)
+                indices = [np.broadcast_to(index, extents)[places] for index in indices]
+                extents = places[0].shape
         key = [np.broadcast_to(index, extents) for index in indices]
-        shape = array.data.shape
         if any(index.min() < 0 or index.max() >= size for index, size in zip(indices, shape, strict=True)):
             outside = np.any([(i < 0) | (i >= size) for i, size in zip(key, shape, strict=True)], axis=0)
             element = subscript(array.name, [index.flat[np.argmax(outside)] for index in key])
             text = f"out of bounds: {frame[THREAD]} reaches {element}, but its shape is {shape}"
             raise OutOfBounds(Remark(text, self._op.location))
-        return Region(array, (*key, ...), None, extents)
+        return Region(array, (*key, ...), None, extents, places)
+
+    def _resolve(self, frame: Frame, indices: list[Any]) -> Any:
+        """Adds the digits of merged axes to `indices`, and says which elements are not padding."""
+        numbers = dict(zip(self._remap.operands, self._remapping(frame), strict=True))
+        rank = len(indices) - len(self._remap.merges)
+        for axis, (_, (highest, *lower)) in reversed(list(enumerate(self._remap.merges, rank))):
+            rest = indices[axis]
+            for digit in reversed(lower):
+                rest, place = np.divmod(rest, numbers[digit.places])
+                indices[digit.axis] = indices[digit.axis] + place * digit.step
+            indices[highest.axis] = indices[highest.axis] + rest * highest.step
+        is_real = np.True_
+        for axis, low, high in self._remap.fences:
+            is_real = is_real & (indices[axis] >= numbers[low]) & (indices[axis] < numbers[high])
+        return is_real

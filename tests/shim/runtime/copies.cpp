@@ -18,13 +18,35 @@ static u32 box_bytes(const Map &map) {
   return bytes;
 }
 
-static Copy describe(const TensorMap *map, u32 address, int rank, const int *corner) {
-  Copy copy = {decode(map), {}, address, {}};
+static Copy describe(const TensorMap *map, u32 address, int rank, const int *corner, const int *offsets = nullptr) {
+  Copy copy = {decode(map), {}, address, {}, {}};
+  if (copy.map.is_im2col != !!offsets) fail("a bulk copy and its tensor map disagree about im2col");
+  for (int i = 0; offsets && i < rank - 2; i++) {
+    const Map &map = copy.map;
+    if (corner[i + 1] < map.lower[i] || corner[i + 1] >= (long)map.sizes[i + 1] + map.upper[i]) fail("an im2col copy starts outside its corners");
+    if ((copy.offsets[i] = offsets[i]) >> (rank == 3 ? 16 : rank == 4 ? 8 : 5)) fail("an im2col offset of %d is too large", offsets[i]);
+  }
   if (rank != copy.map.rank) fail("a %dd bulk copy uses a tensor map of rank %d", rank, copy.map.rank);
   if ((long)corner[0] * copy.map.itemsize % 16) fail("a bulk copy starts at element %d of a row, which is not a multiple of 16 bytes", corner[0]);
   std::copy(corner, corner + rank, copy.corner);
   shared_at(*self->block, address, box_bytes(copy.map), 128, "a bulk copy");
   return copy;
+}
+
+// Where a row of the box lies. For im2col, rows sweep between the corners, and carry into the next axis.
+static void place_row(const Copy &copy, u32 row, long *at) {
+  const Map &map = copy.map;
+  std::copy(copy.corner, copy.corner + map.rank, at);
+  for (u32 axis = 1; axis < map.rank; axis++)
+    if (map.is_im2col && axis + 1 < map.rank) {
+      const long i = axis - 1, places = ((long)map.sizes[axis] - 1 + map.upper[i] - map.lower[i]) / map.steps[i] + 1;
+      row += (at[axis] - map.lower[i]) / map.steps[i];
+      at[axis] = map.lower[i] + row % places * map.steps[i] + copy.offsets[i];
+      row /= places;
+    } else {
+      at[axis] += map.is_im2col ? row : row % map.box[axis];
+      row /= map.box[axis];
+    }
 }
 
 // Moves the part of the box that lies inside the tensor, between there and `copy.data`.
@@ -36,8 +58,10 @@ static void transfer(Copy &copy, bool store) {
   for (u32 row = 0; first < last && row < copy.data.size() / row_bytes; row++) {
     u64 address = map.base + first * map.itemsize;
     bool inside = true;
-    for (u32 axis = 1, rest = row; axis < map.rank; rest /= map.box[axis++]) {
-      const u64 coordinate = (long)copy.corner[axis] + rest % map.box[axis];
+    long at[5];
+    place_row(copy, row, at);
+    for (u32 axis = 1; axis < map.rank; axis++) {
+      const u64 coordinate = at[axis];
       inside &= coordinate < map.sizes[axis];
       address += coordinate * map.strides[axis];
     }
@@ -58,8 +82,8 @@ static void fill(Block &block, const Copy &copy, const char *data) {
 }
 
 // `ranks` is negative without multicast.
-void shim_bulk_load(unsigned to, const TensorMap *map, unsigned event, int rank, const int *corner, int ranks) {
-  Copy copy = describe(map, to, rank, corner);
+void shim_bulk_load(unsigned to, const TensorMap *map, unsigned event, int rank, const int *corner, int ranks, const int *offsets) {
+  Copy copy = describe(map, to, rank, corner, offsets);
   if (ranks < 0) ranks = 1 << self->block->index % launch.cluster;
   if (!ranks || ranks >> launch.cluster) fail("the multicast mask %#x does not fit a cluster of %llu", ranks, launch.cluster);
   // An early read shows a missing wait for an earlier store, and a late one a store that came too soon.

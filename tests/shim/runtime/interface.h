@@ -67,7 +67,7 @@ void event_expect(unsigned event, unsigned bytes);
 void fence_async_shared();
 void fence_async();
 void prefetch_map(const TensorMap *map);
-void shim_bulk_load(unsigned to, const TensorMap *map, unsigned event, int rank, const int *corner, int ranks);
+void shim_bulk_load(unsigned to, const TensorMap *map, unsigned event, int rank, const int *corner, int ranks, const int *offsets);
 void shim_bulk_store(const TensorMap *map, unsigned from, int rank, const int *corner);
 void shim_copy_bytes(unsigned to, const void *from, int bytes, int present);
 void bulk_commit();

@@ -37,6 +37,8 @@ struct Launch {
 struct Map {
   u64 magic, base, sizes[5], strides[5];
   u16 box[5], rank, itemsize, swizzle;
+  short lower[3], upper[3];  // for im2col, along the axes between the first and the last
+  unsigned char steps[3], is_im2col;
 };
 
 struct Copy {
@@ -44,6 +46,7 @@ struct Copy {
   int corner[5];
   u32 address;
   std::vector<char> data;  // the box in order, once it has been read
+  int offsets[3];
 };
 
 struct ThreadCopy {

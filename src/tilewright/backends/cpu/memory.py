@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright import ir
+from tilewright.backends import remaps
 from tilewright.backends.cpu.function import (
     Function,
     Index,
@@ -69,16 +71,88 @@ class _Access:
         if start.facts.low + low >= 0 and start.facts.high + high < size.facts.low:
             return
         shape = start.shape or (1,) * len(view.shape)
-        texts = ["index ", f" is out of bounds for axis {axis} of '{view.base.name}', whose size is ", ""]
         with f.loops(shape, self.extents, independent=False) as index:
             first = _wide(f.reader(start)(index))
             walked = [times(index[j], step) for j, step in moving]
             spans = [(step, f"({self.extents[j]} - 1ll)") for j, step in moving if shape[j] == 1]
             ends = [[times(n, step) for step, n in spans if step * sign > 0] for sign in (-1, 1)]
             for end in dict.fromkeys(total([first, *walked, *terms]) for terms in ends):
-                limit = f.scalar(size)
-                values = [(dtypes.int64, end), (dtypes.int64, limit)]
-                f.fail_if(f"(u64){end} >= (u64){limit}", self._op, texts, values)
+                _fail_outside(f, self._op, axis, end, f.scalar(size))
+
+
+class _Remapped:
+    """Where the elements of a padded or merged view are. Each is found from its own indices."""
+
+    def __init__(self, f: Function, op: ir.Op) -> None:
+        self._f, self._op = f, op
+        self.view = view = ir.View.of(op.operands[0])
+        self.extents = tuple(map(f.scalar, view.extents))
+        self._strides = (
+            dense_strides(view.base.shape) if view.is_shared else [*map(f.scalar, ir.strides_of(view.base))]
+        )
+        for axis in range(len(self._strides)):
+            self._check(axis)
+
+    def _indices(self, index: Index) -> list[str]:
+        f, view = self._f, self.view
+        sums = [[_wide(f.reader(x)(index))] for x in view.starts]
+        for (base, step), i in zip(view.axes, index, strict=True):
+            if base is not None:
+                sums[base].append(times(i, step))
+        return remaps.resolve(view, [total(terms) for terms in sums], f.scalar)
+
+    def at(self, index: Index) -> str:
+        offset = total([times(i, n) for i, n in zip(self._indices(index), self._strides, strict=False)])
+        return f"{self._f.scalar(self.view.base)}[{bare(offset)}]"
+
+    def _unpadded(self, index: Index) -> list[str]:
+        return remaps.within(self.view.remap.fences, self._indices(index), self._f.scalar)
+
+    def read(self, index: Index, known: Sequence[str] = ()) -> str:
+        element = f"({self.at(index)} != 0)" if self.view.base.dtype is dtypes.bool_ else self.at(index)
+        is_real = [condition for condition in self._unpadded(index) if condition not in known]
+        return f"({' && '.join(is_real)} ? {element} : 0)" if is_real else element
+
+    def copy(self, to: Place, nbytes: int) -> None:
+        """What holds for a whole row is tested once, which leaves the row a plain copy."""
+        f = self._f
+        f.line(f"memset({to.pointer}, 0, {nbytes});")
+        with f.loops(self.view.shape[:-1], self.extents[:-1], independent=False) as row:
+            index = [*row, "j"]
+            for_row = [
+                condition for condition in self._unpadded(index) if condition in self._unpadded([*row, "0"])
+            ]
+            with f.out.braces(f"if ({' && '.join(for_row) or 'true'})"), f.loop("j", self.extents[-1], True):
+                f.line(f"{to.at(index)} = {self.read(index, for_row)};")
+
+    def _check(self, axis: int) -> None:
+        """Tries each index along one axis of the base, with only the view's axes that change it."""
+        f, view, sources = self._f, self.view, {axis}
+        for merged, merge in enumerate(view.remap.merges, len(self._strides)):
+            if any(digit.axis in sources for digit in merge.digits):
+                sources.add(merged)
+        gathered = [view.starts[source].shape for source in sources if view.starts[source].shape]
+        shape = tuple(
+            size if view.axes[j].base in sources or any(tile[j] > 1 for tile in gathered) else 1
+            for j, size in enumerate(view.shape)
+        )
+        with f.loops(shape, self.extents, independent=False) as index:
+            indices, size = self._indices(index), f.scalar(view.sizes[axis])
+            is_real = remaps.within([x for x in view.remap.fences if x.axis in sources], indices, f.scalar)
+            _fail_outside(f, self._op, axis, indices[axis], size, is_real)
+
+
+def _access(f: Function, op: ir.Op) -> _Access | _Remapped:
+    return _Remapped(f, op) if ir.View.of(op.operands[0]).remap else _Access(f, op)
+
+
+def _fail_outside(
+    f: Function, op: ir.Op, axis: int, index: str, size: str, given: Sequence[str] = ()
+) -> None:
+    name = ir.View.of(op.operands[0]).base.name
+    texts = ["index ", f" is out of bounds for axis {axis} of '{name}', whose size is ", ""]
+    condition = " && ".join([*given, f"(u64){index} >= (u64){size}"])
+    f.fail_if(condition, op, texts, [(dtypes.int64, index), (dtypes.int64, size)])
 
 
 def _wide(text: str) -> str:
@@ -90,9 +164,12 @@ def _only_multiplied(f: Function, value: ir.Value) -> bool:
 
 
 def _load(f: Function, op: ir.Op) -> None:
-    access, result = _Access(f, op), op.result
+    access, result = _access(f, op), op.result
     if not result.shape:
         return f.define_scalar(result, access.read([]))
+    if isinstance(access, _Remapped):
+        f.tiles[result] = replace(f.allocate(result, C_TYPES[result.dtype]), extents=access.extents)
+        return access.copy(place_of(f.tiles[result]), result.type.nbytes)
     place, inner = access.place, innermost(result.shape)
     can_stay = access.is_unchanging and not access.view.is_gather
     if can_stay and _only_multiplied(f, result):  # a product packs its operands, within their extents
@@ -140,13 +217,13 @@ def _fetch_ahead(f: Function, place: Place, value: ir.Value) -> None:
 
 
 def _store(f: Function, op: ir.Op) -> None:
-    access = _Access(f, op)
+    access = _access(f, op)
     with f.loops(access.view.shape, access.extents, independent=not access.view.is_gather) as index:
         f.line(f"{access.at(index)} = {bare(f.reader(op.operands[1])(index))};")
 
 
 def _atomic(f: Function, op: ir.Op) -> None:
-    access, result, kind = _Access(f, op), op.result, op.attrs["kind"]
+    access, result, kind = _access(f, op), op.result, op.attrs["kind"]
     type, found = C_TYPES[result.dtype], None
     if f.users[result] and result.shape:
         found = f.tiles[result] = f.copied(result, lambda _: "0")

@@ -45,7 +45,7 @@ def streams_of(loop: ir.Op) -> list[Stream]:
     """The accesses of a `parallel` loop that walk along memory, at places that its variables alone give."""
     streams, variables = [], loop.body.args
     for op in loop.body.ops:
-        if op.name not in ("load", "store") or not (view := ir.View.of(op.operands[0])).shape:
+        if op.name not in ("load", "store") or not (view := ir.View.of(op.operands[0])).shape or view.remap:
             continue
         base, step = view.axes[-1]
         is_dense = (

@@ -50,7 +50,9 @@ class Arguments(arguments.Arguments):
         self, tensor: ir.Value, window: Window, box: list[int], swizzle: int, is_last: bool
     ) -> str:
         box = box + [1] * (len(window.order) - len(box))
-        map = TensorMap(self._unit.pointers[tensor], tensor.dtype.itemsize, box, swizzle, is_last)
+        map = TensorMap(
+            self._unit.pointers[tensor], tensor.dtype.itemsize, box, swizzle, is_last, window.sweeps
+        )
         wanted = map, tensor, window
         name = next((name for name, known in self._maps.items() if known == wanted), None)
         name = name or self.names.fresh(f"{tensor.name}{'_last' * is_last}_map")

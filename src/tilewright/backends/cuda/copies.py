@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright import ir
+from tilewright.backends import remaps
 from tilewright.backends.cuda import events, thread_copies
 from tilewright.backends.cuda.memory import fence_for_async_readers
 from tilewright.backends.cuda.role import Role, Rule
@@ -101,7 +102,10 @@ def _each_box(role: Role, op: ir.Op, cut: Boxes, sharers: int = 1) -> Iterator[t
         ):
             # A map cannot be empty, so a copy of nothing is aimed past its end.
             base = tensor.axes[axis].base or 0
-            starts[base] = f"({role.scalar(tensor.extents[axis])} > 0 ? {starts[base]} : {_OUTSIDE})"
+            has_some = f"{role.scalar(tensor.extents[axis])} > 0"
+            if tensor.remap.fences_on(base):
+                has_some += f" && {starts[base]} + {role.scalar(tensor.extents[axis])} > 0"
+            starts[base] = f"({has_some} ? {starts[base]} : {_OUTSIDE})"
     for first in range(0, count, sharers):
         box = total([str(first), "rank" if sharers > 1 else "0"])
         steps = [
@@ -114,7 +118,19 @@ def _each_box(role: Role, op: ir.Op, cut: Boxes, sharers: int = 1) -> Iterator[t
         coordinates = addresses.base_indices(tensor, starts, offsets)
         with role.only_if(*[f"{box} < {count}"] * (first + sharers > count)):
             address = role.shared_address(shared.base, addresses.shared_offset(layout, at, swizzled=False))
-            yield address, map, ", ".join(bare(coordinates[axis]) for axis in window.order)
+            yield address, map, ", ".join(bare(x) for x in _in_map(role, tensor, window, coordinates))
+
+
+def _in_map(role: Role, tensor: ir.View, window: bulk.Window, indices: Sequence[str]) -> list[str]:
+    """A box's coordinates. For im2col, they are its first row's place in the sweeps; offsets follow."""
+    ordered = [indices[axis] for axis in window.order]
+    if not window.sweeps:
+        return ordered
+    inner, *between, outer = ordered
+    *places, highest = remaps.digits(tensor.remap.merges[0], indices[-1], role.scalar)[::-1]
+    swept = [f"{times(i, step)} + {lower}" for i, (lower, _, step) in zip(places, window.sweeps, strict=True)]
+    offsets = [f"{start} - {sweep.lower}" for start, sweep in zip(between, window.sweeps, strict=True)]
+    return [inner, *swept, total([outer, highest]), *offsets]
 
 
 def _copy_in(role: Role, op: ir.Op) -> None:
@@ -131,7 +147,7 @@ def _copy_in(role: Role, op: ir.Op) -> None:
     event = events.address(role, array, index)
     sharers = role.launch.attrs["cluster"] if op.attrs["multicast"] else 1
     ranks = f", {(1 << sharers) - 1}" * (sharers > 1)
-    load = role.unit.helpers.bulk_load(len(cut.window.order), sharers > 1)
+    load = role.unit.helpers.bulk_load(len(cut.window.order), sharers > 1, bool(cut.window.sweeps))
 
     def fetch(cut: Boxes, nbytes: str, guards: Sequence[str] = ()) -> None:
         role.line(f"event_expect({event}, {nbytes});")
@@ -164,6 +180,8 @@ def _axis_to_cut_short(op: ir.Op, cut: Boxes) -> int | None:
     """
     tensor, axis = thread_copies.sides(op)[0], op.attrs.get("loose")
     if axis is None or op.attrs["multicast"] or tensor.is_full(axis) or cut.counts[1] > 1:
+        return None
+    if tensor.remap:  # its rows do not end with the tensor's
         return None
     if axis == cut.window.inner:
         return axis if cut.counts[0] > 1 else None

@@ -97,6 +97,7 @@ class Device:
         self._empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
         self.launch: Callable[..., int] = _driver().cuLaunchKernelEx
         self._encode: Callable[..., int] = _driver().cuTensorMapEncodeTiled
+        self._encode_im2col: Callable[..., int] = _driver().cuTensorMapEncodeIm2col
 
     @property
     def architecture(self) -> str:
@@ -125,7 +126,12 @@ class Device:
         """From a tensor's address, sizes and strides to its map. Strides are in bytes, without the first."""
         rank, element, swizzle = len(map.box), _ELEMENT_TYPES[map.itemsize], _SWIZZLES[map.swizzle]
         wide, narrow = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank}I").pack
-        ones = narrow(*[1] * rank)
+        name, call, steps = "cuTensorMapEncodeTiled", self._encode, narrow(*[1] * rank)
+        im2col: tuple[Any, ...] = ()
+        if map.sweeps:
+            lower, upper, between = zip(*map.sweeps, strict=True)
+            name, call, steps = "cuTensorMapEncodeIm2col", self._encode_im2col, narrow(1, *between, 1)
+            im2col = *(struct.pack(f"{rank - 2}i", *corner) for corner in (lower, upper)), *map.box[:2]
 
         def encode(pointer: int, sizes: Sequence[int], strides: Sequence[int]) -> bytes:
             # Rows that straddle cache lines already touch two each, and fetching wider still only slows them.
@@ -134,11 +140,11 @@ class Device:
             at = -ctypes.addressof(buffer) % 64
             arguments = (
                 byref(buffer, at), element, rank, c_void_p(pointer), wide(*sizes), wide(*strides, 0),
-                narrow(*map.box_for(sizes)), ones, 0, swizzle, promotion, 0,
+                *(im2col or [narrow(*map.box_for(sizes))]), steps, 0, swizzle, promotion, 0,
             )  # fmt: skip
-            if self._encode(*arguments):
+            if call(*arguments):
                 with self.current():  # a new thread has no context yet
-                    check("cuTensorMapEncodeTiled", self._encode(*arguments))
+                    check(name, call(*arguments))
             return buffer.raw[at : at + 128]
 
         return encode

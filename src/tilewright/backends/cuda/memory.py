@@ -19,6 +19,8 @@ def _matrix_rows(role: Role, access: Access) -> tuple[str, Callable[[str], str]]
     rank = len(view.shape)
     if not view.is_shared or view.is_gather or access.itemsize != 2 or layout.count % 8 or role.unit.debug:
         return None
+    if view.remap:
+        return None
     (lanes, warps), shared = split_at_warps(layout), role.plan.shared[view.base]
     pair = layout.registers[0]
     if pair.axis is None or len(lanes) != 2 or (row := lanes[1].axis) is None:

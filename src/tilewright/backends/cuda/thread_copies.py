@@ -26,9 +26,12 @@ def _axes_inward_first(view: ir.View) -> list[int]:
     return sorted(range(len(view.shape)), key=lambda axis: (axis != bulk.unit_axis(view), -axis))
 
 
+def _locate(role: Role, view: ir.View, indices: Sequence[str]) -> tuple[list[str], list[str]]:
+    return addresses.locate(role, view, [role.scalar(x) for x in view.starts], indices)
+
+
 def _pointer(role: Role, view: ir.View, indices: Sequence[str]) -> str:
-    starts = [role.scalar(x) for x in view.starts]
-    return addresses.pointer(role, view.base, addresses.base_indices(view, starts, indices))
+    return addresses.pointer(role, view.base, _locate(role, view, indices)[0])
 
 
 def by_elements(role: Role, op: ir.Op) -> None:
@@ -37,6 +40,7 @@ def by_elements(role: Role, op: ir.Op) -> None:
     weights = {axis: math.prod(tensor.shape[inner] for inner in order[:i]) for i, axis in enumerate(order)}
     indices = [digit("i", weights[axis], length, size) for axis, length in enumerate(tensor.shape)]
     limits = [f"{i} < {role.scalar(extent)}" for i, extent in zip(indices, tensor.extents, strict=True)]
+    limits += _locate(role, tensor, indices)[1]
     far, near, inside = (
         _pointer(role, tensor, indices),
         _pointer(role, shared, indices),
@@ -95,8 +99,11 @@ def by_vectors(role: Role, op: ir.Op, layout: Layout, width: int) -> None:
 
     def present(i: str) -> str:
         left = f"{role.scalar(tensor.extents[source.axis])} - {role.index(layout, source.axis, i)}"
-        inside = " && ".join(role.within(layout, tensor.extents, i))
+        inside = " && ".join(role.within(layout, tensor.extents, i) + source.unpadded(i))
         return f"{inside} ? extent({left}, {width}) * {source.itemsize} : 0"
+
+    def whole(i: str) -> str:
+        return f"{' && '.join(source.unpadded(i))} ? {nbytes} : 0" if tensor.remap.fences else str(nbytes)
 
     pairs = zip(tensor.extents, tensor.shape, strict=True)
     is_whole = " && ".join(
@@ -104,7 +111,7 @@ def by_vectors(role: Role, op: ir.Op, layout: Layout, width: int) -> None:
     )
     with role.only_if(*role.is_first_holder(layout)):
         with role.only_if(*[is_whole] * bool(is_whole)):
-            role.for_each(layout.count, lambda i: copy(i, str(nbytes)), width)
+            role.for_each(layout.count, lambda i: copy(i, whole(i)), width)
         if is_whole:
             with role.out.braces("else"):
                 role.for_each(layout.count, lambda i: copy(i, present(i)), width)

@@ -11,8 +11,10 @@ from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.cuda.sparsity import Positions
 from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses
+from tilewright.passes.limits import registers_at_launch
 
 _WIDEST = 256
+_SPARE_REGISTERS = 32  # that `ptxas` wants beside an instruction's accumulators
 _PART = 32  # elements of K
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -84,7 +86,9 @@ def _mma(role: Role, op: ir.Op) -> None:
     a, b = None if left.is_tile else SharedOperand(role, op, 0, row), SharedOperand(role, op, 1, column)
     in_parts = _LeftInParts(role, op) if op.attrs.get("unpacked") else None
     words = in_parts.words if in_parts else products.left_words(role, op) if left.is_tile else ""
-    n = max(n for n in range(b.unit, _WIDEST + 1, b.unit) if split.width % n == 0)
+    # `ptxas` refuses an instruction that outgrows the registers at launch, whatever the role's budget.
+    widest = min(_WIDEST, max(2 * (registers_at_launch(role.launch) - _SPARE_REGISTERS), b.unit))
+    n = max(n for n in range(b.unit, widest + 1, b.unit) if split.width % n == 0)
     variant = n, left.dtype, right.dtype, a.form if a else "registers", b.form
     positions = Positions(role, op)
 

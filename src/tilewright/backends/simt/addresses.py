@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright import ir
+from tilewright.backends import remaps
 from tilewright.backends.expressions import bare, times, total
 from tilewright.backends.simt.role import Role
 from tilewright.passes.layouts import Layout
@@ -21,6 +22,14 @@ def base_indices(view: ir.View, starts: Sequence[str], indices: Sequence[str]) -
         total([start, *(times(i, axis.step) for axis, i in moves if axis.base == d)])
         for d, start in enumerate(starts)
     ]
+
+
+def locate(
+    role: Role, view: ir.View, starts: Sequence[str], indices: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """As `base_indices`, for a view that may have a remap; and the conditions for it not to be padding."""
+    found = remaps.resolve(view, base_indices(view, starts, indices), role.scalar)
+    return found[: len(found) - len(view.remap.merges)], remaps.within(view.remap.fences, found, role.scalar)
 
 
 def shared_offset(layout: SharedLayout, indices: Sequence[str], *, swizzled: bool = True) -> str:
@@ -79,7 +88,7 @@ def vector(role: Role, view: ir.View, layout: Layout) -> tuple[int, int]:
         alignment = VECTOR_BYTES // itemsize if shared.outer is None else alignment
     else:
         strides = ir.strides_of(view.base)
-        is_contiguous = base is not None and ir.is_const(strides[base], 1)
+        is_contiguous = view.is_contiguous(base)
         others = [stride.facts.multiple for d, stride in enumerate(strides) if d != base]
         alignment = math.gcd(view.base.definition.attrs["alignment"] // itemsize, *others)
     if base is None or not is_contiguous or step != 1:
@@ -89,6 +98,8 @@ def vector(role: Role, view: ir.View, layout: Layout) -> tuple[int, int]:
         for i, other in enumerate(view.axes)
         if other.base == base and i != axis and view.shape[i] > 1
     ]
+    steps += [digit.step for merge in view.remap.merges for digit in merge.digits if digit.axis == base]
+    steps += [end.facts.multiple for _, *ends in view.remap.fences_on(base) for end in ends]
     width = math.gcd(
         layout.run(axis), VECTOR_BYTES // itemsize, alignment, view.starts[base].facts.multiple, *steps
     )

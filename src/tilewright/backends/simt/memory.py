@@ -30,7 +30,7 @@ class Access:
         self.axis, self.width = addresses.vector(role, self.view, self.layout)
         self._starts = [role.reader(start, self.layout) for start in self.view.starts]
         self._first = ""
-        if not self.view.is_shared and self.layout.count > 1:
+        if not (self.view.is_shared or self.view.remap.merges) and self.layout.count > 1:
             # The thread's first address is computed once; the others lie at fixed distances from it.
             starts = [role.scalar(x) if x.is_scalar else "0" for x in self.view.starts]
             origins = [role.origin(self.layout, axis) for axis in range(len(self.view.shape))]
@@ -40,9 +40,16 @@ class Access:
             self._first = role.names.fresh(f"{self.view.base.name}_at")
             role.line(f"{role.arguments.pointer_type(self.view.base)}const {self._first} = {bare(first)};")
 
-    def _base_indices(self, i: str) -> list[str]:
+    def _locate(self, i: str) -> tuple[list[str], list[str]]:
         indices = self.role.indices(self.layout, len(self.view.shape), i)
-        return addresses.base_indices(self.view, [read(i) for read in self._starts], indices)
+        return addresses.locate(self.role, self.view, [read(i) for read in self._starts], indices)
+
+    def _base_indices(self, i: str) -> list[str]:
+        return self._locate(i)[0]
+
+    def unpadded(self, i: str) -> list[str]:
+        """The conditions for an element not to be padding."""
+        return self._locate(i)[1] if self.view.remap.fences else []
 
     def pointer(self, i: str) -> str:
         view = self.view
@@ -58,7 +65,7 @@ class Access:
         )
 
     def guarded(self, i: str, statement: str) -> str:
-        conditions = self.role.within(self.layout, self.view.extents, i)
+        conditions = self.role.within(self.layout, self.view.extents, i) + self.unpadded(i)
         if self.role.checks_bounds:
             conditions += self.role.in_bounds(self.op, self._base_indices(i))
         return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
