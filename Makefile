@@ -4,13 +4,16 @@ BIN := .venv/bin
 MARK := .venv/.mark
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint venv
+.PHONY: run test test-gpu lint venv
 
 run: venv
 	$(BIN)/python -m tilewright bench matmul $(ARGS)
 
 test: venv
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-gpu: venv
+	$(BIN)/python tests/on_gpu.py $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 
@@ -8,6 +9,8 @@ from targets import NAMES, Target, has_hopper
 
 # The tensors are small, and test processes run side by side.
 torch.set_num_threads(min(torch.get_num_threads(), 8 if has_hopper() else 1))
+# With torch loaded, a full collection takes 0.2 s, and building IR sets one off every second or so.
+gc.set_threshold(50_000, 10, 10)
 
 
 def pytest_configure(config):
@@ -25,6 +28,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs the GPU alone, which `make test-gpu` gives it"))
     if workers > 1:
         items[:] = _long_ones_first(items, workers)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _long_ones_first(items, workers):

@@ -22,6 +22,11 @@ def test_importing_the_package_is_light():
     assert done.stdout.strip() == "set()", done.stderr
 
 
+def test_importing_the_operators_leaves_dynamo_alone():
+    done = python("import sys, tilewright.ops; print('torch._dynamo' in sys.modules)")
+    assert done.stdout.strip() == "False", done.stderr
+
+
 def test_import_contracts():
     pytest.importorskip("importlinter")
     done = python(

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.long]
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "check"
+CHECKS = ["correctness", "determinism", "timing-matrix", "simulate", "compute-sanitizer"]
 CELLS = ["eager", "graph", "compile", "graph+compile"]
 TOOLS = ["memcheck", "initcheck", "racecheck", "synccheck"]
 
@@ -80,27 +81,13 @@ def example(name):
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_an_example_is_right_in_every_cell(check, name):
-    outcome = check(*example(name), "timing-matrix", "--strict", gpu=True, timing_trials=5).passes()
-    assert [cell for cell, part in outcome.parts.items() if part["speed"]["flag"] is None] == CELLS
-
-
-@pytest.mark.parametrize("name", PAIRS)
-def test_an_example_is_clean_under_every_tool(check, name):
-    outcome = check(*example(name), "compute-sanitizer", "--strict", gpu=True).passes()
-    details = {tool: part["detail"] for tool, part in outcome.parts.items()}
-    assert details == dict.fromkeys(TOOLS, "an eager call and 2 graph replays")
-
-
-@pytest.mark.parametrize("name", PAIRS)
-def test_an_example_is_deterministic_and_simulates(check, name):
-    check(*example(name), "determinism", "--strict", gpu=True).passes()
-    assert check(*example(name), "simulate", "--strict", gpu=True).status == (3 if "in_" in name else 0)
-
-
-def test_a_full_run_leaves_nothing_out(command):
-    outcome = command(*example("softmax"), "--strict", "--only", "graph", "--only", "memcheck").passes()
-    assert [check["status"] for check in outcome.pair["checks"]] == ["pass"] * 5
+def test_an_example_passes_every_check_of_a_full_run(command, files, name):
+    config = files.write("config.json", '{"timing_trials": 5}')
+    outcome = command(*example(name), "--strict", "--check-config", config).passes()
+    expected = dict.fromkeys(CHECKS, "pass") | ({"simulate": "not run"} if name.startswith("in_") else {})
+    assert {check["name"]: check["status"] for check in outcome.pair["checks"]} == expected, outcome.shown
+    assert [outcome.parts[cell]["speed"]["flag"] for cell in CELLS] == [None] * 4
+    assert {outcome.parts[tool]["detail"] for tool in TOOLS} == {"an eager call and 2 graph replays"}
 
 
 def test_initcheck_is_not_believed_about_what_tma_stored(check, files):

@@ -24,6 +24,7 @@ def test_rivals_alternate_and_only_their_own_time_counts(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_inputs_outgrow_the_cache_and_double_work_takes_double_time():
     sets = harness.rotating(lambda: [torch.randn(1 << 23, device="cuda")])
     assert sum(x.nbytes for (x,) in sets) > 2 * torch.cuda.get_device_properties(0).L2_cache_size

@@ -1,6 +1,7 @@
 """Many launches from two threads on two streams give the same bits, and take no more memory."""
 
 import gc
+import itertools
 import os
 import sys
 import threading
@@ -10,8 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import tilewright as tw
+from library.call import Blank, Call
 from library.catalogue import CALLS
 from library.chip import small_chip
+from targets import has_hopper
 from tilewright.runtime import targets
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]  # the driver counts free memory for the whole card
@@ -69,11 +73,11 @@ class Lane:
                 ).count_nonzero()
 
 
-def soak(call, launches=LAUNCHES):
+def soak(call, kernels=None, launches=LAUNCHES):
     """How many launches differed, and what grew. Batches take all the chip and a part in turn."""
     expected = call.run("cuda", "cuda")
     assert not call.unwritten(expected)
-    kernels = call.kernel, call.kernel.on(small_chip("sm_90a"))
+    kernels = kernels or [call.kernel, call.kernel.on(small_chip("sm_90a"))]
     lanes, together = [Lane(call, expected) for _ in range(2)], threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
 
@@ -88,8 +92,32 @@ def soak(call, launches=LAUNCHES):
     return sum(int(lane.wrong) for lane in lanes), grown
 
 
-@pytest.mark.parametrize("name", CALLS)
+def pipelined():
+    """Scheduling every call takes seconds, so it is left out where these tests are skipped."""
+    can_run = has_hopper() and "PYTEST_XDIST_WORKER" not in os.environ
+    return [name for name, call in CALLS.items() if can_run and call.is_pipelined()]
+
+
+@pytest.mark.parametrize("name", pipelined())
 def test_a_pipelined_kernel_repeats_its_bits_and_keeps_its_memory(name):
-    if not CALLS[name].is_pipelined():
-        pytest.skip("it is not pipelined")
     assert soak(CALLS[name]) == (0, {})
+
+
+@tw.jit
+def copy(x, out):
+    for i in tw.parallel(1, 1):
+        out[i] = x[i]
+
+
+def test_one_wrong_launch_and_a_leak_are_noticed():
+    kept, turns, other = [], itertools.count(), torch.zeros(1, device="cuda")
+
+    def faulty(x, out):
+        if (turn := next(turns)) == 1500:
+            kept.append(torch.empty(64 << 20, dtype=torch.uint8, device="cuda"))
+        kept.append(bytearray(b"x") * 16384)
+        copy(other if turn == 1000 else x, out)
+
+    torch.cuda.empty_cache()
+    wrong, grown = soak(Call(copy, torch.ones(1), Blank(1, dtype=torch.float32)), [faulty], 4000)
+    assert wrong == 1 and grown.keys() == memory().keys()

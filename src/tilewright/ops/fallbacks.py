@@ -108,8 +108,6 @@ def fell_back(name: str, reason: str, result: Result) -> Result:
     return result
 
 
-# torch.compile runs this while it traces, instead of breaking the graph.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _record(name: str, reason: str) -> None:
     message = f"no kernel covers this call of tilewright.ops.{name}: {reason}"
     setting = _strict.get()
@@ -120,6 +118,11 @@ def _record(name: str, reason: str) -> None:
         first = _counts[name, reason] == 1
     if first:
         warnings.warn(f"{message}; torch ran it instead", stacklevel=_depth_of_caller())
+
+
+# torch.compile then runs it while it traces, instead of breaking the graph. This is all that
+# `torch.compiler.assume_constant_result` does, but that imports dynamo, which takes seconds.
+vars(_record)["_dynamo_marked_constant"] = True
 
 
 def _depth_of_caller() -> int:
