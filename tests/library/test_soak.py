@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import tilewright as tw
 from library.call import Blank, Call
@@ -42,19 +43,37 @@ def bytes_of(x):
     return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
 
 
-class Lane:
-    """One thread's stream. Each launch of a batch has outputs of its own, and all are compared at once."""
+def variant(call, number):
+    """Arguments whose first tensor is rotated, and a copy of them that has been through one launch."""
+    before, after = call.arguments("cuda"), call.arguments("cuda")
+    for data in (bytes_of(before[0]), bytes_of(after[0])):
+        data.copy_(data.roll(16 * number))
+    call.kernel(*after, **call.constants)
+    assert not call.unwritten(after)
+    return before, after
 
-    def __init__(self, call, expected):
+
+class Lane:
+    """One thread's stream. Each launch of a batch has outputs of its own, and all are compared at once.
+
+    Inputs differ between lanes and between neighbours, or a workspace that they shared would not show.
+    """
+
+    def __init__(self, call, number):
         self.constants, self.stream = call.constants, torch.cuda.Stream()
         self.launches, self.wrong = 0, torch.zeros((), dtype=torch.int64, device="cuda")
-        arguments = call.arguments("cuda")
-        places = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
-        self.batch, self.outputs = [list(arguments) for _ in range(BATCH)], []
+        variants = [variant(call, 2 * number + i) for i in range(2)]
+        self.batch, self.outputs = [list(variants[i % 2][0]) for i in range(BATCH)], []
+        places = [i for i, x in enumerate(self.batch[0]) if isinstance(x, torch.Tensor)]
         for i in (places[j] for j in targets.written_arguments(call.ir())):
-            x, padding = arguments[i], (0, -arguments[i].nbytes % 256)
-            before, after = (torch.nn.functional.pad(bytes_of(y), padding) for y in (x, expected[i]))
-            self.outputs.append((copies := before.repeat(BATCH, 1), before, after))
+            x = self.batch[0][i]
+            before, after = (
+                pad(torch.stack([bytes_of(each[i]) for each in side]), (0, -x.nbytes % 256)).repeat(
+                    BATCH // 2, 1
+                )
+                for side in zip(*variants, strict=True)
+            )
+            self.outputs.append((copies := before.clone(), before, after))
             for launch, copy in zip(self.batch, copies.view(x.dtype), strict=True):
                 launch[i] = copy.as_strided(x.shape, x.stride())
         torch.cuda.synchronize()
@@ -75,10 +94,8 @@ class Lane:
 
 def soak(call, kernels=None, launches=LAUNCHES):
     """How many launches differed, and what grew. Batches take all the chip and a part in turn."""
-    expected = call.run("cuda", "cuda")
-    assert not call.unwritten(expected)
     kernels = kernels or [call.kernel, call.kernel.on(small_chip("sm_90a"))]
-    lanes, together = [Lane(call, expected) for _ in range(2)], threading.Barrier(2)
+    lanes, together = [Lane(call, i) for i in range(2)], threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
 
         def run(batches):

@@ -1,6 +1,7 @@
 """What holds for all operators alike: their place in PyTorch, their memory, and that they reach Metal."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -190,6 +191,28 @@ def test_on_another_stream(call):
         got = call.ours(*inputs)
     stream.synchronize()
     assert_same(got, expected)
+
+
+@gpu
+def test_from_two_threads_on_two_streams(call):
+    """Each has sizes and values of its own, and they record their plans at the same time."""
+    lanes = [[inputs_of(call, "cuda", rows) for rows in pair] for pair in ((1000, ROWS), (ROWS, 1000))]
+    for inputs in lanes[1]:
+        refill(inputs)
+    expected = [[call.ours(*inputs) for inputs in lane] for lane in lanes]
+    plans.forget()
+    torch.cuda.synchronize()
+
+    def run(lane):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [[call.ours(*inputs) for inputs in lane] for _ in range(50)]
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(run, lanes))
+    torch.cuda.synchronize()
+    for rounds, wanted in zip(results, expected, strict=True):
+        for *got, y in zip(*map(tree_leaves, rounds), tree_leaves(wanted), strict=True):
+            assert (torch.stack([x.double() for x in got]) == y.double()).all()
 
 
 def borrowed(call, inputs):

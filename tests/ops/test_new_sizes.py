@@ -3,8 +3,11 @@
 import contextlib
 import inspect
 import os
+import sys
+import threading
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -30,8 +33,8 @@ def forget():
         pass
 
 
-class Log:
-    """An executor that compiles nothing, and writes down what it is asked to launch."""
+class Log(threading.local):
+    """An executor that compiles nothing, and writes down what each thread asks it to launch."""
 
     sm_count = 132
 
@@ -133,6 +136,33 @@ def test_plans_launch_what_the_operator_would(name, device, log, watch, monkeypa
             assert described(outcome(name, args, kwargs), log, (args, kwargs)) == expected, (seed, args)
             replayed += bool(expected[1]) and watch["kernels"] == before
     assert replayed >= 5 * len(SEEDS)
+
+
+@pytest.mark.filterwarnings("ignore:no kernel covers")
+@pytest.mark.parametrize("name", ["add", "rms_norm", "softmax"])
+def test_threads_that_record_and_replay_at_once_launch_what_one_would(name, log):
+    def run(calls):
+        found = []
+        for args, kwargs in calls:
+            try:
+                with ops.strict(False):
+                    results = tree_leaves(getattr(ops, name)(*args, **kwargs))
+            except Exception as error:
+                results = [(type(error), str(error))]
+            found.append(described(results, targets.executor(None, "cpu").launches, (args, kwargs)))
+        return found
+
+    runs = [list(run_of(name, seed // 2, 60, "cpu")) for seed in range(2 * len(SEEDS))]
+    with unplanned():
+        expected = list(map(run, runs))
+    forget()
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(runs)) as pool:
+            assert list(pool.map(run, runs)) == expected
+    finally:
+        sys.setswitchinterval(usual)
 
 
 @pytest.mark.parametrize("name", CALLS)
