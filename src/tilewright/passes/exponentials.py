@@ -1,0 +1,48 @@
+"""Computes a float32 `exp` as an `exp2` where its argument comes from narrower floats.
+
+That takes two instructions in place of eight. It errs as if the argument had been rounded to float32 once
+more, which is nothing beside the rounding that it has had.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tilewright import ir
+
+
+def shorten_exponentials(kernel: ir.Kernel) -> ir.Kernel:
+    exps = [op for op in kernel.body.walk() if op.name == "exp" and op.result.dtype is ir.dtypes.float32]
+    coarse = _from_narrow_floats(kernel) if exps else set()
+    chosen = {op for op in exps if op.operands[0] in coarse}
+    return _Shortener(chosen).run(kernel) if chosen else kernel
+
+
+def _from_narrow_floats(kernel: ir.Kernel) -> set[ir.Value]:
+    """Narrow floats, and the floats that are computed from them in the same step of any loop."""
+    found: set[ir.Value] = set()
+
+    def visit(block: ir.Block) -> None:
+        for op in block.ops:
+            for inner in op.blocks:
+                visit(inner)
+            slots = ir.carried(op) if op.blocks else ((x, op.operands, None) for x in op.results)
+            for result, sources, _ in slots:
+                if result.dtype.is_narrow_float or (result.dtype.is_float and found.intersection(sources)):
+                    found.add(result)
+
+    visit(kernel.body)
+    return found
+
+
+class _Shortener(ir.Rewriter):
+    def __init__(self, chosen: set[ir.Op]) -> None:
+        super().__init__()
+        self._chosen = chosen
+
+    def visit(self, op: ir.Op) -> None:
+        if op in self._chosen:
+            factor = ir.constant(math.log2(math.e), ir.dtypes.float32)
+            self.bind(op.results, [self.b.apply("exp2", self.b.apply("mul", self[op.operands[0]], factor))])
+        else:
+            self.copy(op)
