@@ -73,6 +73,8 @@ def _option_mismatch(
         return "autocast changes the dtype"
     if mask is None:
         return None
+    if not isinstance(mask, Tensor):
+        return "attn_mask is not a tensor"
     if is_causal:
         return "attn_mask and is_causal are both given"
     if type(mask).__module__ == "torch.nn.attention.bias":  # a tensor in name only

@@ -6,7 +6,7 @@ The library's functions also get plans in which the sizes that have been seen to
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_args
 
 import torch
 
@@ -47,12 +47,20 @@ def make(_tw_function, _tw_new_plans, _tw_is_traced, _tw_miss, _tw_type, _tw_pla
             else:
                 _tw_result = _tw_plans.look_up(_tw_key, ({values}))
             if _tw_result is _tw_miss:
-                return _tw_function({passed})
+                try:
+                    return _tw_function({passed})
+                except _tw_symptom:
+                    _tw_blame({values})
+                    raise
         return _tw_result
     return wrapper
 """
 
-    scope: dict[str, Any] = {"__name__": __name__}
+    scope: dict[str, Any] = {
+        "__name__": __name__,
+        "_tw_symptom": AttributeError,
+        "_tw_blame": functools.partial(_check_tensors, function),
+    }
     exec(compile(source, f"<planned {function.__name__}>", "exec"), scope)
     is_traced = torch.compiler.is_dynamo_compiling
     new_plans = functools.partial(Plans, is_ours=is_ours(function))
@@ -61,3 +69,12 @@ def make(_tw_function, _tw_new_plans, _tw_is_traced, _tw_miss, _tw_type, _tw_pla
     wrapper.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
     wrapper.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
     return cast(Function, functools.update_wrapper(wrapper, function))
+
+
+def _check_tensors(function: Callable[..., Any], *values: Any) -> None:
+    """Names an argument that should have been a tensor. Only a call that has failed pays for this."""
+    for parameter, value in zip(inspect.signature(function).parameters.values(), values, strict=True):
+        kinds = get_args(parameter.annotation) or (parameter.annotation,)
+        if set(kinds) - {type(None)} == {torch.Tensor} and not isinstance(value, kinds):
+            fault = f"argument '{parameter.name}' must be Tensor, not {type(value).__name__}"
+            raise TypeError(f"{function.__name__}(): {fault}") from None
