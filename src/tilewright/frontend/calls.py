@@ -103,7 +103,7 @@ class Calls(Expressions):
         try:
             result = for_kernel(function(*args, **kwargs))
         except TypeError as error:
-            raise hints.python_error(error, hints.for_keywords(kwargs)) from error
+            raise hints.python_error(error, hints.for_arguments(function, args, kwargs)) from error
         # A loop's body may be built twice, which would find an iterator used up.
         if isinstance(result, Iterator):
             return unroll(result)
@@ -123,7 +123,10 @@ class Calls(Expressions):
 def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> None:
     name, library = getattr(function, "__name__", repr(function)), library_of(function)
     if type(function).__module__ == "tilewright.runtime.jit":
-        fail(f"a kernel cannot call the kernel '{name}'", hint="Mark a helper with @tw.inline, not @tw.jit.")
+        hint = (
+            f"Mark a helper with @tw.inline. For both, write `body = tw.inline({name})` outside the kernel."
+        )
+        fail(f"a kernel cannot call the kernel '{name}'", hint=hint)
     if function in _REFUSED:
         fail(f"'{name}' is not supported in a kernel")
     if library in ("numpy", "torch") and messages.holds_run_time(arguments):

@@ -151,6 +151,8 @@ class Expressions:
 
     def Subscript(self, node: ast.Subscript) -> Any:
         holder, key = self.visit(node.value), self.visit(node.slice)
+        if hint := hints.for_operands(holder):
+            fail("a span cannot be indexed", hint=hint)
         if is_stable(type(holder).__module__) or messages.holds_run_time([holder, key]):
             return for_kernel(holder[key])
         return self.session.captures.read(holder, f"[{key!r}]", lambda: holder[key])

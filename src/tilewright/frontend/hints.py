@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright import ir
@@ -28,6 +29,7 @@ ATTRIBUTES: dict[type, frozenset[str]] = {
 _GRID = "Loop over the tiles instead: for m in tw.parallel(size, tile)."
 _CONVERT = "Use .astype(dtype)."
 _REPEAT = "Split the longer axis with .reshape(rows, -1, count), and broadcast against x[:, :, None]."
+_MASK = "Use tw.where, as in tw.where(m.indices()[:, None] >= n.indices(), x, 0)."
 _ADVICE = {
     "program_id": _GRID,
     "num_programs": _GRID,
@@ -41,6 +43,8 @@ _ADVICE = {
     "constexpr": "A keyword-only parameter is a compile-time constant.",
     "trans": "Use .T.",
     "t": "Use .T.",
+    "mT": "Use .T for a matrix, and else .transpose(*axes).",
+    **dict.fromkeys(("tril", "triu", "masked_fill"), _MASK),
     "permute": "Use .transpose(*axes).",
     "reshape": "Use x.reshape(shape).",
     "flatten": "Use .reshape(-1).",
@@ -79,8 +83,19 @@ def for_function(name: str) -> str:
     return f"Use tw.{name}." if name in public else _ADVICE.get(name) or _closest(name, public, "tw.")
 
 
-def for_keywords(keywords: Iterable[str]) -> str:
-    return " ".join(f"Write {_KEYWORDS[name]}= for {name}=." for name in keywords if name in _KEYWORDS)
+def for_arguments(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> str:
+    """What to write in place of another library's keywords, or else how one of our functions is called."""
+    renamed = " ".join(f"Write {_KEYWORDS[name]}= for {name}=." for name in keywords if name in _KEYWORDS)
+    name = getattr(function, "__name__", "")
+    if renamed or getattr(sys.modules["tilewright"], name, None) is not function:
+        return renamed
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError:
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+        return f"It is called as tw.{name}{inspect.Signature(bare)}."
+    return ""
 
 
 def for_call(text: str) -> str:

@@ -21,7 +21,8 @@ def as_dtype(dtype: object) -> ir.DType:
     if isinstance(dtype, type) and dtype in _PYTHON_TYPES:
         return _PYTHON_TYPES[dtype]
     if not isinstance(dtype, ir.DType):
-        fail(f"expected a dtype such as tw.float32, not {describe(dtype)}")
+        hint = "A shape is one tuple, as in tw.zeros((m, n))." if isinstance(dtype, int | Tile) else ""
+        fail(f"expected a dtype such as tw.float32, not {describe(dtype)}", hint=hint)
     return dtype
 
 

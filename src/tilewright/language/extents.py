@@ -70,7 +70,7 @@ def _agree_before_launch(a: ir.Value, b: ir.Value) -> bool:
             holds if full else build.apply("or", holds, single),
             *("shapes do not match at the edge: the last tile of ", size, " elements has ", left),
             f" of {capacity}, and the axis that it meets is not cut with it. Shape tiles by their spans, "
-            "as in tw.zeros((m, n))",
+            "as in tw.zeros((m, n)), and reduce rows with keepdims=True",
         ):
             return False
     return True

@@ -293,5 +293,9 @@ def jit(
 
 
 def inline(function: Function) -> Function:
-    """Marks a helper that kernels may call. Outside a kernel it stays the plain function."""
-    return cast(Function, frontend.Helper(function))
+    """Marks a helper that kernels may call. Outside a kernel it stays the plain function.
+
+    Given a kernel, it makes a helper of that kernel's body, without its options or tuning.
+    """
+    body = function._function if isinstance(function, Kernel) else function
+    return cast(Function, frontend.Helper(body))
