@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import tilewright as tw
+from data import random
 from tilewright import harness
 
 ROOT = Path(__file__).parent.parent / "examples"
@@ -94,6 +96,9 @@ MISTAKES = {
     "advanced/multi_proj.py": ("project(x, wv, v)", "project(x, wk, v)"),
     "advanced/topk.py": ("n.start + places", "places"),
     "applied/conv2d.py": ("filters[k, r, s, c]", "filters[k, s, r, c]"),
+    "applied/cross_entropy.py": ("total * tw.exp(top - new_top)", "total"),
+    "applied/linear_attention.py": ("rate * (i + 1)", "rate * i"),
+    "applied/sliding_window.py": ("behind < window", "behind <= window"),
     "beyond_ml/counting_sort.py": ("cursors.cumsum(0) - cursors", "cursors.cumsum(0)"),
     "beyond_ml/histogram.py": ("tw.atomic_add(counts[bins], 1)", "counts[bins] += 1"),
     "beyond_ml/native_block.py": ("for bit in range(32))", "for bit in range(31))"),
@@ -147,6 +152,18 @@ def test_topk_gives_a_tie_to_the_lowest_column(width):
     assert (
         harness.validate(harness.Case(kernel, arguments, golden, constants={"k": 16})).errors["columns"] == 0
     )
+
+
+def test_the_cross_entropy_has_torchs_gradient():
+    loss = runpy.run_path(str(ROOT / "applied/cross_entropy.py"))["cross_entropy"]
+    logits, targets = 3 * random(4, 5003, dtype=torch.float32), torch.tensor([5002, -100, 3000, 0])
+    logits[0, :4500] = -torch.inf
+    ours, exact = logits.clone().requires_grad_(), logits.double().requires_grad_()
+    found, expected = loss(ours, targets), torch.nn.functional.cross_entropy(exact, targets)
+    (3 * found).backward(), (3 * expected).backward()
+    torch.testing.assert_close((found, ours.grad), (expected.float(), exact.grad.float()))
+    with pytest.raises(tw.ExecutionError, match="there is no word 5003"):
+        loss(logits, targets.clamp(min=0) + 1)
 
 
 def test_the_catalogue_lists_every_example():
