@@ -76,7 +76,9 @@ def _bounded(length: ir.Value, dimension: Dimension, skipped: int = 0) -> int | 
 
 def _forward(dimension: Dimension, start: ir.Value, stop: ir.Value, capacity: int | None) -> Cut:
     context, b, size = current(), builder(), ir.settle(dimension.extent)
-    length = b.difference(_divided_termwise(stop), _divided_termwise(start))
+    length = b.difference(stop, start)
+    if not isinstance(length, ir.Const):  # dividing only one bound termwise would hide what cancels
+        length = b.difference(_divided_termwise(stop), _divided_termwise(start))
     # A slice that keeps its direction can only get shorter when a bound wraps around.
     keeps_direction = length.facts.low >= 0 or stop.facts.low >= 0
     first, last = _wrapped(start, size, 0), _wrapped(stop, size, 0)
