@@ -38,6 +38,12 @@ def test_a_strided_convolution(target):
     check(target, conv2d, x, filters, convolved(x, filters, 2), "4d_im2col", stride=2, bp=64, bk=32, bc=32)
 
 
+@pytest.mark.parametrize(("shape", "stride"), [((0, 5, 5, 32), 1), ((2, 9, 9, 3), 2), ((2, 20, 20, 32), 9)])
+def test_what_the_engine_cannot_take(shape, stride):
+    x, filters = normal(*shape), normal(16, 3, 3, shape[-1])
+    check(Target("sim:sm_90a"), conv2d, x, filters, convolved(x, filters, stride), "", stride=stride, bp=64)
+
+
 @gpu
 @pytest.mark.parametrize("name", ["cuda", "cuda:sm_80"])
 @pytest.mark.parametrize(
@@ -89,21 +95,23 @@ def test_a_merged_axis_as_the_inner_one(name):
 
 
 @tw.jit
-def delayed(x, weights, out):
+def delayed(x, weights, out, *, is_computed):
     padded = tw.pad(x, ((70, 5), (8, 0)))
     for m in tw.parallel(out.shape[0], 64):
         acc = tw.zeros((m, out.shape[1]), tw.float32)
         for k in tw.tiles(weights.shape[0], 32):
-            acc += padded[m, k] @ weights[k, :]
+            acc += (-padded[m, k] if is_computed else padded[m, k]) @ weights[k, :]
         out[m, :] = acc
 
 
 @pytest.mark.parametrize("name", ["sim:sm_90a", "shim:sm_80", *ENGINES])
-def test_a_padded_matrix(name):
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_padded_matrix(name, is_computed):
     x, weights = normal(75, 48), normal(56, 16)
     for rows, depth in [(150, 56), (100, 8)]:  # the second takes only padding
         expected = F.pad(x.double(), (8, 0, 70, 5))[:rows, :depth] @ weights[:depth].double()
-        check(Target(name), delayed, x, weights[:depth], expected, "bulk_load_2d")
+        given = -x if is_computed else x
+        check(Target(name), delayed, given, weights[:depth], expected, "load_2d", is_computed=is_computed)
 
 
 def test_one_pipeline_runs_through_all_the_taps():

@@ -106,12 +106,11 @@ class PackedFeed(Feed):
 
 def _squeezed(view: ir.View) -> ir.View:
     kept = [axis for axis, size in enumerate(view.shape) if size > 1 or not view.is_full(axis)]
-    return ir.View(
-        view.base,
-        view.starts,
-        tuple(view.axes[axis] for axis in kept),
-        tuple(view.shape[axis] for axis in kept),
-        tuple(view.extents[axis] for axis in kept),
+    return replace(
+        view,
+        axes=tuple(view.axes[axis] for axis in kept),
+        shape=tuple(view.shape[axis] for axis in kept),
+        extents=tuple(view.extents[axis] for axis in kept),
     )
 
 
