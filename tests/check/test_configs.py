@@ -55,7 +55,8 @@ def test_forms_that_read_the_same(tmp_path, data):
         ('{"schema_version": 2, "new": 1}', "schema_version 2 is newer"),
         ('{"seed": 1, "seed": 2}', "'seed' is given twice"),
         ('{"seed": 1,}', "is not JSON"),
-        ("", "is not JSON"),
+        ('// mine\n{"seed": 1}', "no comments"),
+        (" \n", "is empty"),
         ("[]", "one JSON object"),
     ],
 )

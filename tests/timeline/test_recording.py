@@ -92,7 +92,7 @@ def test_each_level_adds_its_kinds_and_all_know_the_waiting(tmp_path):
     added = [after - before for before, after in zip([set(), *kinds], kinds, strict=False)]
     assert added == [{"tile"}, {"role"}, {"wait"}, {"copy", "copy wait", "mma", "mma wait"}]
     assert all(call.waiting() == calls[-1].waiting() for call in calls)
-    assert calls[0].waiting()["consumer"] > 0
+    assert calls[0].waiting()["consumer"] > 0 and calls[0].target == "sim:sm_90a"
 
 
 def test_a_logical_wait_lasts_until_the_arrival(tmp_path, capsys):

@@ -75,7 +75,12 @@ def read(path: Path, check: str | None) -> dict[str, Any]:
         return _settings(read_json(path), check)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise ArgumentError(f"{path} is empty", hint="For the defaults, write {}.") from None
+        hint = "JSON is one object in braces, with no comments, and no comma after the last value."
+        raise ArgumentError(f"{path} is not JSON: {error}", hint=hint) from None
+    except (UnicodeError, RecursionError) as error:
         raise ArgumentError(f"{path} is not JSON: {error}") from None
     except ValueError as error:
         raise ArgumentError(f"{path}: {error}") from None

@@ -18,13 +18,15 @@ _HEAD = """<!doctype html>
 <style>
 :root { color-scheme: light dark; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
-table { border-collapse: collapse; width: 100%; }
+p { margin: .3rem 0; overflow-wrap: anywhere; }
+table { border-collapse: collapse; width: 100%; margin: 1rem 0; }
 th, td { text-align: left; vertical-align: top; padding: .25rem 1rem .25rem 0; }
 td { border-top: 1px solid #8884; white-space: pre; }
-td:last-child, pre { font: 13px/1.7 ui-monospace, monospace; white-space: pre-wrap; overflow-wrap: anywhere; }
+td:last-child, pre, code { font: 13px/1.7 ui-monospace, monospace; }
+td:last-child, pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 td:last-child { width: 100%; }
 pre { background: #8882; padding: .5rem; }
-h2 { margin-top: 2.5rem; }
+h2 { margin: 2.5rem 0 .5rem; overflow-wrap: anywhere; }
 .status { font-weight: 600; color: light-dark(#8a5a00, #e3b341); }
 .pass { color: light-dark(#116329, #56d364); }
 .fail, .broken { color: light-dark(#b3261e, #ff7b72); }
@@ -33,7 +35,7 @@ h2 { margin-top: 2.5rem; }
 
 
 def render(report: Report) -> str:
-    lines = [f"{tables.place(report)} Started at {report.time}."]
+    lines = [f"{tables.place(report)} Started on {report.time[:10]} at {report.time[11:16]} UTC."]
     lines += ["This run has not finished."] * (not report.complete)
     body = [f"<h1>tilewright check: {_status(report.verdict)}</h1>", *map(_paragraph, lines)]
     if len(report.pairs) > 1:
@@ -48,12 +50,13 @@ def render(report: Report) -> str:
 
 def _section(index: int, pair: PairResult) -> str:
     rows = [(escape(name), status, detail) for name, status, detail in tables.rows(pair, trials=True)]
+    files = {"Reference": pair.reference, "Candidate": pair.candidate}
     links = [f'<a href="{quote(log)}">{escape(log.rpartition("/")[2])}</a>' for log in pair.logs]
     return "\n".join(
         [
             f'<h2 id="pair-{index}">{escape(pair.name)}: {_status(pair.verdict)}</h2>',
-            _paragraph(f"{pair.candidate or 'Nothing'} against {pair.reference}"),
-            _table("check", rows) if rows else _paragraph(pair.cause),
+            *(f"<p>{role}: <code>{escape(file)}</code></p>" for role, file in files.items() if file),
+            _table("check", rows) if rows else _paragraph(f"Not checked: {pair.cause}"),
             *map(_paragraph, pair.notes),
             *(f"<p>To repeat it:</p><pre>{escape(x.repeat)}</pre>" for x in pair.checks if x.repeat),
             f"<p>Logs: {', '.join(links)}</p>" * bool(links),

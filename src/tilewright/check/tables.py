@@ -42,6 +42,7 @@ def place(report: Report) -> str:
 
 def totals(report: Report) -> list[str]:
     counts = Counter(pair.verdict for pair in report.pairs)
+    verdicts = ", ".join(f"{n} {verdict}" for verdict, n in counts.most_common())
     skipped = Counter(
         f"{name.strip()} ({detail.partition(chr(10))[0][:80]})"
         for pair in report.pairs
@@ -50,7 +51,7 @@ def totals(report: Report) -> list[str]:
         if status in ("not run", "inconclusive") and detail
     )
     return [
-        f"{len(report.pairs)} pairs: " + ", ".join(f"{n} {verdict}" for verdict, n in counts.most_common()),
-        "  ".join(f"fast_{p} = {share:.1%}" for p, share in report.fast_p.items()),
+        f"{len(report.pairs)} pair{'s' * (len(report.pairs) != 1)}: {verdicts}",
+        ", ".join(f"fast_{p} = {share:.1%}" for p, share in report.fast_p.items()),
         *(f"Not run for {n} that passed: {what}" for what, n in skipped.most_common()),
     ]

@@ -112,6 +112,7 @@ class Simulator:
     sm_count = sim.SM_COUNT
 
     def __init__(self, architecture: str | None, device: str | None) -> None:
+        self.name = f"sim:{architecture}" if architecture else "sim"
         self._architecture = passes.architecture(architecture) if architecture else None
         self._gpu = None if device in ("cpu", None) else _gpu(device)
 

@@ -34,4 +34,4 @@ class SimRecorder:
             )
             for thread, log in watch.logs.items()
         ]
-        return Call(self._kernel.name, "sim", "steps", "SM", tracks, watch.dropped)
+        return Call(self._kernel.name, self._executor.name, "steps", "SM", tracks, watch.dropped)
