@@ -190,28 +190,27 @@ _scaled_product.register_fake(lambda a, b, a_scale, b_scale, bias, dtype: _outpu
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, *_, activation, _, _ = inputs
-    for_a, for_b, for_bias = (x is not None and x.requires_grad for x in inputs[:3])
-    assert not (activation and (for_a or for_b or for_bias)), "a fused activation has no gradient"
-    ctx.save_for_backward(a if for_b else None, b if for_a else None)
-    ctx.dtype, ctx.forms = (
-        a.dtype,
-        [(list(x.shape[:-2]), x.stride(-2) == 1 and x.stride(-1) != 1) for x in (a, b)],
-    )
+    a, b, bias, _, activation, _, _ = inputs
+    if activation and any(x is not None and x.requires_grad for x in (a, b, bias)):
+        raise AssertionError("a fused activation has no gradient")
+    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
+    ctx.forms = a.dtype, (a.shape, a.stride()), (b.shape, b.stride())
 
 
-def _gradient(left: Tensor, right: Tensor, batch: list[int], by_columns: bool) -> Tensor:
+def _gradient(left: Tensor, right: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """It is laid out as its operand is, so that autograd can keep it without a copy."""
-    if by_columns:
+    batch = list(shape[:-2])
+    if strides[-2] == 1 and strides[-1] != 1:
         return _product(right.mT, left.mT, batch=batch).mT
     return _product(left, right, batch=batch)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b), grad = ctx.saved_tensors, grad.to(ctx.dtype)
+    (a, b), (dtype, form_of_a, form_of_b) = ctx.saved_tensors, ctx.forms
+    grad = grad.to(dtype)
     for_bias, for_residual = (*ctx.needs_input_grad, False, False)[2:4]
-    of_a = None if b is None else _gradient(grad, b.mT, *ctx.forms[0])
-    of_b = None if a is None else _gradient(a.mT, grad, *ctx.forms[1])
+    of_a = None if b is None else _gradient(grad, b.mT, *form_of_a)
+    of_b = None if a is None else _gradient(a.mT, grad, *form_of_b)
     ones = grad.new_ones(grad.shape[:-1]).unsqueeze(-2) if for_bias else None
     of_bias = None if ones is None else _product(ones, grad, batch=[])[0]
     return of_a, of_b, of_bias, grad if for_residual else None, None, None, None

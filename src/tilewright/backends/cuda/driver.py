@@ -10,6 +10,7 @@ import ctypes
 import functools
 import struct
 import sys
+import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
@@ -28,7 +29,16 @@ _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned types of each size: a copy
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128_BYTES, _PROMOTE_256_BYTES = 2, 3
 
-_MapRoom = ctypes.c_char * 192  # 128 bytes, somewhere on a 64-byte boundary
+
+class _MapRoom(threading.local):
+    """Where the driver writes a tensor map: 128 bytes on a boundary of 64, for each thread."""
+
+    def __init__(self) -> None:
+        buffer = ctypes.create_string_buffer(192)
+        self.bytes = (ctypes.c_char * 128).from_buffer(buffer, -ctypes.addressof(buffer) % 64)
+
+
+_map_room = _MapRoom()
 
 
 @functools.cache
@@ -127,25 +137,25 @@ class Device:
         rank, element, swizzle = len(map.box), _ELEMENT_TYPES[map.itemsize], _SWIZZLES[map.swizzle]
         wide, narrow = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank}I").pack
         name, call, steps = "cuTensorMapEncodeTiled", self._encode, narrow(*[1] * rank)
-        im2col: tuple[Any, ...] = ()
+        pack_strides = struct.Struct(f"{rank - 1}Q8x").pack
+        box: tuple[Any, ...] = () if map.is_last else (narrow(*map.box),)
         if map.sweeps:
             lower, upper, between = zip(*map.sweeps, strict=True)
             name, call, steps = "cuTensorMapEncodeIm2col", self._encode_im2col, narrow(1, *between, 1)
-            im2col = *(struct.pack(f"{rank - 2}i", *corner) for corner in (lower, upper)), *map.box[:2]
+            box = *(struct.pack(f"{rank - 2}i", *corner) for corner in (lower, upper)), *map.box[:2]
 
         def encode(pointer: int, sizes: Sequence[int], strides: Sequence[int]) -> bytes:
             # Rows that straddle cache lines already touch two each, and fetching wider still only slows them.
             promotion = _PROMOTE_128_BYTES if strides and strides[0] % 128 else _PROMOTE_256_BYTES
-            buffer = _MapRoom()
-            at = -ctypes.addressof(buffer) % 64
+            room = _map_room.bytes
             arguments = (
-                byref(buffer, at), element, rank, c_void_p(pointer), wide(*sizes), wide(*strides, 0),
-                *(im2col or [narrow(*map.box_for(sizes))]), steps, 0, swizzle, promotion, 0,
+                room, element, rank, c_void_p(pointer), wide(*sizes), pack_strides(*strides),
+                *(box or [narrow(*map.box_for(sizes))]), steps, 0, swizzle, promotion, 0,
             )  # fmt: skip
             if call(*arguments):
                 with self.current():  # a new thread has no context yet
                     check(name, call(*arguments))
-            return buffer.raw[at : at + 128]
+            return room.raw
 
         return encode
 
