@@ -235,3 +235,14 @@ def test_native_ptx(target):
     x, out = torch.arange(60), torch.full((1, 60), -1)
     target.run(each, x, x, out, functions=(lambda x, y: leading_zeros(x),))
     assert out[0].tolist() == [32 - i.bit_length() for i in range(60)]
+
+
+def test_zeros_keep_their_signs_when_a_zero_is_folded_away(target):
+    @tw.jit
+    def offset(x, out):
+        for n in tw.parallel(x.shape[0], 8):
+            out[0, n], out[1, n], out[2, n] = x[n] - tw.zeros((n,)), x[n] - -0.0, x[n] + 0.0
+
+    x, out = torch.tensor([0.0, -0.0, 1.5]), torch.full((3, 3), torch.nan)
+    target.run(offset, x, out)
+    assert out.equal(x.expand(3, 3)) and out[:, 1].signbit().tolist() == [True, False, False]

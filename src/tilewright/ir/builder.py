@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -224,6 +225,8 @@ def _identity(name: str, xs: list[Value]) -> Value | None:
         if xs[1].dtype is dtypes.bool_ and is_const(xs[1], True) and is_const(xs[2], False):
             return xs[0]
         return xs[1] if xs[1] == xs[2] else None
+    if name == "sub" and _is_positive_zero(xs[1]):
+        return xs[0]
     if len(xs) != 2 or xs[0].dtype.is_float:
         return None
     if xs[0] == xs[1] and name in COMPARISONS:
@@ -242,6 +245,12 @@ def _identity(name: str, xs: list[Value]) -> Value | None:
         if name == "mod" and a.facts.low >= 0 and a.facts.high < b.facts.low:
             return a
     return None
+
+
+def _is_positive_zero(x: Value) -> bool:
+    """Of floats. Subtracting it changes nothing, while adding it, or subtracting -0, turns -0 into 0."""
+    x = splat.operands[0] if (splat := x.made_by("broadcast")) else x
+    return isinstance(x, Const) and x.dtype.is_float and x.value == 0 and math.copysign(1, x.value) > 0
 
 
 def _facts(name: str, xs: list[Value], type: Type, attrs: dict[str, Any]) -> Facts:
