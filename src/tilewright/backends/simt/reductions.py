@@ -57,7 +57,8 @@ class Reduction:
 
     def slot(self, register: str, warp: str) -> str:
         flat = flat_index(self.role, self.layout, self.value.shape, register)
-        if self._is_shared_out:  # neighbouring lanes then read neighbouring words
+        # Lanes that hold different results must not all meet in a few banks.
+        if self._is_shared_out or (self.layout.count > 1 and self.lanes < WARP):
             return total([times(warp, self.value.type.size), flat])
         return total([times(flat, self.warps), warp])
 
