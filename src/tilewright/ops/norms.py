@@ -12,7 +12,7 @@ from tilewright.ops.axes import as_rows
 from tilewright.ops.fallbacks import autocast_mismatch, fell_back, mismatch, number_mismatch
 from tilewright.ops.operator import custom_op
 from tilewright.ops.plans import planned
-from tilewright.ops.tiling import layer_norm_tiling, row_tiling
+from tilewright.ops.tiling import row_tiling
 
 # Torch's default follows the type that it computes in, not the input's.
 _DEFAULT_EPS = torch.finfo(torch.float32).eps
@@ -91,8 +91,7 @@ def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, 
     if out.numel():
         rows, results = as_rows(-1, x, out)
         # A parameter fixes the length, so a model has only a few.
-        exact = weight is not None or bias is not None
-        tiling = layer_norm_tiling(rows) if exact and centred else row_tiling(rows, exact=exact)
+        tiling = row_tiling(rows, exact=weight is not None or bias is not None)
         tiling.of(kernels.norm, centred=centred, held=tiling.held)(rows, weight, bias, results, eps)
     return out
 

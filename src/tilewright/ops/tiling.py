@@ -72,16 +72,6 @@ def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False) -> RowTilin
     return RowTiling(1, most, False)
 
 
-def layer_norm_tiling(x: Tensor) -> RowTiling:
-    """With its parameters, a long 16-bit row runs short of registers in the usual blocks."""
-    tiling, width = row_tiling(x, exact=True), x.shape[-1]
-    if x.element_size() > 2 or tiling.cluster == 1 or width > 2 * _PER_BLOCK:
-        return tiling
-    if width > 21 * _PER_WARP:
-        return tiling._replace(warps=-(-width // (2 * _PER_WARP)), cluster=1)
-    return tiling._replace(warps=4, cluster=5) if width > 19 * _PER_WARP else tiling._replace(warps=8)
-
-
 def _across_rows(count: int, length: int, most: int) -> RowTiling:
     """Neighbours in memory belong to different rows, so a tile needs many rows to read whole cache lines."""
     width, rows = power_of_two(max(length, 8)), min(power_of_two(count), 32)
