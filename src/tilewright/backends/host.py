@@ -82,6 +82,13 @@ def workspaces_of(kernel: ir.Kernel) -> list[ir.Value]:
     return [op.result for op in kernel.body.ops if op.name == "tensor" and op.attrs["index"] is None]
 
 
+def pointer_places(kernel: ir.Kernel, spare: int = 0) -> dict[ir.Value, int]:
+    """Each tensor's index among a call's addresses: the arguments, the workspaces, and `spare` others."""
+    workspaces = workspaces_of(kernel)
+    places = {op.result: op.attrs["index"] for op in kernel.body.ops if op.name == "tensor"}
+    return places | {x: i - len(workspaces) - spare for i, x in enumerate(workspaces)}
+
+
 class Values:
     """Spells scalars, and the operations on them, in Python."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,10 @@ def quotation(location: ir.Location) -> str:
     """An author's line as a C comment, without anything that could end the comment early or carry it on."""
     text = f"// {location}: {location.text.strip()}".replace("??", "? ?")
     return "".join(c if " " <= c <= "~" and c != "\\" else " " for c in text).rstrip()
+
+
+def function_name(kernel: ir.Kernel) -> str:
+    return "tw_" + re.sub(r"[^A-Za-z0-9]+", "_", kernel.name).strip("_")
 
 
 class Writer:

@@ -151,6 +151,10 @@ class Op:
         for block in self.blocks:
             yield from block.walk()
 
+    def defined(self) -> list[Value]:
+        """The values that this operation and those inside it give, and that their blocks take."""
+        return [x for op in self.walk() for x in (*op.results, *(a for b in op.blocks for a in b.args))]
+
     def inputs(self) -> list[Value]:
         """The values that this operation itself reads: its operands, and what its blocks yield."""
         return [*self.operands, *(value for block in self.blocks for value in block.yields)]

@@ -64,7 +64,7 @@ class Array:
         return shapes.transpose(self, _unpacked(axes) or None)
 
     def reshape(self, *shape: Any) -> Any:
-        return shapes.reshape(self, _unpacked(shape))
+        return reshaping.reshape(self, _unpacked(shape))
 
     def astype(self, dtype: ir.DType) -> Tile:
         return arithmetic.astype(self, dtype)
@@ -354,4 +354,4 @@ def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 # Last, because these modules build tiles in their turn.
-from tilewright.language import arithmetic, indexing, products, reductions, shapes  # noqa: E402
+from tilewright.language import arithmetic, indexing, products, reductions, reshaping, shapes  # noqa: E402

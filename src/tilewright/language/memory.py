@@ -11,7 +11,7 @@ from tilewright.language.arithmetic import as_dtype
 from tilewright.language.arrays import Array, Operand, Tensor, Tile, as_index, as_tile, describe, view_of
 from tilewright.language.context import builder, current, fail
 from tilewright.language.extents import trimmed
-from tilewright.language.shapes import contiguous_strides
+from tilewright.language.reshaping import contiguous_strides
 
 KB = 1 << 10
 MB = 1 << 20

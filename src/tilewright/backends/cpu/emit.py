@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from tilewright import ir
@@ -13,7 +12,7 @@ from tilewright.backends.cpu.helpers import header
 from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, c_type
-from tilewright.backends.writer import Writer
+from tilewright.backends.writer import Writer, function_name
 from tilewright.passes.bits import expand_bits
 from tilewright.passes.outline import outline
 from tilewright.passes.simplify import simplify
@@ -59,14 +58,11 @@ def emit(kernel: ir.Kernel, instructions: InstructionSet) -> Module:
             hint=f'Run it on a GPU, or in the simulator with {kernel.name}.on("sim")(...).',
         )
     kernel = expand_bits(outline(simplify(kernel)), has_binary_mma=False, has_packed_dot=True)
-    unit, workspaces = Unit(instructions), host.workspaces_of(kernel)
-    places = {op.result: op.attrs["index"] for op in kernel.body.ops if op.name == "tensor"}
-    places |= {x: i - len(workspaces) for i, x in enumerate(workspaces)}
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", kernel.name).strip("_")
+    unit, places, stem = Unit(instructions), host.pointer_places(kernel), function_name(kernel)
     loops = [op for op in kernel.body.walk() if op.name == "parallel"]
     out, bodies, scalars = Writer(), [], []
     for number, loop in enumerate(loops):
-        f, name = Function(loop, unit), f"tw_{stem}_{number}"
+        f, name = Function(loop, unit), f"{stem}_{number}"
         _iteration(f, loop)
         scratch_bytes = scratch.lay_out(f.out.lines, f.scratch_sizes)
         tensors = [x for x in f.arguments if not x.is_scalar]

@@ -99,9 +99,7 @@ class Function:
         self.arguments: dict[ir.Value, str] = {}
         self.scratch_sizes: dict[str, int] = {}
         self._loop, self._streams = loop, streams_of(loop)
-        self._inside = {
-            x for op in loop.walk() for x in (*op.results, *(a for b in op.blocks for a in b.args))
-        }
+        self._inside = set(loop.defined())
 
     def scalar(self, value: ir.Value) -> str:
         """The expression for a scalar, or for the address of a tensor or shared array."""

@@ -9,7 +9,7 @@ import os
 import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,8 @@ from tilewright.backends.cpu import compiler
 from tilewright.backends.cpu.emit import Module
 from tilewright.backends.cpu.helpers import header
 from tilewright.backends.cpu.reports import Site
+from tilewright.backends.launching import Launcher
 from tilewright.ir.integers import round_up
-
-Launcher = Callable[[list[int]], None]
 
 POOL_FLAGS = ("-pthread",)
 _REPORT = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))

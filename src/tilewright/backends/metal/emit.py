@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 from tilewright import ir
@@ -13,7 +12,7 @@ from tilewright.backends.metal.module import Function, Module
 from tilewright.backends.metal.role import Role, Rule
 from tilewright.backends.simt import control, reductions, tiles
 from tilewright.backends.simt.helpers import FLOAT8, Helpers
-from tilewright.backends.writer import Writer
+from tilewright.backends.writer import Writer, function_name
 from tilewright.ir.integers import round_up
 from tilewright.passes.architecture import WARP
 from tilewright.passes.lower import Lowered
@@ -50,17 +49,14 @@ def standard_helpers() -> Helpers:
 
 def emit(lowered: Lowered) -> Module:
     kernel, helpers = lowered.kernel, standard_helpers()
-    workspaces = host.workspaces_of(kernel)
-    places = {op.result: op.attrs["index"] for op in kernel.body.ops if op.name == "tensor"}
-    places |= {x: i - len(workspaces) for i, x in enumerate(workspaces)}
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", kernel.name).strip("_")
+    places, stem = host.pointer_places(kernel), function_name(kernel)
     roles = {launch: Role(launch, plan, helpers, RULES) for launch, plan in lowered.plans.items()}
     functions, texts = [], []
     for i, role in enumerate(roles.values()):
         control.write_ops(
             role, [*(op for op in role.launch.body.ops if op is not role.op), *role.op.body.ops]
         )
-        functions.append(_describe(role, f"tw_{stem}{f'_{i}' * (i > 0)}", places))
+        functions.append(_describe(role, f"{stem}{f'_{i}' * (i > 0)}", places))
         texts.append(_write(role, functions[-1]))
 
     def describe(launch: ir.Op, values: host.HostWriter) -> str:

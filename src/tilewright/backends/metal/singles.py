@@ -11,9 +11,8 @@ from tilewright.ir import dtypes
 def without_float64(kernel: ir.Kernel) -> ir.Kernel:
     """Takes an outlined kernel, and uses it up."""
     for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
-        inside = [x for op in loop.walk() for x in (*op.results, *(a for b in op.blocks for a in b.args))]
         # The only such tensors are the workspaces in which one launch leaves a scalar for the next.
-        for value in (*inside, *ir.tensors_touched([loop])):
+        for value in (*loop.defined(), *ir.tensors_touched([loop])):
             if value.dtype is dtypes.float64:
                 value.type = replace(value.type, dtype=dtypes.float32)
     return _Rounder().run(kernel)

@@ -11,9 +11,7 @@ class Arguments:
     def __init__(self, launch: ir.Op) -> None:
         # The suffix keeps authors' names apart from C++'s, the helpers' and the emitter's own.
         self.names = ir.Names(suffix="_")
-        self._inside = {
-            x for op in launch.walk() for x in (*op.results, *(a for b in op.blocks for a in b.args))
-        }
+        self._inside = set(launch.defined())
         self._written = {x.definition.attrs["group"] for x in tensors_changing([launch])}
         self._scalars: dict[ir.Value, str] = {}
         self._tensors: dict[ir.Value, str] = {}
