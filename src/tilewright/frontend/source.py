@@ -54,8 +54,8 @@ class Source:
         ]
         candidates = [
             node
-            for node in ast.walk(ast.parse("".join(self.lines)))
-            if isinstance(node, ast.Lambda) and node.lineno == self.code.co_firstlineno
+            for node in _lambdas_in("".join(self.lines))
+            if node.lineno == self.code.co_firstlineno
             if all(syntax.start(node.body) <= place <= syntax.end(node.body) for place in places)
         ]
         return candidates[-1] if candidates else None
@@ -69,6 +69,12 @@ class Source:
             data = text.encode()
             columns = len(data[: node.col_offset].decode()), len(data[:end].decode())
         return ir.Location(self.file, node.lineno, text, columns, caller)
+
+
+@functools.lru_cache(maxsize=16)
+def _lambdas_in(text: str) -> list[ast.Lambda]:
+    """Reading a whole file takes longer than compiling the lambda that is sought in it."""
+    return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Lambda)]
 
 
 class Helper:
