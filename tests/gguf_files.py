@@ -157,7 +157,7 @@ def random_model(*formats, architecture="qwen3", rope=YARN, **sizes):
     usual = {
         "vocab_size": 260,
         "hidden_size": 128,
-        "intermediate_size": 384,
+        "intermediate_size": 256,  # as wide as the heads, so that the two products after them share kernels
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,

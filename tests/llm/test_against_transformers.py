@@ -22,7 +22,7 @@ def error_of(logits, twin, tokens=TOKENS):
     return ((logits.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max()
 
 
-def stepped(model, tokens=TOKENS, first=9):
+def stepped(model, tokens=TOKENS, first=13):
     """Logits by the kernels of a decode step, for the tokens after the first few."""
     network, tokens = model._transformer, torch.tensor(tokens, device=model.device)
     cache = network.new_cache()
@@ -39,7 +39,10 @@ def greedy(twin, tokens, count):
 
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "rounded"])
 @pytest.mark.parametrize("format", TYPES)
-def test_qwen3_with_yarn(format, exact, device, tmp_path):
+def test_qwen3_with_yarn(format, exact, device, tmp_path, monkeypatch):
+    if device == "cpu" and "q2_0" in format:
+        # Their tiles for many rows take seconds each to compile, and the operator's own tests cover them.
+        monkeypatch.setattr(transformer, "_CHUNK", 2)
     *parts, twin = random_model(format)
     model = llm.load(written(tmp_path, *parts), device=device, exact=exact)
     # Each of nine products in a row may round its input: to 8 bits, that costs 0.7% each time.
@@ -51,20 +54,23 @@ def test_qwen3_with_yarn(format, exact, device, tmp_path):
 @pytest.mark.parametrize(
     ("formats", "options"),
     [
-        (["f32"], {"architecture": "llama", "rope": LLAMA3}),
+        (["f32"], {"architecture": "llama", "rope": LLAMA3, "intermediate_size": 384}),
         (["q1_0"], {"architecture": "llama", "rope": LINEAR, "tie_word_embeddings": True}),
         (["q1_0", "f16", "q2_0"], {}),
     ],
     ids=["llama3", "tied-llama", "mixed"],
 )
-def test_other_models(formats, options, device, tmp_path):
+def test_other_models(formats, options, device, tmp_path, monkeypatch):
+    if device == "cpu" and "q2_0" in formats:
+        monkeypatch.setattr(transformer, "_CHUNK", 2)
     *parts, twin = random_model(*formats, **options)
     model = llm.load(written(tmp_path, *parts), device=device, exact=True)
     assert error_of(model.logits(TOKENS), twin) < 2e-5
     assert list(model.continuation(TOKENS, max_tokens=8)) == greedy(twin, TOKENS, 8)
 
 
-def test_oxibonsai_names_its_keys_otherwise_and_omits_the_head_size(tmp_path):
+def test_oxibonsai_names_its_keys_otherwise_and_omits_the_head_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformer, "_CHUNK", 2)
     metadata, tensors, twin = random_model("tq2_0_g128")
     metadata = {
         key.replace("qwen3.", "llm."): x

@@ -92,7 +92,7 @@ def _round(
         values[: len(k)] = x[k].astype(tw.float32) * (1.0 if norm is None else norm[k].astype(tw.float32))
         # Magnitudes are in the same order as their bits, NaN last.
         step = tw.abs(values).view(tw.uint32).max(keepdims=True).view(tw.float32) * (1 / 127)
-        for digit in tw.unroll(range(digits)):
+        for digit in range(digits):
             step += 2.0**-126
             biased = values * tw.reciprocal(step) + ROUNDER
             levels = (biased - ROUNDER).reshape(groups, form.group)
