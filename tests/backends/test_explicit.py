@@ -114,3 +114,26 @@ def test_shapes_that_the_tensor_cores_do_not_take(shape, dtype, complaint):
     a, b, out = torch.empty(m, k, dtype=dtype), torch.empty(k, n, dtype=dtype), torch.empty(m, n)
     with pytest.raises(tw.CompileError, match=rf"(?s)test_explicit.py:\d+: .*{complaint}.*mma_async"):
         one_product.compile(a, b, out, from_registers=False, warps=4)
+
+
+@tw.jit
+def exchange(x, out, *, through_memory=True):
+    with tw.launch(4, cluster=2):
+        written, block = tw.events(), tw.block_index()
+        if through_memory:
+            x[block, :] = 10 + block
+        written[0].arrive(cluster=True)
+        written[0].wait()
+        if through_memory:
+            out[block, :] = x[block ^ 1, :]
+
+
+@pytest.mark.parametrize("target", ["shim", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_events_hand_tensors_round_a_cluster(target):
+    x, out = torch.zeros(4, 300), torch.zeros(4, 300)
+    target.run(exchange, x, out)
+    assert out.eq(torch.tensor([[11], [10], [13], [12]])).all()
+    # A block's own scope would let the stores arrive after the signal, or the loads hit a stale cache.
+    for is_needed in (True, False):
+        ptx = exchange.compile(x, out, through_memory=is_needed, target="sm_90a").ptx
+        assert ("arrive.release.cluster" in ptx) == ("parity.acquire.cluster" in ptx) == is_needed

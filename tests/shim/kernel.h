@@ -19,6 +19,7 @@ struct ShimIndex { unsigned x; };
 // Macros, since the source itself defines these types.
 #define widen_f16(...) shim_widen_f16((__VA_ARGS__).bits)
 #define widen_e4m3(...) shim_widen_e4m3((__VA_ARGS__).bits)
+#define widen_packed_e4m3(words, ...) shim_widen_e4m3(((const unsigned char *)(words))[__VA_ARGS__])
 #define to_f16(...) (f16{shim_to_f16(__VA_ARGS__)})
 #define to_bf16(...) (bf16{shim_to_bf16(__VA_ARGS__)})
 #define to_e4m3(...) (e4m3{shim_to_e4m3(__VA_ARGS__)})
@@ -68,6 +69,8 @@ DEVICE void pin_f32(float &) {}
 DEVICE int lesser_int(int a, int b) { return a < b ? a : b; }
 DEVICE unsigned lesser_word(unsigned a, unsigned b) { return a < b ? a : b; }
 DEVICE void fence_system() { asm volatile("" ::: "memory"); }
+#define event_acquire event_wait
+#define event_release_at event_arrive_at
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}
 DEVICE unsigned four_bytes(unsigned a, unsigned b, unsigned c, unsigned d) { return a % 256 | b % 256 << 8 | c % 256 << 16 | d << 24; }

@@ -12,6 +12,7 @@ from tilewright.backends.cuda import debugging
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import times
 from tilewright.backends.simt.tiles import define_scalar
+from tilewright.passes import limits
 from tilewright.passes.shared_plan import EVENT_BYTES
 
 
@@ -43,25 +44,42 @@ def _wait(role: Role, op: ir.Op) -> None:
     arguments = f"{address(role, events, index)}, {parities} >> {at} & 1"
     if role.unit.debug:
         debugging.wait(role, op, arguments)
-    else:
+    if _hands_over_tensors(role.launch, events):
+        role.line(f"{'if (!gave_up) ' * role.unit.debug}event_acquire({arguments});")
+    elif not role.unit.debug:
         role.line(f"event_wait({arguments});")
     role.line(f"{parities} ^= 1u << {at};")
+
+
+def _hands_over_tensors(launch: ir.Op, events: ir.Value) -> bool:
+    """Whether a role may wait on these events for what another block's threads store to a tensor.
+
+    Arrivals and waits then need the cluster's scope, which costs too much to give to all of them.
+    """
+    stored, awaited = set(), set()
+    for role in limits.roles_of(launch):
+        signals = [op for op in role.walk() if op.name in ("arrive", "wait") and op.operands[0] is events]
+        if any(op.attrs.get("cluster") for op in signals):
+            stores = [op for op in role.walk() if op.name in ("store", "atomic")]
+            stored |= {x.definition.attrs["group"] for x in ir.tensors_touched(stores)}
+        if any(op.name == "wait" for op in signals):
+            awaited |= {x.definition.attrs["group"] for x in ir.tensors_touched([role])}
+    return launch.attrs["cluster"] > 1 and bool(stored & awaited)
 
 
 def arrive(role: Role, events: ir.Value, index: ir.Value, blocks: int = 1) -> None:
     """The role's arrival, here or in each of a cluster's `blocks`."""
     event, count = address(role, events, index), role.event_weights[events] // role.warps
+    remotely = "event_release_at" if _hands_over_tensors(role.launch, events) else "event_arrive_at"
     if role.is_solo:
         for rank in range(blocks):
             role.line(
-                f"event_arrive_at({event}, {count}, {rank});"
-                if blocks > 1
-                else f"event_arrive({event}, {count});"
+                f"{remotely}({event}, {count}, {rank});" if blocks > 1 else f"event_arrive({event}, {count});"
             )
         return
     role.line("sync_warp();")
     if blocks > 1:
-        role.line(f"if (lane < {blocks}) event_arrive_at({event}, {count}, lane);")
+        role.line(f"if (lane < {blocks}) {remotely}({event}, {count}, lane);")
     elif role.plan.architecture.is_hopper:
         role.line(f"event_arrive_if(lane == 0, {event}, {count});")
     else:

@@ -74,6 +74,13 @@ DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.bf16x2 %0, %1, %
 
 DEVICE float widen_e4m3(e4m3 x) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"((u16)x.bits)); return widen_f16(f16{(u16)r}); }
 
+// Element i of packed words. One conversion serves two neighbours, and neither is shifted or masked first.
+DEVICE float widen_packed_e4m3(const u32 *words, int i) {
+  u32 both;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"((u16)(words[i / 4] >> i % 4 / 2 * 16)));
+  return widen_f16(f16{(u16)(both >> i % 2 * 16)});
+}
+
 DEVICE e4m3 to_e4m3(float x) { u16 r; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(r) : "f"(x)); return e4m3{(u8)r}; }
 
 DEVICE e5m2 to_e5m2(float x) { u16 r; asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(r) : "f"(x)); return e5m2{(u8)r}; }
@@ -129,6 +136,15 @@ DEVICE bool event_test(u32 event, u32 parity) {
 
 DEVICE void event_wait(u32 event, u32 parity) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" :: "r"(event), "r"(parity) : "memory");
+}
+
+// With event_release_at: what another block of the cluster did to global memory is seen as well.
+DEVICE void event_acquire(u32 event, u32 parity) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}" :: "r"(event), "r"(parity) : "memory");
+}
+
+DEVICE void event_release_at(u32 event, u32 count, u32 rank) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %2; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a], %1;}" :: "r"(event), "r"(count), "r"(rank) : "memory");
 }
 
 DEVICE void event_arrive(u32 event, u32 count) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" :: "r"(event), "r"(count) : "memory"); }

@@ -18,6 +18,8 @@ from tilewright.passes.spreading import blocks_of
 
 Rule = Callable[["Role", ir.Op], None]
 
+_PACKED_E4M3 = "unpack<e4m3>"
+
 
 class Role(role.Role):
     arguments: Arguments
@@ -93,6 +95,13 @@ class Role(role.Role):
     def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
         if op.result.dtype is ir.dtypes.float32 and (op.name == "exp2" or op.attrs.get("approximate")):
             return f"{'exp2' if op.name == 'exp2' else 'reciprocal'}_f32({bare(texts[-1])})"
+        is_widening = op.name == "cast" and op.result.dtype is ir.dtypes.float32
+        if (
+            is_widening
+            and self.plan.architecture.tensor_cores.has_float8
+            and texts[0].startswith(_PACKED_E4M3)
+        ):
+            return f"widen_packed_e4m3{texts[0].removeprefix(_PACKED_E4M3)}"
         return super().expression(op, texts)
 
     def native(self, op: ir.Op) -> str:
