@@ -7,12 +7,13 @@ import torch
 
 import tilewright as tw
 from data import Output, laid_out, random
-from tilewright import harness
+from tilewright import harness, ops
 from tilewright.bench.blockscale import NOISE, dequantized
 from tilewright.kernels.blockscale.hopper import blockscale_matmul_hopper
 from tilewright.kernels.blockscale.matmul import blockscale_matmul
 from tilewright.kernels.blockscale.quantize import quantize_blocks, quantize_rows
 from tilewright.kernels.experts import mixture
+from tilewright.kernels.experts.direct import direct_product
 from tilewright.kernels.experts.grouped import grouped_blockscale_matmul, grouped_matmul
 from tilewright.kernels.experts.hopper import grouped_blockscale_matmul_hopper
 from tilewright.kernels.experts.tiles import most_tiles, tiles_from_offsets
@@ -175,3 +176,26 @@ def test_around_the_products(target):
     assert_rounded(values, scales, torch.nn.functional.silu(y[:, :200].double()) * y[:, 200:])
     target.run(mixture.combine, y, weights, places, out.tensor)
     out.check((weights.double()[..., None] * y[places]).sum(1))
+
+
+@on_hopper
+@pytest.mark.parametrize(("is_float8", "is_down"), [(True, False), (False, True)])
+def test_direct_product(target, is_float8, is_down):
+    tokens, experts, k, columns, depth = 2, 7, 3, 131 if is_float8 else 5, 384
+    logits, x = random(tokens, experts, dtype=torch.float32), random(tokens, depth)
+    shares, chosen = logits.double().softmax(1).topk(k)
+    if is_float8:
+        w, scales = scaled(experts, columns, depth, rows=128)
+        weights, values = dequantized(w, scales, 128), dequantized(*ops.blockscale_quantize(x))[:, None]
+    else:
+        w, scales, x = (
+            random(experts, columns, depth, dtype=torch.float32),
+            None,
+            random(tokens, k, 2 * depth),
+        )
+        weights, values = w.double(), torch.nn.functional.silu(x[..., :depth].double()) * x[..., depth:]
+    expected = (weights[chosen] @ values[..., None])[..., 0]
+    expected = (shares[..., None] * expected).sum(1) if is_down else expected
+    out = unwritten(*expected.shape, dtype=torch.float32)
+    target.run(direct_product, x, logits, None, w, scales, out, k=k, depth=depth, rows=8 if is_float8 else 2)
+    assert harness.compare(out, expected, noise=2e-5).failure is None

@@ -123,9 +123,9 @@ def layer_in_float64(x, weights, experts, layers):
     return out
 
 
-def make_layer(device, tokens, experts, dtype, is_float8, swiglu):
-    x, logits = random(tokens, 208, dtype=dtype).to(device), random(tokens, experts, dtype=torch.float32)
-    shapes = [(2 * 136, 208), (200, 136)] if swiglu else [(264, 208)]
+def make_layer(device, tokens, experts, dtype, is_float8, swiglu, depth=208, hidden=136):
+    x, logits = random(tokens, depth, dtype=dtype).to(device), random(tokens, experts, dtype=torch.float32)
+    shapes = [(2 * hidden, depth), (200, hidden)] if swiglu else [(264, depth)]
     matrices = [varied(experts, *shape, device=device) / 8 for shape in shapes]
     layers = [ops.blockscale_quantize(w, 128) if is_float8 else (w.to(dtype), None) for w in matrices]
     (w, w_scale), (down, down_scale) = (*layers, (None, None))[:2]
@@ -156,6 +156,21 @@ def test_moe_routes_with_cap_and_bias(device):
     routing = {"renormalize": True, "soft_cap": 2, "bias": bias}
     got = ops.moe(x.view(3, 4, -1), logits.view(3, 4, -1), 18, **arguments, **routing)
     assert_close(got, layer_in_float64(x, weights, experts, layers).view(3, 4, -1))
+
+
+@pytest.mark.parametrize(("is_float8", "swiglu"), [(True, False), (False, True), (True, True)])
+def test_few_tokens_take_one_launch_for_each_product(device, is_float8, swiglu, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(dense_model, "chip_of", lambda device: dense_model.Chip("hopper", 132))
+    x, logits, layers, arguments = make_layer(device, 2, 9, torch.float32, is_float8, swiglu, 256, 128)
+    weights, experts = logits.double().softmax(1).topk(3)
+    got = ops.moe(x, logits, 3, **arguments, renormalize=True)
+    assert_close(got, layer_in_float64(x, F.normalize(weights, 1), experts, layers))
+    plans.forget()
+    launches = []
+    with watching.launches(lambda *call: launches.append(call)):
+        ops.moe(x, logits, 3, **arguments)
+    assert len(launches) == len(layers)
 
 
 def test_a_bad_token_spoils_only_itself(device):

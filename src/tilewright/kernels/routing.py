@@ -28,18 +28,31 @@ def route(
     The weights are the softmax of the capped logits, over all experts or, with `renormalize`, over the
     chosen. `bias` is added to the probabilities for the choice alone.
     """
-    capped = _capped(logits, soft_cap)
+    chosen, experts = choose(logits, k, soft_cap, bias)
+    return weigh(chosen, logits, renormalize, soft_cap), experts
+
+
+@tw.inline
+def choose(
+    logits: tw.Tile, k: int, soft_cap: float | None, bias: tw.Tile | tw.Tensor | None
+) -> tuple[tw.Tile, tw.Tile]:
+    """The first half of `route`: the capped logits and the numbers of the chosen experts."""
     if bias is None:
         # The cap and the softmax keep the order, and 16-bit logits make for shorter keys.
         best, experts = tw.topk(logits, k)
-        chosen = _capped(best, soft_cap)
-    else:
-        experts = tw.topk(_softmax(capped) + bias, k)[1]
-        chosen = tw.take_along_axis(capped, experts, 1)
+        return _capped(best, soft_cap), experts
+    capped = _capped(logits, soft_cap)
+    experts = tw.topk(_softmax(capped) + bias, k)[1]
+    return tw.take_along_axis(capped, experts, 1), experts
+
+
+@tw.inline
+def weigh(chosen: tw.Tile, logits: tw.Tile, renormalize: bool, soft_cap: float | None) -> tw.Tile:
     if renormalize:
-        return _softmax(chosen), experts
+        return _softmax(chosen)
+    capped = _capped(logits, soft_cap)
     top = capped.max(1, keepdims=True)
-    return tw.exp(chosen - top) / tw.exp(capped - top).sum(1, keepdims=True), experts
+    return tw.exp(chosen - top) / tw.exp(capped - top).sum(1, keepdims=True)
 
 
 @tw.jit

@@ -16,6 +16,8 @@ from tilewright.ops import dense, dense_model
 from tilewright.ops.dense_model import Chip
 
 _SHORT = 32  # the tallest tile that does little but read its weights
+_FEW_TOKENS = 2  # with more, the tensor cores gain more than sorting costs
+_DIRECT_WEIGHTS = 32_768  # that a block holds at once
 
 
 def multiply_blockscaled(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
@@ -53,6 +55,16 @@ def multiply_groups(
         grouped_blockscale_matmul_hopper(a, w, a_scale, w_scale, table, out)
     else:
         grouped_blockscale_matmul(a, w, a_scale, w_scale, table, out, **_scaled_tile(a, height, tiles, N))
+
+
+def suits_direct_product(tokens: int, k: int, w: Tensor) -> bool:
+    fits = w.shape[2] % BLOCK == 0 and k * w.shape[2] <= _DIRECT_WEIGHTS and w.stride(2) == 1
+    return dense_model.chip_of(w.device).kind == "hopper" and tokens <= _FEW_TOKENS and fits
+
+
+def direct_tile(k: int, w: Tensor) -> dict[str, Any]:
+    most = min(_DIRECT_WEIGHTS // (k * w.shape[2]), 8)
+    return {"depth": w.shape[2], "rows": power_of_two(most + 1) // 2}
 
 
 def new_rows(w: Tensor, rows: int) -> Tensor:

@@ -1,12 +1,13 @@
 """`moe`: a whole mixture-of-experts layer, from the router's logits on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import tilewright as tw
 from tilewright.kernels.experts import mixture
+from tilewright.kernels.experts.direct import direct_product
 from tilewright.ops import expert_tiling
 from tilewright.ops.blockscale import E4M3, check, scale_shape
 from tilewright.ops.fallbacks import FLOATS
@@ -16,6 +17,16 @@ from tilewright.ops.plans import planned
 from tilewright.ops.routers import check_routing, rows_at_once
 
 _PLACES = 1024  # that one tile of `dispatch` holds
+_Layers = list[tuple[Tensor, Tensor | None]]  # the weights and scales of each product
+_direct_product = tw.jit(warps=8)(direct_product)
+
+
+class _Router(NamedTuple):
+    logits: Tensor
+    bias: Tensor | None
+    k: int
+    renormalize: bool
+    soft_cap: float | None
 
 
 @planned
@@ -82,6 +93,24 @@ def _layer(
     if not out.numel() or not w.numel():
         return out.zero_()
     x, logits = x.reshape(-1, x.shape[-1]), logits.reshape(-1, logits.shape[-1])
+    layers = [(w, w_scale)] if down is None else [(w, w_scale), (down, down_scale)]
+    is_direct = all(expert_tiling.suits_direct_product(x.shape[0], k, each) for each, _ in layers)
+    router = _Router(logits, bias, k, renormalize, soft_cap)
+    (_directly if is_direct else _in_groups)(x, router, layers, out.view(x.shape[0], -1))
+    return out
+
+
+def _directly(x: Tensor, router: _Router, layers: _Layers, out: Tensor) -> None:
+    logits, bias, k, renormalize, soft_cap = router
+    for i, (w, scale) in enumerate(layers):
+        y = out if i == len(layers) - 1 else x.new_empty((x.shape[0], k, w.shape[1]))
+        tile = expert_tiling.direct_tile(k, w)
+        _direct_product(x, logits, bias, w, scale, y, soft_cap, k=k, renormalize=renormalize, **tile)
+        x = y
+
+
+def _in_groups(x: Tensor, router: _Router, layers: _Layers, out: Tensor) -> None:
+    (logits, bias, k, renormalize, soft_cap), (w, w_scale) = router, layers[0]
     tokens, rows = x.shape[0], x.shape[0] * k
     height = expert_tiling.tile_height(rows, w)
 
@@ -98,13 +127,12 @@ def _layer(
 
     y = x.new_empty((rows, w.shape[1]))
     expert_tiling.multiply_groups(a, w, a_scale, w_scale, table, y, height)
-    if down is not None:
+    for down, down_scale in layers[1:]:
         a, a_scale = _operand(rows, down)
         mixture.gate(y, a, a_scale)
         y = x.new_empty((rows, down.shape[1]))
         expert_tiling.multiply_groups(a, down, a_scale, down_scale, table, y, height)
-    mixture.combine(y, weights, places, out.view(tokens, -1))
-    return out
+    mixture.combine(y, weights, places, out)
 
 
 _layer.register_fake(_output)

@@ -7,6 +7,7 @@ from tilewright.kernels.blockscale.hopper import blockscale_matmul_hopper
 from tilewright.kernels.blockscale.matmul import blockscale_matmul
 from tilewright.kernels.blockscale.quantize import quantize_blocks, quantize_rows
 from tilewright.kernels.experts import mixture
+from tilewright.kernels.experts.direct import direct_product
 from tilewright.kernels.experts.grouped import grouped_blockscale_matmul, grouped_matmul
 from tilewright.kernels.experts.hopper import grouped_blockscale_matmul_hopper
 from tilewright.kernels.experts.tiles import most_tiles, tiles_from_offsets
@@ -74,6 +75,10 @@ ANYWHERE = [
     Call(grouped_blockscale_matmul, *scaled(150, 72, 400, 3), table(32), Blank(150, 72), bm=32, swap=True),
 ]  # fmt: skip
 ON_HOPPER = [
+    Call(
+        direct_product, random(2, CHOSEN, 256), logits[:2], None, *scaled(1, 5, 128, EXPERTS)[1::2], Blank(2, 5),
+        k=CHOSEN, depth=128, rows=2,
+    ),
     Call(blockscale_matmul_hopper, *scaled(264, 264, 400), Blank(264, 264)),
     Call(grouped_blockscale_matmul_hopper, *scaled(150, 264, 400, 3), table(128), Blank(150, 264)),
-]
+]  # fmt: skip

@@ -32,6 +32,7 @@ def assign(
     `counts` must start as zeros, unless all tokens are in one tile, which then saves a launch.
     """
     assert weights.shape == experts.shape == turns.shape == (logits.shape[0], k)
+    tw.start_early()
     for m in tw.parallel(logits.shape[0], rows):
         if logits.shape[0] <= rows:
             counts[:] = 0
@@ -56,9 +57,13 @@ def dispatch(
     """Copies each token to its `places` in `out`, rounded to e4m3 if there are `scales`. Lists the tiles."""
     (T, K), E = x.shape, counts.shape[0]
     assert experts.shape == turns.shape == places.shape and out.shape == (T * places.shape[1], K)
+    across, entries = -(-K // BLOCK), entries_at_once(E)
+    stride = -(-T // rows) * across * entries
+    tw.start_early()
     for m, k in tw.parallel((T, K), (rows, BLOCK)):
-        values = x[m, k].copy()
-        found = _starts(counts.copy())[experts[m, :]] + turns[m, :]
+        values, sizes = x[m, k].copy(), counts.copy()
+        starts = (sizes.cumsum(0) - sizes).astype(tw.int32)
+        found = starts[experts[m, :]] + turns[m, :]
         if k.start == 0:
             places[m, :] = found
         if scales is not None:
@@ -66,8 +71,10 @@ def dispatch(
             scales[found, k.start // BLOCK] = scale
         for j in _each(found.shape[1]):
             out[found[:, j], k] = values
-    for t in tw.parallel(table.shape[0], entries_at_once(E)):
-        write_entries(table, t, _starts(counts.copy()), counts.copy(), height)
+        # The iterations share out the table too, which saves a launch.
+        first = (m.start // rows * across + k.start // BLOCK) * entries
+        for t in tw.tiles(table.shape[0], entries, start=first, step=stride):
+            write_entries(table, t, starts, sizes, height)
 
 
 @tw.jit
@@ -75,6 +82,7 @@ def gate(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor | None, *, rows: int = 
     """SwiGLU of the two halves of each row, rounded to e4m3 if there are `scales`."""
     M, N = out.shape
     assert x.shape == (M, 2 * N)
+    tw.start_early()
     for m, n in tw.parallel((M, N), (rows, BLOCK)):
         gates, ups = x[m, n].astype(tw.float32), x[m, N:][:, n].astype(tw.float32)
         hidden = gates * tw.sigmoid(gates) * ups
@@ -90,16 +98,12 @@ def combine(
     """Each token's weighted sum of its rows of `y`, in the order of the router's choice."""
     T, N = out.shape
     assert weights.shape == places.shape and y.shape == (T * places.shape[1], N)
+    tw.start_early()
     for m, n in tw.parallel((T, N), (rows, width)):
         total = tw.zeros((m, n), tw.float32)
         for j in _each(places[m, :].copy().shape[1]):
             total += weights[m, j, None] * y[places[m, j], n]
         out[m, n] = total
-
-
-@tw.inline
-def _starts(counts: tw.Tile) -> tw.Tile:
-    return (counts.cumsum(0) - counts).astype(tw.int32)
 
 
 @tw.inline
