@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from data import random
-from tilewright.kernels.kv_cache import attend_to_cache, rope_and_store
-from tilewright.kernels.kv_cache_cpu import attend_by_group
-from tilewright.kernels.kv_cache_hopper import hopper_attend_to_cache
+from tilewright.kernels.kv_cache.cpu import attend_by_group
+from tilewright.kernels.kv_cache.hopper import hopper_attend_to_cache
+from tilewright.kernels.kv_cache.plain import attend_to_cache
+from tilewright.kernels.kv_cache.store import rope_and_store
 
 EPS, SCALE = 1e-2, 0.2
 
@@ -91,13 +92,13 @@ def test_attend_by_group(place_to_run, sharers, width, has_gains, dtype, toleran
 
 @pytest.mark.parametrize(
     ("heads", "width", "has_gains", "tile"),
-    [(8, 128, True, {}), (6, 64, False, {"bn": 64, "stages": 2, "warps": 4})],
+    [(8, 128, True, {}), (6, 64, False, {"bn": 64, "parts": 4, "warps": 4})],
     ids=["qwen3", "llama"],
 )
 def test_hopper_attend_to_cache(target, heads, width, has_gains, tile):
     if target.name.endswith("sm_80"):
         pytest.skip("only Hopper takes this kernel")
-    for place in (0, 255, 256, 299, 300, -1):
+    for place in (0, 63, 64, 255, 256, 299, 300, -1):
         case = Case(1, heads, 2, width, 300, place, has_gains, poison=6e4)
         case.cache[0, :, max(place, 0) + 1 :] = case.stored[0, :, max(place, 0) + 1 :] = torch.nan
         target.run(hopper_attend_to_cache, *case.operands, SCALE, width=width, **tile)

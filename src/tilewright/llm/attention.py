@@ -9,9 +9,10 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.kernels.attention import attention
 from tilewright.kernels.attention_decode import split_attention
-from tilewright.kernels.kv_cache import attend_to_cache, rope_and_store
-from tilewright.kernels.kv_cache_cpu import attend_by_group
-from tilewright.kernels.kv_cache_hopper import MOST_SHARERS, hopper_attend_to_cache
+from tilewright.kernels.kv_cache.cpu import attend_by_group
+from tilewright.kernels.kv_cache.hopper import MOST_SHARERS, hopper_attend_to_cache
+from tilewright.kernels.kv_cache.plain import attend_to_cache
+from tilewright.kernels.kv_cache.store import rope_and_store
 from tilewright.llm.config import Config
 from tilewright.ops.attention_tiling import split_tiles, tiles
 

@@ -6,9 +6,10 @@ from library.call import Blank, Call
 from tilewright.kernels.attention import attention
 from tilewright.kernels.attention_decode import split_attention
 from tilewright.kernels.attention_hopper import hopper_attention
-from tilewright.kernels.kv_cache import attend_to_cache, rope_and_store
-from tilewright.kernels.kv_cache_cpu import attend_by_group
-from tilewright.kernels.kv_cache_hopper import hopper_attend_to_cache
+from tilewright.kernels.kv_cache.cpu import attend_by_group
+from tilewright.kernels.kv_cache.hopper import hopper_attend_to_cache
+from tilewright.kernels.kv_cache.plain import attend_to_cache
+from tilewright.kernels.kv_cache.store import rope_and_store
 from tilewright.ops.attention_tiling import HOPPER_TILES
 
 SINGLE = torch.float32
@@ -36,7 +37,7 @@ ANYWHERE = [
     Call(rope_and_store, *cached(3, 20, 9, 6)),
     Call(tw.jit(warps=8)(attend_to_cache), *cached(1, 64, 150, 149), 0.1, bn=128, be=32),
     Call(attend_by_group, *cached(1, 64, 70, 69), 0.1, sharers=3),
-    Call(hopper_attend_to_cache, *cached(1, 64, 300, 299), 0.1, width=64, bn=64, stages=2, warps=4),
+    Call(hopper_attend_to_cache, *cached(1, 64, 300, 299), 0.1, width=64, bn=64, warps=4, parts=2),
 ]
 ON_HOPPER = [
     Call(hopper_attention, *heads(1, 3, 200, 280, 64), None, **HOPPER_TILES[64]),

@@ -4,7 +4,6 @@ Such a layer is bound by latency. Each block routes its token for itself, and th
 the token's experts at once.
 """
 
-from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.blockscale import BLOCK
@@ -31,7 +30,7 @@ def direct_product(
 ) -> None:
     """`x` is [T, K], or [T, k, 2 K] for a SwiGLU. `out` is [T, k, N], or [T, N] for the weighted sum."""
     T, (E, N, K), runs = x.shape[0], w.shape, depth // RUN
-    assert K == depth and depth % BLOCK == 0 and BLOCK % rows == 0 and logits.shape == (T, E)
+    assert depth == K and depth % BLOCK == 0 and BLOCK % rows == 0 and logits.shape == (T, E)
     assert x.shape in ((T, K), (T, k, 2 * K)) and out.shape in ((T, N), (T, k, N))
     tw.start_early()
     for n, t in tw.parallel((N, T), (rows, None)):

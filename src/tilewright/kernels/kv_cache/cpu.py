@@ -2,7 +2,7 @@
 
 import tilewright as tw
 from tilewright.kernels.attention import LOG2_E
-from tilewright.kernels.kv_cache import check, put, turn_at
+from tilewright.kernels.kv_cache.parts import check, put, softmax_step, turn_at
 
 
 @tw.jit
@@ -36,8 +36,7 @@ def attend_by_group(
         top, total, acc = tw.full((sharers, 1), -tw.inf), tw.zeros((sharers, 1)), tw.zeros_like(q)
         for n in tw.tiles(place + 1, bn):
             scores = (q[:, None, :] * keys[g, n, :].astype(tw.float32)).sum(2)
-            new_top = tw.maximum(top, scores.max(1, keepdims=True))
-            weights, fade = tw.exp2(scores - new_top), tw.exp2(top - new_top)
+            top, weights, fade = softmax_step(top, scores, 1)
             total = total * fade + weights.sum(1, keepdims=True)
-            top, acc = new_top, acc * fade + (weights[:, :, None] * values[g, n, :].astype(tw.float32)).sum(1)
+            acc = acc * fade + (weights[:, :, None] * values[g, n, :].astype(tw.float32)).sum(1)
         out[0, heads] = acc * tw.reciprocal(total)
