@@ -48,7 +48,7 @@ def hopper_attend_to_cache(
             if length > (bn if part else 0):
                 put(sq, turn.of(qkv[0, mine][:MOST_SHARERS]))
                 # An MMA takes 64 rows or more, but as few as 8 columns. So keys go down, and queries across.
-                top, totals = tw.full((1, MOST_SHARERS), LOWEST), tw.zeros((bn, MOST_SHARERS))
+                top, total = tw.full((1, MOST_SHARERS), LOWEST), tw.zeros((1, MOST_SHARERS))
                 acc = tw.zeros((width, MOST_SHARERS))
                 for start in range(part * bn, length, parts * bn):
                     ring.wait()
@@ -59,10 +59,10 @@ def hopper_attend_to_cache(
                     top, weights, fade = softmax_step(top, scores, 0)
                     sw.T[:, :] = weights
                     acc = tw.mma_async(sv.T, sw.T, acc * fade)
-                    totals = totals * fade + weights
+                    total = total * fade + weights.sum(0, keepdims=True)
                     tw.mma_wait()
                     ring.release()
-                total, result = totals.sum(0, keepdims=True), out[0, mine][:MOST_SHARERS].T
+                result = out[0, mine][:MOST_SHARERS].T
                 if parts == 1 or length <= bn:
                     result[:, :] = (acc * tw.reciprocal(total))[:, :sharers]
                 else:
