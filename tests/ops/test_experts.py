@@ -162,7 +162,7 @@ def test_moe_routes_with_cap_and_bias(device):
 def test_few_tokens_take_one_launch_for_each_product(device, is_float8, swiglu, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(dense_model, "chip_of", lambda device: dense_model.Chip("hopper", 132))
-    x, logits, layers, arguments = make_layer(device, 2, 9, torch.float32, is_float8, swiglu, 256, 128)
+    x, logits, layers, arguments = make_layer(device, 2, 12, torch.float32, is_float8, swiglu, 256, 128)
     weights, experts = logits.double().softmax(1).topk(3)
     got = ops.moe(x, logits, 3, **arguments, renormalize=True)
     assert_close(got, layer_in_float64(x, F.normalize(weights, 1), experts, layers))

@@ -16,8 +16,8 @@ from tilewright.ops import dense, dense_model
 from tilewright.ops.dense_model import Chip
 
 _SHORT = 32  # the tallest tile that does little but read its weights
-_FEW_TOKENS = 2  # with more, the tensor cores gain more than sorting costs
-_DIRECT_WEIGHTS = 32_768  # that a block holds at once
+_FEW_TOKENS = 16
+_DIRECT_BYTES = 32 * tw.KB  # of weights, that a block holds at once
 
 
 def multiply_blockscaled(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
@@ -58,13 +58,18 @@ def multiply_groups(
 
 
 def suits_direct_product(tokens: int, k: int, w: Tensor) -> bool:
-    fits = w.shape[2] % BLOCK == 0 and k * w.shape[2] <= _DIRECT_WEIGHTS and w.stride(2) == 1
-    return dense_model.chip_of(w.device).kind == "hopper" and tokens <= _FEW_TOKENS and fits
+    """It reads an expert anew for each token, so tokens must seldom choose the same one."""
+    is_few = tokens == 1 or (tokens <= _FEW_TOKENS and 2 * tokens * k <= w.shape[0])
+    fits = w.shape[2] % BLOCK == 0 and _direct_rows(k, w) > 0 and w.stride(2) == 1
+    return dense_model.chip_of(w.device).kind == "hopper" and is_few and fits
 
 
 def direct_tile(k: int, w: Tensor) -> dict[str, Any]:
-    most = min(_DIRECT_WEIGHTS // (k * w.shape[2]), 8)
-    return {"depth": w.shape[2], "rows": power_of_two(most + 1) // 2}
+    return {"depth": w.shape[2], "rows": power_of_two(min(_direct_rows(k, w), 8) + 1) // 2}
+
+
+def _direct_rows(k: int, w: Tensor) -> int:
+    return _DIRECT_BYTES // (k * w.shape[2] * w.itemsize)
 
 
 def new_rows(w: Tensor, rows: int) -> Tensor:

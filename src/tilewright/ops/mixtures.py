@@ -18,7 +18,7 @@ from tilewright.ops.routers import check_routing, rows_at_once
 
 _PLACES = 1024  # that one tile of `dispatch` holds
 _Layers = list[tuple[Tensor, Tensor | None]]  # the weights and scales of each product
-_direct_product = tw.jit(warps=8)(direct_product)
+_direct_product = tw.jit(warps=4)(direct_product)
 
 
 class _Router(NamedTuple):

@@ -76,8 +76,8 @@ ANYWHERE = [
 ]  # fmt: skip
 ON_HOPPER = [
     Call(
-        direct_product, random(2, CHOSEN, 256), logits[:2], None, *scaled(1, 5, 128, EXPERTS)[1::2], Blank(2, 5),
-        k=CHOSEN, depth=128, rows=2,
+        direct_product, random(2, CHOSEN, 256), logits[:2], None, *scaled(1, 5, 128, EXPERTS)[1::2],
+        Blank(2, 5), k=CHOSEN, depth=128, rows=2,
     ),
     Call(blockscale_matmul_hopper, *scaled(264, 264, 400), Blank(264, 264)),
     Call(grouped_blockscale_matmul_hopper, *scaled(150, 264, 400, 3), table(128), Blank(150, 264)),

@@ -4,7 +4,6 @@ Such a layer is bound by latency. Each block routes its token for itself, and th
 the token's experts at once.
 """
 
-
 import tilewright as tw
 from tilewright.kernels.blockscale import BLOCK
 from tilewright.kernels.blockscale.quantize import quantized

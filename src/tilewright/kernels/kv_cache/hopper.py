@@ -2,7 +2,7 @@
 
 import tilewright as tw
 from tilewright.kernels.attention import LOG2_E, LOWEST
-from tilewright.kernels.kv_cache.parts import check, put, softmax_step, turn_at
+from tilewright.kernels.kv_cache.parts import check, softmax_step, turn_at
 
 MOST_SHARERS = 8  # query heads to a key head: the narrowest MMA
 
@@ -39,14 +39,14 @@ def hopper_attend_to_cache(
     with tw.launch(blocks=G * parts, cluster=parts, exit_sync=False):
         sk, sv = (tw.shared((bn, width), keys.dtype) for _ in range(2))
         sq, sw = tw.shared((MOST_SHARERS, width), keys.dtype), tw.shared((MOST_SHARERS, bn), keys.dtype)
-        ring, landed, published = tw.ring(1, fills=2), tw.events(2), tw.events(1, arrivals=parts)
+        ring, landed, published = tw.ring(1, fills=2), tw.events(2, arrivals=1), tw.events(1, arrivals=parts)
         g, part = tw.block_index() // parts, tw.block_index() % parts
         with tw.role("consumer", warps=warps):
             place, length = _place(position, S)
             turn, mine = turn_at(turns, place, q_gains, eps), slice(g * sharers, (g + 1) * sharers)
             # A cache of one tile needs no merging, so the other blocks make room for the next kernels.
             if length > (bn if part else 0):
-                put(sq, turn.of(qkv[0, mine][:MOST_SHARERS]))
+                sq[:, :] = turn.of(qkv[0, mine][:MOST_SHARERS])
                 # An MMA takes 64 rows or more, but as few as 8 columns. So keys go down, and queries across.
                 top, total = tw.full((1, MOST_SHARERS), LOWEST), tw.zeros((1, MOST_SHARERS))
                 acc = tw.zeros((width, MOST_SHARERS))
@@ -72,30 +72,28 @@ def hopper_attend_to_cache(
                     published[0].wait()
                     columns = part * (width // parts) + tw.arange(width // parts)
                     result[columns] = _merged(partial[g], columns)[:, :sharers]
-        with tw.role("producer", warps=1):
+
+        def feed(cache: tw.Tensor, tile: tw.Tensor, head: int, is_key: bool) -> None:
             place, length = _place(position, S)
             turn, last = turn_at(turns, place, k_gains, eps), place // bn * bn
             for start in range(part * bn, min(last, length), parts * bn):
-                s = ring.acquire()
-                tw.copy_async(keys[g, start : start + bn], sk, done=ring.full[s])
-                tw.copy_async(values[g, start : start + bn], sv, done=ring.full[s])
-            # The last tile lacks the token's own key and value, which go in once it has landed.
+                tw.copy_async(cache[g, start : start + bn], tile, done=ring.full[ring.acquire()])
+            # The last tile lacks the token's own row, which goes in once the tile has landed.
             has_last = length > 0 and place // bn % parts == part
             if has_last:
                 ring.acquire()
-                tw.copy_async(keys[g, last : last + bn], sk, done=landed[0])
-                tw.copy_async(values[g, last : last + bn], sv, done=landed[1])
+                tw.copy_async(cache[g, last : last + bn], tile, done=landed[int(is_key)])
+                landed[int(is_key)].wait()
             if has_last:  # a statement of its own, since it waits for the previous kernel
-                value = qkv[0, H + G + g, :].copy()
-                key = turn.of(qkv[0, H + g])
-                landed[0].wait()
-                landed[1].wait()
-                put(sk[place % bn], key)
-                sv[place % bn] = value
+                row = turn.of(qkv[0, head]) if is_key else qkv[0, head, :].copy()
+                tile[place % bn] = row
                 ring.full[0].arrive()
-                ring.full[0].arrive()
-                put(keys[g, place], key)
-                values[g, place, :] = value
+                cache[g, place, :] = row
+
+        with tw.role("keys", warps=1):
+            feed(keys, sk, H + g, is_key=True)
+        with tw.role("values", warps=1):
+            feed(values, sv, H + G + g, is_key=False)
 
 
 @tw.inline

@@ -4,42 +4,42 @@ from typing import NamedTuple
 
 import tilewright as tw
 
-Halves = tuple[tw.Tile, tw.Tile]
-
 
 class Turn(NamedTuple):
-    """What happens to a head of Q or K: an RMS norm if there are `gains`, and then RoPE."""
+    """What happens to a head of Q or K: an RMS norm, unless `eps` is None, and then RoPE.
 
-    cos: tw.Tile
-    sin: tw.Tile
-    gains: Halves | None
-    eps: float
+    RoPE mixes each element with its partner, half a head away. The two factors include the norm's gains.
+    """
+
+    own: tw.Tile
+    partner: tw.Tile
+    eps: float | None
 
     @tw.inline
-    def of(self, heads: tw.Tensor) -> Halves:
-        a, b = halves(heads, self.cos.shape[0])
-        if self.gains is not None:
-            factor = tw.rsqrt((a * a + b * b).sum(-1, keepdims=True) * (0.5 / self.cos.shape[0]) + self.eps)
-            a, b = a * self.gains[0] * factor, b * self.gains[1] * factor
-        return a * self.cos - b * self.sin, a * self.sin + b * self.cos
+    def of(self, heads: tw.Tensor) -> tw.Tile:
+        width = self.own.shape[0]
+        x, swapped = heads[..., :width].astype(tw.float32), heads[..., _partners(width)].astype(tw.float32)
+        turned: tw.Tile = x * self.own + swapped * self.partner
+        if self.eps is not None:
+            turned *= tw.rsqrt((x * x).sum(-1, keepdims=True) * (1 / width) + self.eps)
+        return turned
 
 
 @tw.inline
 def turn_at(turns: tw.Tensor, place: int, gains: tw.Tensor | None, eps: float) -> Turn:
-    cos, sin = turns[place, 0, :].copy(), turns[place, 1, :].copy()
-    assert gains is None or gains.shape == (2 * cos.shape[0],)
-    return Turn(cos, sin, None if gains is None else halves(gains, cos.shape[0]), eps)
+    pairs = turns[place, 0, :].copy().shape[0]
+    column = tw.arange(2 * pairs)
+    cos, sin = turns[place, 0, column % pairs], turns[place, 1, column % pairs]
+    sin = tw.where(column < pairs, -sin, sin)
+    if gains is None:
+        return Turn(cos, sin, None)
+    assert gains.shape == (2 * pairs,)
+    return Turn(cos * gains[column], sin * gains[_partners(2 * pairs)], eps)
 
 
 @tw.inline
-def halves(heads: tw.Tensor, pairs: int) -> Halves:
-    return heads[..., :pairs].astype(tw.float32), heads[..., pairs : 2 * pairs].astype(tw.float32)
-
-
-@tw.inline
-def put(heads: tw.Tensor, both: Halves) -> None:
-    pairs = both[0].shape[-1]
-    heads[..., :pairs], heads[..., pairs : 2 * pairs] = both
+def _partners(width: int) -> tw.Tile:
+    return (tw.arange(width) + width // 2) % width
 
 
 @tw.inline

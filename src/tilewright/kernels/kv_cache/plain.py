@@ -2,7 +2,7 @@
 
 import tilewright as tw
 from tilewright.kernels.attention import LOG2_E
-from tilewright.kernels.kv_cache.parts import check, halves, put, softmax_step, turn_at
+from tilewright.kernels.kv_cache.parts import check, softmax_step, turn_at
 
 
 @tw.jit
@@ -34,18 +34,18 @@ def attend_to_cache(
         place, g = position[0], h // (H // G)
         if not 0 <= place < S:
             continue
-        qa, qb = (x * (scale * LOG2_E) for x in turn_at(turns, place, q_gains, eps).of(qkv[0, h]))
-        ka, kb = (x.astype(keys.dtype) for x in turn_at(turns, place, k_gains, eps).of(qkv[0, H + g]))
+        query = turn_at(turns, place, q_gains, eps).of(qkv[0, h]) * (scale * LOG2_E)
+        key = turn_at(turns, place, k_gains, eps).of(qkv[0, H + g]).astype(keys.dtype)
         value = qkv[0, H + G + g, e].astype(values.dtype)
         # The softmax starts from the token itself, so no block reads the row that another is writing.
-        top, total, acc = (qa * ka + qb * kb).sum(keepdims=True), tw.ones((1,)), value.astype(tw.float32)
+        top, total, acc = (query * key).sum(keepdims=True), tw.ones((1,)), value.astype(tw.float32)
         for n in tw.tiles(place, bn):
-            (a, b), old_values = halves(keys[g, n], qa.shape[0]), values[g, n, e].copy()
-            top, weights, fade = softmax_step(top, (a * qa + b * qb).sum(1), 0)
+            old_keys, old_values = keys[g, n, :].copy(), values[g, n, e].copy()
+            top, weights, fade = softmax_step(top, (old_keys * query).sum(1), 0)
             total = total * fade + weights.sum(keepdims=True)
             acc = acc * fade + (weights[:, None] * old_values).sum(0)
         out[0, h, e] = acc * tw.reciprocal(total)
         if h % (H // G) == 0:
             values[g, place, e] = value
             if e.start == 0:
-                put(keys[g, place], (ka, kb))
+                keys[g, place, :] = key

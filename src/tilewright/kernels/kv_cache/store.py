@@ -1,7 +1,7 @@
 """Fills the cache for any number of tokens. A kernel for attention follows."""
 
 import tilewright as tw
-from tilewright.kernels.kv_cache.parts import check, put, turn_at
+from tilewright.kernels.kv_cache.parts import check, turn_at
 
 
 @tw.jit(warps=1)
@@ -25,7 +25,7 @@ def rope_and_store(
         if not 0 <= place < S:
             continue
         if h < H:
-            put(queries[t, h], turn_at(turns, place, q_gains, eps).of(qkv[t, h]))
+            queries[t, h, :] = turn_at(turns, place, q_gains, eps).of(qkv[t, h])
         else:
-            put(keys[h - H, place], turn_at(turns, place, k_gains, eps).of(qkv[t, h]))
+            keys[h - H, place, :] = turn_at(turns, place, k_gains, eps).of(qkv[t, h])
             values[h - H, place, :] = qkv[t, h + G, :]
