@@ -37,9 +37,10 @@ ANYWHERE = [
     Call(rope_and_store, *cached(3, 20, 9, 6)),
     Call(tw.jit(warps=8)(attend_to_cache), *cached(1, 64, 150, 149), 0.1, bn=128, be=32),
     Call(attend_by_group, *cached(1, 64, 70, 69), 0.1, sharers=3),
-    Call(hopper_attend_to_cache, *cached(1, 64, 300, 299), 0.1, width=64, bn=64, warps=4, parts=2),
+    Call(hopper_attend_to_cache, *cached(1, 64, 300, 299), 0.1, width=64, bn=64, warps=4),
 ]
 ON_HOPPER = [
+    Call(hopper_attend_to_cache, *cached(1, 64, 300, 299), 0.1, width=64, bn=64, warps=4, parts=2),
     Call(hopper_attention, *heads(1, 3, 200, 280, 64), None, **HOPPER_TILES[64]),
     Call(hopper_attention, *heads(1, 3, 140, 280, 128), 140, **HOPPER_TILES[128]),
 ]

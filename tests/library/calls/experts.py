@@ -69,16 +69,16 @@ ANYWHERE = [
         mixture.dispatch, random(TOKENS, 200), chosen, turns, counts, choices(INT),
         Blank(most_tiles(COPIES, EXPERTS, 16), 3, dtype=INT), *rounded, height=16,
     ),
+    Call(
+        direct_product, random(2, CHOSEN, 256), logits[:2], None, *scaled(1, 5, 128, EXPERTS)[1::2],
+        Blank(2, 5), k=CHOSEN, depth=128, rows=2,
+    ),
     Call(mixture.gate, random(COPIES, 400), *rounded),
     Call(mixture.combine, random(COPIES, 200), weights, places, Blank(TOKENS, 200)),
     Call(blockscale_matmul, *scaled(264, 136, 400), Blank(264, 136)),
     Call(grouped_blockscale_matmul, *scaled(150, 72, 400, 3), table(32), Blank(150, 72), bm=32, swap=True),
 ]  # fmt: skip
 ON_HOPPER = [
-    Call(
-        direct_product, random(2, CHOSEN, 256), logits[:2], None, *scaled(1, 5, 128, EXPERTS)[1::2],
-        Blank(2, 5), k=CHOSEN, depth=128, rows=2,
-    ),
     Call(blockscale_matmul_hopper, *scaled(264, 264, 400), Blank(264, 264)),
     Call(grouped_blockscale_matmul_hopper, *scaled(150, 264, 400, 3), table(128), Blank(150, 264)),
-]  # fmt: skip
+]
