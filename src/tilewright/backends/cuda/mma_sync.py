@@ -7,7 +7,6 @@ from tilewright.backends.cuda import products
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.cuda.sparsity import Positions
 from tilewright.backends.expressions import bare, total
-from tilewright.backends.simt import addresses
 from tilewright.ir.sparsity import positions_of
 from tilewright.passes import mma
 
@@ -22,12 +21,11 @@ def _load_fragments(role: Role, op: ir.Op, side: int, to: str, across: str, dept
     if side and positions_of(op) is not None:
         second, deeper = "0", "lane / 8"
     within = ["lane % 8", "0"][:: -1 if is_transposed else 1]
-    indices = [
-        total([across, f"{second} * 8", within[0]]),
-        total([str(depth), f"{deeper} * {half_step}", within[1]]),
-    ]
-    at = addresses.base_indices(view, [role.scalar(x) for x in view.starts], indices[:: -1 if side else 1])
-    address = role.shared_address(view.base, addresses.shared_offset(layout, at))
+    corner = products.own_corner(role, products.split_of(role, op))[side]
+    own = total([corner, f"{second} * 8", within[0]]), total([f"{deeper} * {half_step}", within[1]])
+    order = -1 if side else 1
+    offset = products.operand_offset(role, view, own[::order], (across, str(depth))[::order])
+    address = role.shared_address(view.base, offset)
     return f"load_matrices<{str(is_transposed).lower()}>({to}, {address});"
 
 
@@ -38,7 +36,6 @@ def _mma(role: Role, op: ir.Op) -> None:
         role.for_each(
             role.layouts[op.result].count, lambda i: f"if (!{role.scalar(accumulate)}) {acc}[{i}] = 0;"
         )
-    row, column = products.own_corner(role, split)
     step, depth = role.plan.architecture.tensor_cores.step(left.dtype), left.shape[1]
     words = products.left_words(role, op) if left.is_tile else ""
     positions = Positions(role, op)
@@ -49,13 +46,13 @@ def _mma(role: Role, op: ir.Op) -> None:
             first = f"{words} + {4 * k // step} + {4 * depth // step} * i" if words else "a + 4 * i"
             role.line("u32 b[4];" if words else f"u32 a[{4 * split.passes}], b[4];")
             if not words:
-                rows = total([row, f"{split.height * split.row_groups} * i"])
+                rows = f"{split.height * split.row_groups} * i"
                 role.line("#pragma unroll")
                 role.line(
                     f"for (int i = 0; i < {split.passes}; i++) {_load_fragments(role, op, 0, first, rows, k)}"
                 )
             with role.each(split.width, columns, "j") as j:
-                role.line(_load_fragments(role, op, 1, "b", total([column, j]), k * positions.ratio))
+                role.line(_load_fragments(role, op, 1, "b", j, k * positions.ratio))
                 result = bare(total([acc, f"{split.width // 2} * i", f"{j} / 2"]))
                 role.line("#pragma unroll")
                 with role.out.braces(f"for (int i = 0; i < {split.passes}; i++)"):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from tilewright import ir
 from tilewright.backends.cuda import products
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import total
-from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Reader, along
 from tilewright.passes.scalar_cores import VECTOR
 
-_MOST_UNROLLED = 32  # elements of K; longer code would outgrow the instruction cache
+_MOST_UNROLLED = 8  # elements of K; longer code outgrows the instruction cache
 
 
 def _read(role: Role, op: ir.Op, side: int, name: str, k: str) -> Reader:
@@ -24,19 +24,11 @@ def _read(role: Role, op: ir.Op, side: int, name: str, k: str) -> Reader:
     is_across = view.axes[side].base == shared.inner
 
     def pointer(i: str, depth: str) -> str:
-        # Whole periods of the swizzle are kept apart from the rest, so that they become constants.
-        indices, far = ["", ""], []
-        for axis, offset in ((side, along(i, own, side)), (1 - side, total([k, depth]))):
-            is_inner = view.axes[axis].base == shared.inner
-            period, nbytes = (
-                (shared.panel_width, shared.panel_bytes) if is_inner else (8, 8 * shared.row_bytes)
-            )
-            indices[axis] = total(
-                [role.origin(whole, side) if axis == side else "0", f"((u32){offset} % {period})"]
-            )
-            far.append(f"(u32){offset} / {period} * {nbytes // shared.itemsize}")
-        at = addresses.base_indices(view, [role.scalar(x) for x in view.starts], indices)
-        return " + ".join([addresses.pointer(role, view.base, at), *far])
+        order = -1 if side else 1
+        first, steps = [role.origin(whole, side), "0"], [along(i, own, side), total([k, depth])]
+        return role.shared_pointer(
+            view.base, products.operand_offset(role, view, first[::order], steps[::order])
+        )
 
     role.line(f"float {name}[{count * VECTOR}];")
     if not is_across:
@@ -68,8 +60,15 @@ def _mma(role: Role, op: ir.Op) -> None:
             )
 
 
-def _nothing(role: Role, op: ir.Op) -> None:
-    """These MMAs are over when they return."""
+def _mma_wait(role: Role, op: ir.Op) -> None:
+    """These MMAs are over when they return. What is left is to give a loop's sums new registers.
+
+    A vector store would tie each sum to the register bank that its factor from a vector load has too.
+    """
+    ops = next(block.ops for owner in role.op.walk() for block in owner.blocks if op in block.ops)
+    before = ops[ops.index(op) - 1]
+    for value in (x for x in before.results if before.name == "for" and x in role.accumulators):
+        role.for_each(role.layouts[value].count, partial("{}[{}] += 0.0f;".format, role.arrays[value]))
 
 
-RULES: dict[str, Rule] = {"mma": _mma, "mma_wait": _nothing}
+RULES: dict[str, Rule] = {"mma": _mma, "mma_wait": _mma_wait}
