@@ -6,9 +6,7 @@ import torch.nn.functional as F
 
 from data import Output, laid_out, random
 from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
-from tilewright.kernels.dense.overlapped import overlapped_matmul
 from tilewright.kernels.dense.pingpong import pingpong_matmul
-from tilewright.kernels.dense.skinny import skinny_matmul
 from tilewright.kernels.dense.split import split_matmul
 from tilewright.kernels.dense.streamed import streamed_gemv
 from tilewright.kernels.dense.summed import summed_matmul
@@ -19,7 +17,7 @@ from tilewright.kernels.dense.tiled import tiled_matmul
     ("kernel", "shape", "layout", "constants"),
     [
         (tiled_matmul, (150, 200, 136), "padded", {"tile": (128, 64, 64)}),
-        (skinny_matmul, (19, 200, 264), "columns", {"tile": (16, 64, 128)}),
+        (tiled_matmul, (19, 200, 264), "columns", {"tile": (16, 64, 128), "swap": True}),
         (split_matmul, (70, 75, 328), "padded", {"tile": (64, 64, 64), "parts": 4}),
         (split_matmul, (5, 72, 72), "columns", {"tile": (16, 64, 64), "parts": 3}),
         (gemv, (2, 27, 600), "columns", {"tile": (4, 256)}),
@@ -50,21 +48,16 @@ on_hopper = pytest.mark.parametrize(
 
 
 @on_hopper
-@pytest.mark.parametrize(
-    ("kernel", "options"),
-    [(overlapped_matmul, {}), (overlapped_matmul, {"cluster": 2}), (pingpong_matmul, {})],
-    ids=["overlapped", "multicast", "pingpong"],
-)
-def test_kernels_that_hide_one_tiles_end_behind_the_next(target, kernel, options):
+def test_two_warpgroups_take_turns(target):
     # Enough tiles for each block to take several, and for the blocks to take unequally many.
     batch = 101 if target.device == "cuda" else 5
     a, b, bias = random(batch, 136, 200), random(200, 136, seed=1).expand(batch, -1, -1), random(136)
-    residual = [random(batch, 136, 136, seed=2)] * (kernel is pingpong_matmul)
+    residual = random(batch, 136, 136, seed=2)
     whole = Output(batch * 136, 136)
     out = whole.tensor.unflatten(0, (batch, 136))
-    constants = {"tile": (128, 128, 64), "stages": 3, "activation": "gelu", **options}
-    target.run(kernel, a, b, out, bias, *residual, **constants)
-    expected = F.gelu(a.double() @ b.double() + bias.double()) + sum(x.double() for x in residual)
+    constants = {"tile": (128, 128, 64), "stages": 3, "activation": "gelu"}
+    target.run(pingpong_matmul, a, b, out, bias, residual, **constants)
+    expected = F.gelu(a.double() @ b.double() + bias.double()) + residual.double()
     whole.check(expected.flatten(0, 1), sums=200)
 
 

@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 from data import Output, random
+from tilewright.kernels.experts.grouped import grouped_matmul
 from tilewright.kernels.matmul import matmul, matmul_bias_relu_residual
 
 
@@ -25,14 +26,11 @@ def steps(kernel, *args, **constants):
 def test_a_fused_epilogue_keeps_the_fast_path():
     x = like(1024, 1024)
     plain, fused = steps(matmul, x, x, x), steps(matmul_bias_relu_residual, x, x, like(1024), x, x)
-    for counts in (plain, fused, steps(matmul, x, x.T, x), steps(matmul, x.T, x, x)):
-        assert [counts[name] for name in ("role", "copy_in", "multicast", "mma", "copy_out")] == [
-            2,
-            2,
-            0,
-            1,
-            4,
-        ]
+    # Each of four slabs can leave at once or during the next tile. A residual's two rounds cut K in three.
+    names = "role", "copy_in", "multicast", "mma", "copy_out"
+    for counts in (plain, steps(matmul, x, x.T, x), steps(matmul, x.T, x, x)):
+        assert [counts[name] for name in names] == [2, 2, 0, 1, 8]
+    assert [fused[name] for name in names] == [2, 6, 0, 3, 8]
     assert "load" not in plain
 
 
@@ -255,3 +253,9 @@ def test_what_lies_past_the_end_of_k_is_never_multiplied(target):
 def test_a_range_of_k_from_memory_is_still_pipelined():
     args = like(300, 64).T, like(300, 136), like(5, dtype=torch.int32), like(4, 64, 136)
     assert steps(segment_products, *args)["copy_in"] == 2
+
+
+def test_a_cluster_with_nothing_to_share_is_refused():
+    x, table = like(1024, 1024), like(8, 3, dtype=torch.int32)
+    with pytest.raises(tw.CompileError, match="cluster=2 has nothing to share"):
+        tw.jit(cluster=2)(grouped_matmul).compile(x, like(2, 1024, 1024), table, x)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import int32
 from tilewright.ir.nodes import Const, Value
 
 BAND = 16  # tile rows that are walked together, so that a wave's operands stay in L2
@@ -40,7 +41,7 @@ class TileOrder:
         counts = [b.apply("max", count, 1) for count in self.counts(b)]
         indices: list[Value] = []
         if len(counts) > 1 and self.band > 1:
-            plane = b.apply("mul", counts[-2], counts[-1])
+            plane = _as_divisor(b, b.apply("mul", counts[-2], counts[-1]), turn)
             indices = self._banded(b, b.apply("mod", turn, plane) if counts[:-2] else turn, *counts[-2:])
             turn = b.apply("floordiv", turn, plane)
         for axis in reversed(range(len(counts) - len(indices))):
@@ -54,8 +55,13 @@ class TileOrder:
 
     def _banded(self, b: Builder, turn: Value, rows: Value, columns: Value) -> list[Value]:
         band = max(self.band // self.cluster, 1) if self.axis == len(self.sizes) - 2 else self.band
-        in_band = b.apply("mul", columns, band)
+        in_band = _as_divisor(b, b.apply("mul", columns, band), turn)
         first = b.apply("mul", b.apply("floordiv", turn, in_band), band)
         height = b.apply("max", b.extent(first, rows, band), 1)
         inside = b.apply("mod", turn, in_band)
         return [b.apply("add", first, b.apply("mod", inside, height)), b.apply("floordiv", inside, height)]
+
+
+def _as_divisor(b: Builder, count: Value, turn: Value) -> Value:
+    """Divides `turn` as `count` does, and has 32 bits if that has. A wider division is a call on a GPU."""
+    return b.apply("min", count, max(turn.facts.high + 1, 1)) if turn.facts.fits(int32) else count

@@ -86,7 +86,6 @@ def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
     tiles = p.batch * c.parts * ceil_div(down, shares[1]) * ceil_div(across, shares[0]) * c.cluster
     waves = ceil_div(tiles, p.chip.processors)
 
-    is_explicit = c.kernel in ("overlapped", "pingpong")
     fetch = cache = 0.0
     for operand, size, side, count, share in zip(
         (p.a, p.b), (p.m, p.n), (c.rows, c.columns), (down, across), shares, strict=True
@@ -95,7 +94,7 @@ def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
         weight *= costs.narrow if side % _PANEL and not operand.is_along_k else 1
         line, missing = costs.fetch * (1 + (weight - 1) * costs.felt / share), count * side - size
         # The scheduler's own copies stop at the last row, or at the last panel of columns.
-        unit = side if is_explicit or share > 1 else 1 if operand.is_along_k else _PANEL
+        unit = side if c.kernel == "pingpong" or share > 1 else 1 if operand.is_along_k else _PANEL
         whole, edge = line * side, line * (side - missing) + costs.missing * (missing % unit)
         # In a single wave the slowest tile sets the pace. Over many, a block seldom meets the edge.
         fetch += edge if count == 1 else whole + max(edge - whole, 0) / min(count, waves)
@@ -107,11 +106,11 @@ def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
 
     finish = costs.finish * c.rows * c.columns * _finishing_weight(p, c)
     finish *= costs.narrow_finish if c.columns % _PANEL else 1
-    between = (
-        max(costs.unhidden * costs.finish * c.rows * c.columns, finish - tile) if is_explicit else finish
-    )
+    between, bare = finish, costs.finish * c.rows * c.columns
     if c.kernel == "pingpong":
-        finish *= 2  # half the warps do it
+        between, finish = max(costs.unhidden * bare, finish - tile), 2 * finish  # half the warps do it
+    elif _is_deferred(p, c, steps):
+        between = bare * (costs.unhidden + p.has_residual + p.has_slow_activation)
     turns = waves - costs.idle * (waves - tiles / p.chip.processors)
     nbytes = p.batch * ((p.m + p.n) * p.k * p.itemsize + p.m * p.n * p.out_itemsize)
     busy = _slowest(turns * tile + (waves - 1) * between, costs.memory * nbytes) + finish
@@ -125,6 +124,12 @@ def elsewhere(p: Problem, c: Candidate) -> float:
     multiply, read = (1.4e-4, 18) if p.is_exact else (4e-5, 40)
     line = multiply * (c.rows * c.columns + read * (c.rows + c.columns))
     return ceil_div(tiles, p.chip.processors) * (lines + 2) * line + _second_pass(p, c, COSTS)
+
+
+def _is_deferred(p: Problem, c: Candidate, steps: int) -> bool:
+    """Whether the scheduler holds a tile back, and stores it during the next one's MMAs."""
+    is_held = c.kernel == "tiled" and p.itemsize == p.out_itemsize == 2 and c.rows * c.columns <= 128 * 256
+    return is_held and p.out_alignment >= 16 and steps >= c.columns // math.gcd(c.columns, _PANEL)
 
 
 def _finishing_weight(p: Problem, c: Candidate) -> float:

@@ -8,9 +8,7 @@ import torch
 
 import tilewright as tw
 from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
-from tilewright.kernels.dense.overlapped import overlapped_matmul
 from tilewright.kernels.dense.pingpong import pingpong_matmul
-from tilewright.kernels.dense.skinny import skinny_matmul
 from tilewright.kernels.dense.split import split_matmul
 from tilewright.kernels.dense.streamed import streamed_gemv
 from tilewright.kernels.dense.summed import summed_matmul
@@ -23,7 +21,7 @@ from tilewright.ops.plans import opaque
 _KERNELS: dict[str, tw.Kernel] = {
     "tiled": tiled_matmul,
     "summed": summed_matmul,
-    "skinny": skinny_matmul,
+    "skinny": tiled_matmul,
     "split": split_matmul,
 }
 # Rows, columns and lines of K. Their number is a trade: each that a program meets is compiled apart.
@@ -76,11 +74,10 @@ def ranked(p: Problem) -> list[Candidate]:
 
 def realised(p: Problem, c: Candidate) -> Choice:
     constants: dict[str, Any] = {"tile": (c.rows, c.columns, c.lines * LINE // p.itemsize)}
-    if c.kernel == "overlapped":
-        return Choice(overlapped_matmul, constants | {"cluster": c.cluster}, epilogue=1)
     if c.kernel == "pingpong":
         return Choice(pingpong_matmul, constants, epilogue=2)
     constants |= {"tf32": p.tf32} | ({"parts": c.parts} if c.parts > 1 else {})
+    constants |= {"swap": True} if c.kernel == "skinny" else {}
     # Small stages hide the latency of memory only if there are more than the scheduler would make.
     is_small = p.chip.kind == "hopper" and c.kernel == "tiled" and (c.rows + c.columns) * c.lines <= 192
     stages = 8 if is_small and not (p.is_exact or p.has_residual or p.is_irregular) else None
@@ -121,11 +118,9 @@ def _on_hopper(p: Problem) -> Iterator[Candidate]:
     yield from (Candidate("skinny", *tile) for tile in thin)
     yield from _splits(p, _HOPPER_SPLIT_TILES + thin * (rows < 64))
 
-    if p.itemsize == p.out_itemsize == 2:
-        if p.k > 3 * 64 and p.out_alignment >= 16 and not p.has_residual:
-            yield from (Candidate("overlapped", 128, 256, cluster=n) for n in clusters)
-        if not p.has_slow_activation:  # with half the warps, that would take longer than the MMAs
-            yield Candidate("pingpong", 128, 192)
+    # With half the warps, a slow activation would take longer than the MMAs.
+    if p.itemsize == p.out_itemsize == 2 and not p.has_slow_activation:
+        yield Candidate("pingpong", 128, 192)
 
 
 def _splits(p: Problem, tiles: list[tuple[int, int, int]]) -> Iterator[Candidate]:

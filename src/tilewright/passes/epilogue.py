@@ -16,6 +16,26 @@ from tilewright.passes.outline import groups_touched
 
 SLOTS = 2  # one slab is written while the one before it is copied out
 _SLAB_BYTES = 16 * 1024
+Slab = dict[ir.Value, ir.Value]  # for each whole tile, its part in one slab
+
+
+class Staging:
+    """The shared slots by which slabs leave, in turn."""
+
+    def __init__(self, b: ir.Builder, slab: ir.Type) -> None:
+        self._cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=SLOTS).result
+        self._cursor.name = "next_slot"
+        self._array = b.shared(slab.dtype, (SLOTS, *slab.shape), "staging")
+
+    def slot(self, number: int) -> ir.View:
+        return ir.View.whole(self._array, ir.Const(number))
+
+    def acquire(self, b: ir.Builder) -> ir.View:
+        """The next slot, once its last slab has left."""
+        number = b.add("advance", [self._cursor], [ir.INDEX]).result
+        number.name, number.facts = "slot", ir.Facts(0, SLOTS - 1)
+        b.add("copy_wait", pending=SLOTS - 1)
+        return ir.View.whole(self._array, number)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,51 +72,67 @@ class Epilogue:
                 cut.append(op)
         return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), cut[:0:-1])
 
-    def write(self, rewriter: ir.Rewriter, staging: ir.Value, cursor: ir.Value) -> None:
-        b, width = rewriter.b, self.slab.shape[1]
-        count = self.store.operands[0].shape[1] // width
-        slabs: list[dict[ir.Value, ir.Value]] = [{} for _ in range(count)]
+    @property
+    def count(self) -> int:
+        return self.store.operands[0].shape[1] // self.slab.shape[1]
 
-        def window(view: ir.Value, i: int) -> ir.View:
-            whole = ir.View.of(rewriter[view])
-            starts, (base, step) = list(whole.starts), whole.axes[1]
-            if base is not None:
-                starts[base] = b.apply("add", starts[base], i * width * step)
-            extents = whole.extents[0], b.extent(i * width, whole.extents[1], width)
-            return replace(whole, starts=tuple(starts), shape=(whole.shape[0], width), extents=extents)
+    @property
+    def loads(self) -> list[ir.Op]:
+        return [op for op in self.ops if op.name == "load"]
 
-        def part(value: ir.Value, i: int) -> ir.Value:
-            if value in slabs[i] or value.shape[1:] in ((), (1,)):
-                return slabs[i].get(value) or rewriter[value]
+    def write(self, rewriter: ir.Rewriter, staging: Staging) -> None:
+        b = rewriter.b
+
+        def read(i: int) -> Slab:
+            loaded = {}
+            for op in self.loads if i < self.count else ():
+                b.location = op.location
+                loaded[op.result] = b.load(self.window(rewriter, op, i))
+            return loaded
+
+        following = read(0)
+        for i in range(self.count):
+            slab, following = following, read(i + 1)  # early, to hide their latency behind this slab
+            b.location = self.store.location
+            slot = staging.acquire(b)
+            for load, value in slab.items():
+                # Read in the accumulator's layout, each instruction would touch eight rows of the tensor.
+                if (value.dtype, value.shape) == (self.slab.dtype, self.slab.shape):
+                    b.store(slot, value)
+                    slab[load] = b.load(slot)
+            self.send(rewriter, i, self.compute(rewriter, i, slab), slot)
+
+    def window(self, rewriter: ir.Rewriter, access: ir.Op, i: int) -> ir.View:
+        """Slab `i` of the view that a load or the store has."""
+        return self.columns(rewriter.b, ir.View.of(rewriter[access.operands[0]]), i)
+
+    def columns(self, b: ir.Builder, whole: ir.View, i: int) -> ir.View:
+        width = self.slab.shape[1]
+        starts, (base, step) = list(whole.starts), whole.axes[1]
+        if base is not None:
+            starts[base] = b.apply("add", starts[base], i * width * step)
+        extents = whole.extents[0], b.extent(i * width, whole.extents[1], width)
+        return replace(whole, starts=tuple(starts), shape=(whole.shape[0], width), extents=extents)
+
+    def compute(self, rewriter: ir.Rewriter, i: int, loaded: Slab) -> ir.Value:
+        b, width, parts = rewriter.b, self.slab.shape[1], dict(loaded)
+
+        def part(value: ir.Value) -> ir.Value:
+            if value in parts or value.shape[1:] in ((), (1,)):
+                return parts.get(value) or rewriter[value]
             type = ir.tile_type(value.dtype, (value.shape[0], width))
             return b.emit("slice", [rewriter[value]], type, starts=(0, i * width))
 
-        def compute(i: int, loads: bool) -> None:
-            for op in (op for op in self.ops if (op.name == "load") == loads and i < count):
-                b.location, type = op.location, ir.tile_type(op.result.dtype, (op.result.shape[0], width))
-                if loads:
-                    slabs[i][op.result] = b.load(window(op.operands[0], i))
-                else:
-                    slabs[i][op.result] = b.emit(op.name, [part(x, i) for x in op.operands], type, **op.attrs)
+        for op in (op for op in self.ops if op.name != "load" and op.result not in loaded):
+            b.location, type = op.location, ir.tile_type(op.result.dtype, (op.result.shape[0], width))
+            parts[op.result] = b.emit(op.name, [part(x) for x in op.operands], type, **op.attrs)
+        return part(self.store.operands[1])
 
-        compute(0, loads=True)
-        for i in range(count):
-            compute(i + 1, loads=True)  # early, to hide their latency behind this slab
-            b.location = self.store.location
-            slot = b.add("advance", [cursor], [ir.INDEX]).result
-            slot.name, slot.facts = "slot", ir.Facts(0, SLOTS - 1)
-            b.add("copy_wait", pending=SLOTS - 1)
-            for load, value in slabs[i].items():
-                # Read in the accumulator's layout, each instruction would touch eight rows of the tensor.
-                if (value.dtype, value.shape) == (self.slab.dtype, self.slab.shape):
-                    b.store(ir.View.whole(staging, slot), value)
-                    slabs[i][load] = b.load(ir.View.whole(staging, slot))
-            compute(i, loads=False)
-            b.location = self.store.location
-            b.store(ir.View.whole(staging, slot), part(self.store.operands[1], i))
-            b.add(
-                "copy_out", [b.view(ir.View.whole(staging, slot)), b.view(window(self.store.operands[0], i))]
-            )
+    def send(self, rewriter: ir.Rewriter, i: int, value: ir.Value, slot: ir.View) -> None:
+        b = rewriter.b
+        b.location = self.store.location
+        b.store(slot, value)
+        b.add("copy_out", [b.view(slot), b.view(self.window(rewriter, self.store, i))])
 
 
 def _moves_on(store: ir.Op, feeds: Feeds) -> bool:

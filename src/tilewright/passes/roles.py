@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright import ir
-from tilewright.passes.epilogue import Epilogue
+from tilewright.passes.epilogue import Epilogue, Staging
 from tilewright.passes.feeds import Channel, Feed, Feeds, PackedFeed
 from tilewright.passes.lagging import Lag
 from tilewright.passes.products import TRUE, Operand, Products, operand_view
@@ -142,7 +142,7 @@ class Consumer(Products):
         outer: ir.Rewriter,
         feeds: Feeds,
         rings: dict[Channel, Ring],
-        staged: dict[Epilogue, tuple[ir.Value, ir.Value]],
+        staged: dict[Epilogue, Staging],
         registers: int,
     ) -> None:
         super().__init__(outer, feeds.loop.body, feeds.warps, feeds.cores)
@@ -157,9 +157,10 @@ class Consumer(Products):
             self.start_mma(op)
             return
         if due := next((epilogue for epilogue in self._staged if epilogue.store is op), None):
-            due.write(self, *self._staged[due])
-        elif op.name == "for" and (dots := self._feeds.overlapped_products(op)) and self._can_overlap(op):
-            self._overlap(op, dots)
+            due.write(self, self._staged[due])
+        elif op.name == "for" and self._feeds.overlapped_products(op) and self._can_overlap(op):
+            start, stop, _, *inits = self.all(op.operands)
+            self._drain(op, self._overlap(op, start, stop, inits))
         elif op.name == "for" and (lag := self._lag_of(op)):
             self._run_lagging(lag)
         elif op not in self._skipped:
@@ -179,24 +180,38 @@ class Consumer(Products):
         for channel in channels:
             self._rings[channel].release()
 
-    def _overlap(self, loop: ir.Op, dots: list[ir.Op]) -> None:
-        """Keeps one iteration's products running while the next one's are started."""
-        b, (start, stop, *_) = self.b, (operands := self.all(loop.operands))
-        channels = [channel for channel in self._rings if channel.block is loop.body]
-        self._overlapped = dots
-        with b.block(*self.copy_arguments(loop, loop.body)) as body:
+    def _overlap(
+        self,
+        loop: ir.Op,
+        first: ir.Value,
+        stop: ir.Value,
+        carried: list[ir.Value],
+        chore: Callable[[ir.Value], None] = lambda position: None,
+    ) -> list[ir.Value]:
+        """A stretch of the loop. One iteration's products run on while the next one's are started."""
+        b, start, step = self.b, self[loop.operands[0]], self[loop.operands[2]]
+        self._overlapped = self._feeds.overlapped_products(loop)
+        position = b.loop_variable(first, stop, step)
+        self.bind(loop.body.args, [position, *(ir.Value(x.type, x.facts) for x in loop.body.args[1:])])
+        with b.block(*(self.mapping[x] for x in loop.body.args)) as body:
             self.visit_all(loop.body.ops)
-            b.location = dots[-1].location
-            b.add("mma_wait", pending=len(dots))
+            b.location = self._overlapped[-1].location
+            b.add("mma_wait", pending=len(self._overlapped))
             # The stage is free only once the batch that read it has retired, which is one iteration late.
-            with b.when(b.apply("ne", body.args[0], start)):
-                self._release(channels)
+            with b.when(b.apply("ne", position, start)):
+                self._release(channel for channel in self._rings if channel.block is loop.body)
+            chore(position)
             body.yields = self.all(loop.body.yields)
         b.location = loop.location
-        self.bind(loop.results, b.add("for", operands, [x.type for x in loop.results], [body]).results)
+        return b.add("for", [first, stop, step, *carried], [x.type for x in loop.results], [body]).results
+
+    def _drain(self, loop: ir.Op, results: list[ir.Value]) -> None:
+        """Waits for what the loop's last stretch left running."""
+        b, b.location = self.b, loop.location
+        self.bind(loop.results, results)
         b.add("mma_wait", pending=0)
-        with b.when(b.apply("lt", start, stop)):
-            self._release(channels)
+        with b.when(b.apply("lt", *self.all(loop.operands[:2]))):
+            self._release(channel for channel in self._rings if channel.block is loop.body)
 
     def _lag_of(self, loop: ir.Op) -> Lag | None:
         lag = Lag.of(loop, self._feeds, self._registers)

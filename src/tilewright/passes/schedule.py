@@ -13,11 +13,12 @@ from tilewright.ir.tiling import BAND, TileOrder
 from tilewright.passes import mma
 from tilewright.passes.architecture import MOST_REGISTERS, WARP, WARPGROUP, Architecture
 from tilewright.passes.balance import MOST_TURNS, SlopedOrder, slope, snake
-from tilewright.passes.epilogue import SLOTS, Epilogue
+from tilewright.passes.deferral import Deferral, DeferringConsumer, start_mmas_first
+from tilewright.passes.epilogue import SLOTS, Epilogue, Staging
 from tilewright.passes.feeds import Feed, Feeds
 from tilewright.passes.outline import groups_touched
 from tilewright.passes.prefetching import Prefetcher
-from tilewright.passes.products import FALSE, Products
+from tilewright.passes.products import Products
 from tilewright.passes.roles import Consumer, Producer, Ring
 from tilewright.passes.spreading import spread_of
 
@@ -30,7 +31,11 @@ _BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (
 
 def schedule(kernel: ir.Kernel, architecture: Architecture, most_stages: int) -> ir.Kernel:
     """With `most_stages` 0, nothing is pipelined."""
-    return _Scheduler(kernel, architecture, most_stages).run(kernel)
+    scheduler = _Scheduler(kernel, architecture, most_stages)
+    scheduled = scheduler.run(kernel)
+    for body in scheduler.deferring:  # only now is its dead code gone
+        start_mmas_first(body)
+    return scheduled
 
 
 def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
@@ -56,6 +61,7 @@ class _Scheduler(ir.Rewriter):
         super().__init__()
         self._options, self._architecture, self._most_stages = kernel.options, architecture, most_stages
         self._cores = architecture.tensor_cores
+        self.deferring: list[ir.Block] = []
         self._sm_count = self.b.add("param", [], [ir.INDEX], slot=0).result
         self._sm_count.name, self._sm_count.facts, self._sm_count.host = "sm_count", ir.Facts(1, 1024), True
 
@@ -143,7 +149,14 @@ class _Scheduler(ir.Rewriter):
             return 1, 0, []
         choices = [(axis, feeds.shared_along(axis)) for axis in range(len(feeds.loop.operands))]
         axis, shared = max(choices, key=lambda choice: sum(feed.type.nbytes for feed in choice[1]))
-        return (size, axis, shared) if shared else (1, 0, [])
+        if not shared:
+            raise ir.CompileError(
+                f"cluster={size} has nothing to share: along each axis of this loop, neighbouring tiles "
+                "have no operand in common, or may take different paths, print or assert",
+                feeds.loop.location,
+                hint="Leave out cluster.",
+            )
+        return size, axis, shared
 
     def _order(self, feeds: Feeds) -> TileOrder:
         cluster, axis, _ = self._cluster(feeds)
@@ -227,8 +240,7 @@ class _Scheduler(ir.Rewriter):
         few, many = _BUDGETS.get(lead.warps, (None, None))
         blocks, stride = b.apply("mul", clusters, cluster), b.apply("max", clusters, 1)
         # Turns that the order cannot count are refused at launch, as that many blocks would be.
-        is_refused = b.apply("gt", firsts[-1], MOST_TURNS) if is_sloped else FALSE
-        grid = b.apply("select", is_refused, firsts[-1], blocks)
+        grid = b.apply("select", b.apply("gt", firsts[-1], MOST_TURNS), firsts[-1], blocks)
         with self._region("launch", grid, cluster=cluster, exit_sync=True):
             block = self._block_index(blocks)
             rings = [
@@ -240,17 +252,11 @@ class _Scheduler(ir.Rewriter):
                 )
                 for c in lead.channels
             ]
-            staging: dict[Any, tuple[ir.Value, ir.Value]] = {}
+            stagings = {form: Staging(b, form[0]) for form in dict.fromkeys(self._needs(lead)[-1])}
+            registers = many or MOST_REGISTERS
 
-            def slabs(epilogue: Epilogue) -> tuple[ir.Value, ir.Value]:
-                return staging[epilogue.slab, _contiguous(ir.View.of(epilogue.store.operands[0]))]
-
-            for slab, axis in self._needs(lead)[-1]:
-                cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=SLOTS).result
-                cursor.name, staging[slab, axis] = (
-                    "next_slot",
-                    (b.shared(slab.dtype, (SLOTS, *slab.shape), "staging"), cursor),
-                )
+            def staging(epilogue: Epilogue) -> Staging:
+                return stagings[epilogue.slab, _contiguous(ir.View.of(epilogue.store.operands[0]))]
 
             def producer(feeds: Feeds) -> ir.Rewriter:
                 return Producer(
@@ -258,26 +264,39 @@ class _Scheduler(ir.Rewriter):
                 )
 
             def consumer(feeds: Feeds) -> ir.Rewriter:
-                staged = {epilogue: slabs(epilogue) for epilogue in self._epilogues(feeds)}
-                return Consumer(
-                    self, feeds, dict(zip(feeds.channels, rings, strict=True)), staged, many or MOST_REGISTERS
-                )
+                staged = {epilogue: staging(epilogue) for epilogue in self._epilogues(feeds)}
+                return Consumer(self, feeds, dict(zip(feeds.channels, rings, strict=True)), staged, registers)
+
+            def turns(order: TileOrder, first: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+                # Each loop starts with the cluster after the one that took the last loop's last turn.
+                turn = b.apply("floordiv", block, cluster)
+                if not ir.is_const(first, 0):
+                    turn = b.apply("mod", b.apply("sub", turn, first), stride)
+                return turn, b.apply("min", order.turns(b), MOST_TURNS), stride
 
             def role(
                 name: str, warps: int, registers: int | None, body: Callable[[Feeds], ir.Rewriter]
             ) -> None:
                 with self._region("role", name=name, warps=warps, registers=registers):
                     for feeds, order, first in zip(loops, orders, firsts, strict=False):
-                        # Each loop starts with the cluster after the one that took the last loop's last turn.
-                        turn = b.apply("floordiv", block, cluster)
-                        if not ir.is_const(first, 0):
-                            turn = b.apply("mod", b.apply("sub", turn, first), stride)
-                        bounds = turn, order.turns(b), stride
+                        bounds = turns(order, first)
                         with snake(b, *bounds) if is_sloped else b.loop(*bounds, "turn") as turn:
                             self._iteration(body(feeds), feeds.loop, order, turn, block)
 
             role("producer", WARPGROUP if few else 1, few, producer)
-            role("consumer", lead.warps, many, consumer)
+            if len(loops) > 1 or is_sloped or not (deferral := self._deferral(lead, registers)):
+                role("consumer", lead.warps, many, consumer)
+                return
+            own = dict(zip(lead.channels, rings, strict=True))
+            deferring = DeferringConsumer(self, lead, own, staging(deferral.epilogue), deferral, registers)
+            with self._region("role", name="consumer", warps=lead.warps, registers=many):
+                self.deferring.append(deferring.take_turns(orders[0], block, turns(orders[0], firsts[0])))
+
+    def _deferral(self, feeds: Feeds, registers: int) -> Deferral | None:
+        stages = self._stages(feeds)
+        depths = [stages if c.is_innermost else self._outer_stages(feeds) - 1 for c in feeds.channels]
+        room = self._room(feeds) - sum(n * c.nbytes for n, c in zip(depths, feeds.channels, strict=True))
+        return Deferral.of(feeds, self._epilogues(feeds), registers, room) if stages > 1 else None
 
 
 def _contiguous(view: ir.View) -> tuple[bool, ...]:

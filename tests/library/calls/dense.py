@@ -6,10 +6,8 @@ from library.call import Blank, Call
 from sparse_data import packed_by_hand, pruned
 from tilewright.kernels import sparse_packing
 from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
-from tilewright.kernels.dense.overlapped import overlapped_matmul
 from tilewright.kernels.dense.pingpong import pingpong_matmul
 from tilewright.kernels.dense.repack import repack
-from tilewright.kernels.dense.skinny import skinny_matmul
 from tilewright.kernels.dense.split import split_matmul
 from tilewright.kernels.dense.streamed import streamed_gemv
 from tilewright.kernels.dense.summed import summed_matmul
@@ -48,7 +46,7 @@ ANYWHERE = [
     Call(matmul_bias_relu_residual, a, b, bias, residual, out),
     Call(tiled_matmul, *fused(136, 200, 200), tile=(64, 64, 64), activation="gelu"),
     Call(tiled_matmul, *product(132, 132, 100, SINGLE), tile=(64, 64, 32)),
-    Call(skinny_matmul, *fused(19, 200, 392, along_k=True), tile=(16, 64, 128)),
+    Call(tiled_matmul, *fused(19, 200, 392, along_k=True), tile=(16, 64, 128), swap=True),
     Call(split_matmul, *fused(70, 72, 648), tile=(64, 64, 64), parts=3),
     Call(summed_matmul, random(3, 136, 72), random(3, 72, 136), Blank(136, 136), tile=(64, 64, 32)),
     Call(gemv, *fused(2, 11, 600, along_k=True), tile=(4, 256)),
@@ -68,8 +66,6 @@ ANYWHERE = [
 ]  # fmt: skip
 ON_HOPPER = [
     Call(matmul_explicit, *product(264, 264, 200)),
-    Call(overlapped_matmul, *fused(264, 264, 264, 1)),
-    Call(overlapped_matmul, *product(264, 264, 264), cluster=2),
     Call(pingpong_matmul, *fused(264, 392, 200, 2)),
     Call(sparse_matmul_hopper, *sparse(264, 264, 328), tile=(128, 256, 128), stages=2),
     Call(sparse_matmul_hopper, *sparse(264, 216, 400, E4M3), tile=(128, 208, 128), steps=2, cluster=1),

@@ -216,7 +216,7 @@ def _copy_wait(role: Role, op: ir.Op) -> None:
     copies = [other for other in role.op.walk() if other.name == "copy_out"]
     later = [other for other in role.launch.walk() if other.name in ("load", "store", "atomic", "copy_in")]
     is_used = groups_touched(copies) & groups_touched(later) or has_signals([role.launch])
-    wait = "bulk_wait" if is_used or not op.attrs["pending"] else "bulk_wait_read"
+    wait = "bulk_wait" if is_used else "bulk_wait_read"
     if role.plan.architecture.is_hopper:
         role.line(f"{'if (thread == 0) ' * (not role.is_solo)}{wait}<{op.attrs['pending']}>();")
 

@@ -136,6 +136,8 @@ def _for(role: Role, op: ir.Op) -> None:
         variable.facts.low + min(facts[2].low, 0), variable.facts.high + max(facts[2].high, 0)
     )
     type = "int" if overshoot.union(facts[0]).fits(ir.dtypes.int32) else "i64"
+    if type != c_type(variable):  # only the count past the end is wide, and the body is spared that
+        name = role.names.fresh("count")
     if facts[2].low > 0 or facts[2].high < 0:
         test = f"{name} {'<' if facts[2].low > 0 else '>'} {stop}"
     else:
@@ -145,6 +147,8 @@ def _for(role: Role, op: ir.Op) -> None:
     ):
         role.line("#pragma unroll 1")
     with role.out.braces(f"for ({type} {name} = {start}; {test}; {name} += {step})"):
+        if type != c_type(variable):
+            tiles.define_scalar(role, variable, name)
         _iteration(role, op)
 
 

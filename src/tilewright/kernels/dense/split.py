@@ -2,7 +2,7 @@
 
 import tilewright as tw
 from tilewright.kernels.dense.epilogue import Epilogue
-from tilewright.kernels.dense.skinny import skinny_sums
+from tilewright.kernels.dense.tiled import sums
 
 
 @tw.jit
@@ -30,13 +30,7 @@ def split_matmul(
     partial = tw.workspace((parts, *batch, M, -(-N // 4) * 4))  # rows of whole 16-byte pieces
     for part, *i, m, n in tw.parallel((parts, *out.shape), (None, *whole, bm, bn)):
         depths = tw.tiles(K, bk, start=part * bk, step=parts * bk)
-        if bm < 64:
-            acc = skinny_sums(a[*i, ...], b[*i, ...], m, n, depths, tf32)
-        else:
-            acc = tw.zeros((m, n), tw.float32)
-            for k in depths:
-                acc += tw.matmul(a[*i, m, k], b[*i, k, n], tf32=tf32)
-        partial[part, *i, m, n] = acc
+        partial[part, *i, m, n] = sums(a[*i, ...], b[*i, ...], m, n, depths, bm < 64, tf32)
     for *i, m, n in tw.parallel(out.shape, (*whole, 4, 128)):
         acc = tw.zeros((m, n), tw.float32)
         for part in tw.unroll(range(parts)):
