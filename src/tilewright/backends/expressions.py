@@ -147,6 +147,10 @@ def _on_integers(name: str, operands: Sequence[ir.Value], texts: Sequence[str], 
     return text if working == c_type(result) and dtype.itemsize >= 4 else f"({c_type(result)}){text}"
 
 
+def guarded(conditions: list[str], statement: str) -> str:
+    return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
+
+
 def total(terms: Sequence[str]) -> str:
     """A sum of terms, any of which may be 0."""
     kept = [term for term in terms if term != "0"]

@@ -151,6 +151,10 @@ class Op:
         for block in self.blocks:
             yield from block.walk()
 
+    def ops_beside(self, inner: Op) -> list[Op]:
+        """The operations of the block, somewhere inside this one, that holds `inner`."""
+        return next(block.ops for op in self.walk() for block in op.blocks if inner in block.ops)
+
     def defined(self) -> list[Value]:
         """The values that this operation and those inside it give, and that their blocks take."""
         return [x for op in self.walk() for x in (*op.results, *(a for b in op.blocks for a in b.args))]

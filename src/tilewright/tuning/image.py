@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tilewright.harness.guards import BAND_BYTES, BITS
-from tilewright.ir.integers import round_up
+from tilewright.ir.integers import merge_overlaps, round_up
 from tilewright.runtime import targets
 from tilewright.runtime.arguments import Array
 
@@ -21,12 +21,7 @@ _INTEGER_POISON = 0xA5
 
 def snapshot(arrays: Sequence[Array], executor: targets.Executor) -> tuple[torch.Tensor, list[Array]]:
     """The bytes, on the CPU and between guard bands, and the arrays with offsets for addresses."""
-    blocks: list[list[int]] = []
-    for low, high in sorted(span(x) for x in arrays if x.reach[1]):
-        if blocks and low < blocks[-1][1]:
-            blocks[-1][1] = max(blocks[-1][1], high)
-        else:
-            blocks.append([low, high])
+    blocks = merge_overlaps(span(x) for x in arrays if x.reach[1])
     starts, end = [], 0
     for low, high in blocks:
         starts.append(round_up(end, BAND_BYTES) + BAND_BYTES + low % BAND_BYTES)

@@ -20,6 +20,7 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.backends.cuda.module import Function, TensorMap
+from tilewright.ir.integers import merge_overlaps
 
 # The driver's constants, from cuda.h.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
@@ -188,12 +189,7 @@ class Device:
     @contextmanager
     def mirrored(self, ranges: Sequence[tuple[int, int]], written: Container[int]) -> Iterator[list[int]]:
         """Copies ranges of addresses to the host, and the written ones back. Yields how far each moved."""
-        merged: list[list[int]] = []
-        for low, high in sorted(ranges):
-            if merged and low < merged[-1][1]:
-                merged[-1][1] = max(merged[-1][1], high)
-            elif low < high:
-                merged.append([low, high])
+        merged = merge_overlaps(ranges)
         copies = [np.empty(high - low, np.uint8) for low, high in merged]
         moves = [
             (low, high, copy.ctypes.data - low) for (low, high), copy in zip(merged, copies, strict=True)

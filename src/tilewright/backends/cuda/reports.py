@@ -23,7 +23,7 @@ from tilewright.backends.cuda.module import Site
 from tilewright.ir.dtypes import DTYPES
 from tilewright.ir.host import format_item, interleave
 
-_HEADER = 64
+_SIZE, _ASKED, _HEADER = 62, 63, 64
 _ROOM = 1 << 22
 _lock = threading.Lock()
 
@@ -38,14 +38,11 @@ def _buffer(device: Device) -> np.ndarray:
 @contextmanager
 def collected(device: Device, sites: Sequence[Site]) -> Iterator[int]:
     """Yields the buffer's address for some launches, then waits for them and passes on their reports."""
-    if not sites:
-        yield 0
-        return
     if device.is_capturing():
         raise ir.DeviceError("a kernel that prints, or runs in debug mode, cannot be captured in a graph")
     with _lock:
         words = _buffer(device)
-        words[:_HEADER], words[62] = 0, len(words)
+        words[:_HEADER], words[_SIZE] = 0, len(words)
         yield words.ctypes.data
         try:
             device.synchronize()
@@ -61,7 +58,7 @@ def collected(device: Device, sites: Sequence[Site]) -> Iterator[int]:
 
 
 def _show_prints(words: np.ndarray, sites: Sequence[Site]) -> None:
-    at, end = _HEADER, _HEADER + min(int(words[63]), _ROOM)
+    at, end = _HEADER, _HEADER + min(int(words[_ASKED]), _ROOM)
     while at < end and 0 <= words[at] < len(sites):
         site = sites[words[at]]
         length = 1 + sum(len(shape) + math.prod(shape) for _, shape, _ in site.items)
@@ -69,7 +66,7 @@ def _show_prints(words: np.ndarray, sites: Sequence[Site]) -> None:
             break
         print(_message(site, iter(words[at + 1 : at + length])))
         at += length
-    if words[63] > _ROOM:
+    if words[_ASKED] > _ROOM:
         print("... and more, for which the print buffer had no room")
     words[_HEADER:end] = -1
 

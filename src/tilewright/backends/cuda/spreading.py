@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from tilewright import ir
 from tilewright.backends.cuda.role import Role, Rule
-from tilewright.backends.expressions import C_TYPES, times
+from tilewright.backends.expressions import C_TYPES, guarded, times
 from tilewright.backends.simt import control
-from tilewright.backends.simt.reductions import Reduction, guarded
+from tilewright.backends.simt.reductions import Reduction
 from tilewright.ir.ops import is_pure
 from tilewright.passes.architecture import REGISTERS, WARP
 from tilewright.passes.spreading import cluster_reductions
@@ -87,7 +87,7 @@ class _ClusterReduction(Reduction):
     def _is_followed(self) -> bool:
         """Whether another reduction sends before any result is needed, so that both travel at once."""
         role = self.role
-        ops = next(block.ops for op in role.op.walk() for block in op.blocks if self.op in block.ops)
+        ops = role.op.ops_beside(self.op)
         for op in ops[ops.index(self.op) + 1 :]:
             is_free = is_pure(op.name) or op.name == "shared"
             if not is_free or op in role.plan.barriers or any(x in role.awaited for x in op.operands):

@@ -128,6 +128,6 @@ def by_vectors(role: Role, op: ir.Op, layout: Layout, width: int) -> None:
 
 
 def _is_followed(role: Role, copy: ir.Op) -> bool:
-    ops = next(block.ops for op in role.op.walk() for block in op.blocks if copy in block.ops)
+    ops = role.op.ops_beside(copy)
     following = next((op for op in ops[ops.index(copy) + 1 :] if not is_pure(op.name)), None)
     return bool(following and following.operands[2:] == copy.operands[2:] and vectors(role, following))

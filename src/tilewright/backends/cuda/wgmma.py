@@ -110,7 +110,7 @@ def _mma(role: Role, op: ir.Op) -> None:
 
 def _overlapped(role: Role, wait: ir.Op) -> list[ir.Value]:
     """The tiles that were computed for later use while the MMAs ran, and so must be ready before the wait."""
-    ops = next(block.ops for op in role.op.walk() for block in op.blocks if wait in block.ops)
+    ops = role.op.ops_beside(wait)
     before = reversed(ops[: ops.index(wait)])
     between = list(itertools.takewhile(lambda op: op.name not in ("mma", "mma_wait"), before))
     inside = {inner for op in between for inner in op.walk()}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.backends.expressions import C_TYPES, bare, total
+from tilewright.backends.expressions import C_TYPES, bare, guarded, total
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Role, along
 from tilewright.passes.layouts import Layout
@@ -68,7 +68,7 @@ class Access:
         conditions = self.role.within(self.layout, self.view.extents, i) + self.unpadded(i)
         if self.role.checks_bounds:
             conditions += self.role.in_bounds(self.op, self._base_indices(i))
-        return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
+        return guarded(conditions, statement)
 
     def run(self, whole: Callable[[str], str], single: Callable[[str], str]) -> None:
         """Makes the access by vectors where the extent allows, and else element by element."""

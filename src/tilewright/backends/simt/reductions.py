@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright import ir
-from tilewright.backends.expressions import bare, elementwise, literal, times, total
+from tilewright.backends.expressions import bare, elementwise, guarded, literal, times, total
 from tilewright.backends.simt.role import Role, Rule, along, split_at_warps
 from tilewright.backends.simt.tiles import flat_index
 from tilewright.ir import scalars
@@ -126,10 +126,6 @@ def _numbered(number: str, modes: list[Mode], axis: int) -> tuple[str, int]:
         counting.append(mode._replace(stride=count))
         count *= mode.size if mode.axis == axis else 1
     return along(number, counting, axis), count
-
-
-def guarded(conditions: list[str], statement: str) -> str:
-    return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
 
 
 RULES: dict[str, Rule] = {"reduce": lambda role, op: Reduction(role, op).write()}
