@@ -19,7 +19,7 @@ def conv2d(
     out: tw.Tensor,
     *,
     stride: int = 1,
-    bp: int = 256,
+    bp: int = 128,
     bk: int = 128,
     bc: int = 64,
 ) -> None:
@@ -68,11 +68,11 @@ def cases(large: bool) -> list[Case]:
     if not large:
         return [layer(3, 11, 72, 40, large=False)]
     torch.backends.cudnn.benchmark = True
-    return [
+    return [  # with tiles that fill an H100 evenly; `tilewright tune` finds them for other sizes
         layer(32, 56, 128, 128, large=True),
-        layer(32, 28, 256, 256, large=True),
-        layer(8, 64, 320, 320, large=True, bk=160),
-        layer(8, 64, 512, 512, large=True),
+        layer(32, 28, 256, 256, large=True, bp=192, bk=256),
+        layer(8, 64, 320, 320, large=True, bp=256, bk=160),
+        layer(8, 64, 512, 512, large=True, bp=128, bk=256),
     ]
 
 

@@ -24,7 +24,7 @@ class _Simplifier(ir.Rewriter):
         return users[0] if len(users) == 1 and users[0].name in names else None
 
     def visit(self, op: ir.Op) -> None:
-        if op in self._done:
+        if op in self._done or (op.name == "require" and ir.is_const(self[op.operands[0]], True)):
             return
         if op.name == "require" and self.b.current is self.b.root:
             self._bounds.assume(self[op.operands[0]])
