@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from data import random
+from data import Output, random
 
 
 def scheduled(kernel, *args, **constants):
@@ -102,3 +102,61 @@ def test_a_shortened_exponential_keeps_its_bound(target):
     allowed = (2 + x[:1500].double().abs()) * 2**-23 * exact[:1500] + 2**-126
     assert ((out - exact)[:1500].abs() <= allowed).all()
     torch.testing.assert_close(out[1500:].double(), exact[1500:], rtol=0, atol=0, equal_nan=True)
+
+
+@tw.jit
+def biased(a, b, bias, out):
+    for m in tw.parallel(a.shape[0], 64):
+        total = tw.zeros((m, 1))
+        for n in tw.tiles(b.shape[1], 32):
+            i = tw.arange(len(n))
+            scores = a[m, :] @ b[:, n] * tw.exp(-0.125 * i) + bias[m, n] + a[m, :] @ b[:, n]
+            total += scores.sum(1, keepdims=True)
+        out[m, :] = total
+
+
+def biased_arguments(dtype, rows=150):
+    bias = random(rows, 208) > 0 if dtype == torch.bool else random(rows, 208, dtype=dtype)
+    return random(150, 16), random(16, 208), bias.expand(150, 208), torch.full((150, 1), torch.nan)
+
+
+def test_each_tile_of_a_loop_has_one_copy_and_its_table_is_filled_once():
+    text = scheduled(biased, *biased_arguments(torch.bool))
+    assert sorted(re.findall(r"%(\w+?)_stages\d*: shared", text)) == ["a", "b", "bias"]
+    source = biased.compile(*biased_arguments(torch.bool), target="sm_90a").source
+    assert source.rindex("expf(") < source.rindex("for (int n")
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.bool, 150), (torch.bfloat16, 1)])
+def test_a_bias_that_is_fetched_ahead(target, dtype, rows):
+    a, b, bias, out = arguments = biased_arguments(dtype, rows)
+    target.run(biased, *arguments)
+    factors = 1 + (-0.125 * (torch.arange(208) % 32).double()).exp()
+    expected = (a.double() @ b.double() * factors + bias).sum(1, keepdim=True)
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=1e-4)
+
+
+@tw.jit(warps=8)
+def short_and_wide(a, b, out):
+    for m, n in tw.parallel(out.shape, (64, 128)):
+        out[m, n] = a[m, :] @ b[:, n]
+
+
+def test_a_result_that_is_split_by_columns_leaves_by_the_copy_engine(target):
+    a, b, out = random(150, 32), random(32, 296), Output(150, 296)
+    assert "copy_out" in scheduled(short_and_wide, a, b, out.tensor)
+    target.run(short_and_wide, a, b, out.tensor)
+    out.check(a.double() @ b.double(), sums=32)
+
+
+@pytest.mark.parametrize(("is_held", "expected"), [(True, "wave"), (False, "turn")])
+def test_a_window_that_meets_the_edge_is_balanced(is_held, expected):
+    @tw.jit
+    def banded(a, b, out):
+        for m in tw.parallel(a.shape[0], 64):
+            acc = tw.zeros((m, 64))
+            for k in tw.tiles(m.stop, 64, start=max(m.start - 128, 0) if is_held else m.start):
+                acc += a[m, k] @ b[k, :]
+            out[m, :] = acc
+
+    assert f"as %{expected}" in scheduled(banded, random(256, 256), random(256, 64), torch.empty(256, 64))

@@ -18,6 +18,7 @@ HOPPER_TILES: dict[int, dict[str, Any]] = {
     128: {},
     256: {"bn": 64, "hold_queries": False},
 }
+_KEYS_BESIDE_MASK = {1: 128, 2: 96, 4: 64}  # by the mask's element size, so that two of its tiles fit too
 _FEW_QUERIES = 16
 _SHORT_CACHE = 256  # up to here, one block walks the keys sooner than a second launch can merge parts
 _SPLITS = (64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)  # few, since each is compiled apart
@@ -38,7 +39,7 @@ def attend(
         if mask is None and suits_hopper_kernel(q, k, v):
             hopper_attention(q, k, v, out, scale, diagonal, **HOPPER_TILES[q.shape[3]])
         else:
-            attention(q, k, v, out, scale, diagonal, mask, **tiles(q, v))
+            attention(q, k, v, out, scale, diagonal, mask, **tiles(q, v, mask))
         return
     if q.shape[2] == 1:
         groups = k.shape[1]
@@ -57,7 +58,7 @@ def suits_hopper_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return is_tuned and is_aligned and _is_hopper(q)
 
 
-def tiles(q: Tensor, v: Tensor) -> dict[str, int]:
+def tiles(q: Tensor, v: Tensor, mask: Tensor | None = None) -> dict[str, int]:
     """The constants for `attention`."""
     width = max(q.shape[3], v.shape[3])
     if q.is_cpu:
@@ -68,7 +69,8 @@ def tiles(q: Tensor, v: Tensor) -> dict[str, int]:
         return {"bm": 64 if width <= 128 else 32, "bn": 32}
     if _is_hopper(q):
         # Narrow heads leave the tensor cores waiting for the softmax, unless a third warpgroup feeds them.
-        return {"bm": 192 if width <= 64 else 128, "bn": 128 if width <= 128 else 64}
+        keys = 64 if width > 128 else _KEYS_BESIDE_MASK[1 if mask is None else mask.itemsize]
+        return {"bm": 192 if width <= 64 else 128, "bn": keys}
     return {"bm": 128 if width <= 128 else 64, "bn": 64 if width <= 128 else 32}
 
 

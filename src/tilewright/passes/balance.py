@@ -23,9 +23,17 @@ def slope(feeds: Feeds) -> tuple[int, bool] | None:
     for axis, start in enumerate(feeds.loop.body.args):
         for loop in loops:
             moves_start, moves_stop = (_follows(bound, start) for bound in loop.operands[:2])
-            if moves_start != moves_stop:  # a window that only slides keeps its length
+            # A window that slides keeps its length, but not while its start is held at the edge.
+            if moves_start != moves_stop or (moves_stop and _is_held_back(loop.operands[0])):
                 found.add((axis, moves_stop))
     return found.pop() if len(found) == 1 else None
+
+
+def _is_held_back(start: ir.Value) -> bool:
+    """Whether a loop starts at a `max`, perhaps rounded down to a tile."""
+    while (rounding := start.made_by("mul", "floordiv")) and rounding.operands[1].host:
+        start = rounding.operands[0]
+    return start.made_by("max") is not None
 
 
 def _follows(value: ir.Value, index: ir.Value) -> bool:

@@ -51,8 +51,11 @@ class Epilogue:
             return None
         (rows, columns), itemsize = view.shape, value.dtype.itemsize
         widths = [n // itemsize for n in (128, 64, 32) if columns * itemsize % n == 0 and n >= 8 * itemsize]
+        if feeds.cores.split(view.shape, feeds.warps).column_groups > 1:
+            # Groups of warps hold different columns, so only the whole tile is a slab that all take part in.
+            widths = [columns] * (columns * itemsize % 128 == 0)
         width = next((n for n in widths if rows * n * itemsize <= _SLAB_BYTES), None)
-        if width is None or rows % 8 or feeds.cores.split(view.shape, feeds.warps).column_groups > 1:
+        if width is None or rows % 8:
             return None
         # The copy lands late, so nothing after it in the iteration may touch the tensor.
         group, ops = groups_touched([store]), list(feeds.loop.body.walk())

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tilewright import ir
-from tilewright.ir.ops import is_pure
+from tilewright.ir.ops import ELEMENTWISE, is_pure
 from tilewright.passes import bulk, mma
 from tilewright.passes.outline import groups_touched
 from tilewright.passes.products import Operand, padded_shape
@@ -45,6 +45,12 @@ class Feed:
     def depth(self) -> ir.Value:
         """How much of K the products take."""
         return self.uses[0][0].operands[2]
+
+    def repeats(self, other: Feed) -> bool:
+        """Whether the other's stage holds just what this one's would."""
+        if not (self.uses and other.uses) or self.load.operands != other.load.operands:
+            return False
+        return (self.type, self.depth_axis, self.depth) == (other.type, other.depth_axis, other.depth)
 
     def overshoots(self, by_engine: bool = True) -> bool:
         """Whether the copy may go past the end of K. The engine can stop only where the host knows."""
@@ -80,7 +86,7 @@ class Feed:
 class PackedFeed(Feed):
     """One that no MMA reads where it lands: the consumer loads it from there, and computes an operand."""
 
-    dot: ir.Op
+    dot: ir.Op  # for a bias, which is added to a product or masks one, the load itself
     steps: list[ir.Op]  # that depend on it, from its loads to the operand
 
     @property
@@ -142,8 +148,8 @@ class Channel:
 class Feeds:
     """What a `parallel` loop offers to a producer role."""
 
-    def __init__(self, loop: ir.Op, warps: int, cores: mma.TensorCores) -> None:
-        self.loop = loop
+    def __init__(self, loop: ir.Op, warps: int, cores: mma.TensorCores, *, with_biases: bool = False) -> None:
+        self.loop, self._with_biases = loop, with_biases
         self.warps, self.cores = warps, cores
         self.users = ir.users_of(loop.body)
         self.parents = {
@@ -226,16 +232,36 @@ class Feeds:
                     if op.operands == load.operands if op.name == "load" else _reads(op, reached):
                         reached.append(op)
                 return PackedFeed(load, [], ir.Type("shared", view.base.dtype, source.shape), dot, reached)
+        if self._with_biases and not self.cores.is_exact and any(self._meets(load, dot) for dot in dots):
+            return PackedFeed(load, [], ir.Type("shared", view.base.dtype, source.shape), load, [load])
         return None
+
+    def _meets(self, load: ir.Op, dot: ir.Op) -> bool:
+        """Whether a tile is combined, element by element, with a product of its shape that was just made."""
+
+        def reach(start: ir.Op) -> set[ir.Op]:
+            found = {start}
+            for op in self.parents[load][1].ops:
+                if op.name in ELEMENTWISE and any(x.op in found for x in op.operands):
+                    found.add(op)
+            return found
+
+        return load.result.shape == dot.result.shape and bool(reach(load) & reach(dot))
 
     def _join_channel(self, feed: Feed, block: ir.Block) -> None:
         holders = {op for dot in feed.dots for op in (dot, *self.ancestors(dot))}
         first, *_, last = [op for op in block.ops if op in holders] * 2
-        channel = next((channel for channel in self.channels if channel.first is first), None)
-        if channel is None:
-            self.channels.append(channel := Channel(block, first, last))
+        so_far = block.ops[: block.ops.index(first) + 1]
+        twins = [(c, x) for c in self.channels if c.first in so_far for x in c.feeds if feed.repeats(x)]
+        if twins:
+            channel, twin = twins[0]
+            twin.uses.extend(feed.uses)
+        else:
+            if not any(c.first is first for c in self.channels):
+                self.channels.append(Channel(block, first, last))
+            channel = next(c for c in self.channels if c.first is first)
+            channel.feeds.append(feed)
         channel.last = max(channel.last, last, key=block.ops.index)
-        channel.feeds.append(feed)
 
     def overlapped_products(self, loop: ir.Op) -> list[ir.Op]:
         """The loop's products, if each can still be running when its next iteration starts."""

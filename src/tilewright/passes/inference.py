@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tilewright import ir
-from tilewright.ir.ops import ELEMENTWISE
+from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
 from tilewright.ir.sparsity import positions_of
 from tilewright.passes import bits, mma
 from tilewright.passes.architecture import WARP
@@ -93,12 +93,24 @@ class _Inference:
             for x in op.operands
         }
         cost: dict[ir.Value, int] = {}
+        costly, in_later_loops = set[ir.Value](), self._read_in_later_loops()
         for op in self._ops:
             if (op.name in ELEMENTWISE or op.name in (*MOVES, "iota", "undefined")) and op.result.is_tile:
                 total = 1 + sum(cost.get(x, _LONGEST_FORMULA) for x in op.operands if x.is_tile)
-                if total <= _LONGEST_FORMULA and op.result not in kept:
+                if op.name in FLOAT_UNARY or costly.intersection(op.operands):
+                    costly.add(op.result)
+                # A maths function that stands before a loop must not be computed again at each step.
+                is_kept = op.result in kept or (op.result in costly and op.result in in_later_loops)
+                if total <= _LONGEST_FORMULA and not is_kept:
                     cost[op.result] = total
         self._formulas.update(cost)
+
+    def _read_in_later_loops(self) -> set[ir.Value]:
+        found = set()
+        for loop in (op for op in self._ops if op.name in ("for", "while")):
+            inside = set(loop.body.walk())
+            found |= {x for op in inside for x in op.operands if x.op not in inside}
+        return found
 
     def _link(self, a: ir.Value, b: ir.Value, rule: Callable[[Layout], Layout | None], rank: int = 0) -> None:
         if all(x.is_tile and x not in self._formulas for x in (a, b)):

@@ -11,7 +11,7 @@ from tilewright.passes.barriers import Barriers
 from tilewright.passes.bits import expand_bits
 from tilewright.passes.conversions import insert_conversions
 from tilewright.passes.exponentials import shorten_exponentials
-from tilewright.passes.hoisting import hoist_operands
+from tilewright.passes.hoisting import hoist
 from tilewright.passes.in_flight import retire_register_operands
 from tilewright.passes.inference import infer_layouts
 from tilewright.passes.masks import skip_idle_masks
@@ -57,7 +57,7 @@ def lower(kernel: ir.Kernel, architecture: Architecture, debug: bool = False) ->
         plain = swap_sides(plain, cores)
     if not cores.is_exact:
         cores = ScalarCores.of(plain) or cores
-    plain = skip_idle_masks(hoist_operands(shorten_exponentials(plain)), cores)
+    plain = skip_idle_masks(hoist(shorten_exponentials(plain)), cores)
     architecture = replace(architecture, tensor_cores=cores.for_kernel(plain))
     # Conversions need shared memory too, and how much is known only once the loop is scheduled.
     for most_stages in range(architecture.most_stages, -1, -1):

@@ -76,7 +76,9 @@ class _Scheduler(ir.Rewriter):
         for op in ops:
             if op.name == "parallel":
                 warps = self._options.warps or choose_warps(op, self._cores, self._spread(op))
-                feeds = Feeds(op, warps, self._cores)
+                feeds = Feeds(op, warps, self._cores, with_biases=True)
+                if not self._has_room_to_spare(feeds):
+                    feeds = Feeds(op, warps, self._cores)
                 if not self._stages(feeds):
                     feeds.channels.clear()
                 if together and not self._can_join(together, feeds):
@@ -127,6 +129,12 @@ class _Scheduler(ir.Rewriter):
             return self._options.stages
         each = sum(channel.nbytes for channel in feeds.channels if channel.is_innermost)
         return max(min(self._room(feeds) // each, self._most_stages), 0)
+
+    def _has_room_to_spare(self, feeds: Feeds) -> bool:
+        """Whether the rings fit with two stages or more. Biases are worth a ring only then."""
+        each = sum(channel.nbytes for channel in feeds.channels if channel.is_innermost)
+        is_first_try = self._most_stages == self._architecture.most_stages and not self._options.stages
+        return is_first_try and self._architecture.is_hopper and 2 * each <= self._room(feeds)
 
     def _room(self, feeds: Feeds) -> int:
         """The shared bytes that staging and one stage of each outer ring leave."""
