@@ -47,6 +47,27 @@ def test_one_kernel_serves_whole_and_clipped_slices(checked):
         assert out[:4].tolist() == [summary(x[g * 4 : g * 4 + 4]) for g in range(4)]
 
 
+@tw.jit
+def in_parts(x, out, *, interleaved):
+    assert x.shape[0] % 8 == 0
+    for p in tw.parallel(x.shape[0], 16):
+        part = p.start // 16
+        spans = tw.tiles(x.shape[0], 8, start=8 * part, step=24) if interleaved else tw.tiles(p, 8)
+        for k in spans:
+            out[part, k.start // 2 : k.stop // 2] = x[k].sum()
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_spans_of_a_split_axis_are_whole(interleaved):
+    x, sums = np.arange(40) - 9, (np.arange(40) - 9).reshape(5, 8).sum(1).repeat(4)
+    for width in (20, 18):
+        out = np.zeros((3, width), int)
+        in_parts.on("sim")(x, out, interleaved=interleaved)
+        assert out.sum(0).tolist() == sums[:width].tolist()
+    built = in_parts.compile(x, np.zeros((3, 20), int), interleaved=interleaved)
+    assert "extents(4)" in built.ir and "extents(8)" in built.ir
+
+
 def test_an_assert_that_gave_facts_is_still_checked():
     halves.on("sim")(np.arange(16), np.empty(32, int), checked=True)
     with pytest.raises(tw.ArgumentError, match="% 8 == 0"):

@@ -36,6 +36,8 @@ DEVICE unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   return pair_bf16(half(0), half(16));
 }
 
+DEVICE unsigned keep_and_set(unsigned x, unsigned keep, unsigned set) { return (x & keep) | set; }
+
 // The hardware saturates to 32 or 64 bits, and narrower types keep the low bits of that.
 template <class To, class From> DEVICE To truncate(From x) {
   return (To)shim_truncate(x, sizeof(To) == 8 ? 64 : 32, (To)-1 < 0);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,8 +129,9 @@ def serial_loop(
     b, bounds = builder(), (loop.start, loop.stop, loop.step)
 
     def iteration(own: list[ir.Value], variables: Variables) -> Variables:
-        if bounds[2].facts.low > 0:
-            current().rising.add(own[0])
+        if loop.step.facts.low > 0 and loop.stop.host:
+            gap = math.gcd(own[0].facts.multiple, loop.stop.facts.multiple) or 1
+            current().ceilings[own[0]] = b.apply("sub", loop.stop, gap)
         with current().counting(own[0], *bounds):
             return body(loop.item(own[0]), variables)
 

@@ -245,7 +245,8 @@ OPS: dict[str, OpInfo] = {
         """Starts `acc + a @ b`, or `a @ b` if `accumulate` is false. `b` is a shared view, and `a` a shared
         view or a tile. Until it is waited for, the result may only be handed on or be another mma's `acc`.
         float32 operands are read as TF32, unless the scheduler has marked it `exact`. With a uint32 tile
-        of `positions`, `a` holds only two of each four elements along K; see `ir.sparsity`.""",
+        of `positions`, `a` holds only two of each four elements along K; see `ir.sparsity`. The
+        scheduler marks it `unpacked` if `a` is best computed part by part, between the instructions.""",
     ),
     "mma_wait": OpInfo("write", "; pending", "Waits for all but the role's newest `pending` mmas."),
 }

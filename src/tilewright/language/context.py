@@ -38,7 +38,7 @@ class Context:
         self.example = HostValues(parameters)
         self.conditions: list[ir.Value] = []  # all hold wherever the builder now stands
         self.ranges: dict[ir.Value, tuple[ir.Value, int]] = {}  # variables of range(0, host limit, step)
-        self.rising: set[ir.Value] = set()  # variables of loops that go in order, and upwards
+        self.ceilings: dict[ir.Value, ir.Value] = {}  # host bounds on the variables of loops that go in order
         self._loops: dict[ir.Value, tuple[ir.Value, ir.Value, int]] = {}  # all whose ranges the host knows
         self._entries: list[ir.Value] = []  # for each open loop, the condition that it runs at all
         self._ends: list[dict[ir.Value, ir.Value]] = [{}, {}]  # loop variables' first and last values
@@ -181,8 +181,8 @@ class Context:
         """The most that an index reaches in its loops, if it grows with them and the host can tell."""
         if (index := ir.settle(index)).host:
             return index
-        if index in self.rising:
-            return self._ends[1].get(index)
+        if index in self.ceilings:
+            return self.ceilings[index]
         op = index.made_by("add", "mul", "floordiv")
         if op is None or index.facts[:2] == index.dtype.bounds:  # it may wrap
             return None

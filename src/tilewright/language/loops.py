@@ -151,9 +151,15 @@ def tiles(stop: int | Span, size: int, *, start: int = 0, step: int | None = Non
             limit = clipped.operands[1]
     else:
         limit = end = loop_limit(as_index(stop, "a stop"))
-    if math.gcd(first.facts.multiple, stride, limit.facts.multiple) % capacity == 0:  # no span is clipped
-        return SerialLoop(first, end, ir.Const(stride), lambda at: Span(at, ir.Const(capacity), capacity))
-    return SerialLoop(first, end, ir.Const(stride), lambda at: _span(at, limit, capacity))
+
+    def span(at: ir.Value) -> Span:
+        if not limit.host or math.gcd(first.facts.multiple, stride, limit.facts.multiple) % capacity:
+            return _span(at, limit, capacity)
+        if not at.host:
+            current().ceilings[at] = builder().apply("sub", limit, capacity)
+        return Span(at, ir.Const(capacity), capacity)
+
+    return SerialLoop(first, end, ir.Const(stride), span)
 
 
 def serial_range(*bounds: Any) -> SerialLoop[Any]:

@@ -23,7 +23,7 @@ template <int WIDTH> DEVICE u32 two_fields(u32 word, int first, int second, u32 
   const u32 both = 0 <= gap && 2 * gap + WIDTH <= 16
     ? (word >> first & (1u << gap + WIDTH) - 1) * (1 + (0x10000u >> gap))
     : (word >> first & 0xFFFF) | word >> second << 16;
-  return both & ((1 << WIDTH) - 1) * 0x10001 | rest;
+  return keep_and_set(both, ((1 << WIDTH) - 1) * 0x10001, rest);
 }
 
 template <int N, class T> DEVICE void load_vector(T *to, const void *from) {

@@ -72,6 +72,9 @@ DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.f16x2 %0, %1, %2,
 
 DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
 
+// `x & keep | set`. Written so, with two constants, it would take two instructions.
+DEVICE u32 keep_and_set(u32 x, u32 keep, u32 set) { u32 r; asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(r) : "r"(x), "r"(keep), "r"(set)); return r; }
+
 DEVICE float widen_e4m3(e4m3 x) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"((u16)x.bits)); return widen_f16(f16{(u16)r}); }
 
 // Element i of packed words. One conversion serves two neighbours, and neither is shifted or masked first.

@@ -32,8 +32,13 @@ def locate(
     return found[: len(found) - len(view.remap.merges)], remaps.within(view.remap.fences, found, role.scalar)
 
 
-def shared_offset(layout: SharedLayout, indices: Sequence[str], *, swizzled: bool = True) -> str:
-    """Bytes from the start of a shared array. The hardware's own accesses swizzle for themselves."""
+def shared_offset(
+    layout: SharedLayout, indices: Sequence[str], *, swizzled: bool = True, by_chunks: bool = False
+) -> str:
+    """Bytes from the start of a shared array. The hardware's own accesses swizzle for themselves.
+
+    With `by_chunks`, the elements of a 16-byte chunk share all of their address but a constant.
+    """
     inside: list[str] = []
     outside: list[str] = []
     for axis, index in enumerate(indices):
@@ -48,6 +53,10 @@ def shared_offset(layout: SharedLayout, indices: Sequence[str], *, swizzled: boo
             # The pattern repeats every 8 rows, so rows that far apart share all but a constant.
             outside.append(times(f"({index} & ~7)", layout.row_bytes))
             index = f"({index} & 7)"
+        if axis == layout.inner and layout.swizzle and by_chunks:
+            within = VECTOR_BYTES // layout.itemsize - 1
+            outside.append(times(f"({index} & {within})", layout.itemsize))
+            index = f"({index} & ~{within})"
         (inside if axis in (layout.inner, layout.outer) else outside).append(
             times(index, layout.stride(axis))
         )
@@ -68,7 +77,10 @@ def global_offset(role: Role, tensor: ir.Value, indices: Sequence[str]) -> str:
 
 def pointer(role: Role, array: ir.Value, indices: Sequence[str]) -> str:
     if array.type.kind == "shared":
-        return role.shared_pointer(array, shared_offset(role.plan.shared[array], indices))
+        is_packed = array.dtype.is_integer  # packed operands are read an element at a time
+        return role.shared_pointer(
+            array, shared_offset(role.plan.shared[array], indices, by_chunks=is_packed)
+        )
     return total([role.arguments.tensor(array), global_offset(role, array, indices)])
 
 
