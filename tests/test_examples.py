@@ -97,6 +97,7 @@ MISTAKES = {
     "advanced/topk.py": ("n.start + places", "places"),
     "applied/conv2d.py": ("filters[k, r, s, c]", "filters[k, s, r, c]"),
     "applied/cross_entropy.py": ("total * tw.exp(top - new_top)", "total"),
+    "applied/int4_matmul.py": ("[pairs & 15, pairs >> 4]", "[pairs >> 4, pairs & 15]"),
     "applied/linear_attention.py": ("rate * (i + 1)", "rate * i"),
     "applied/sliding_window.py": ("behind < window", "behind <= window"),
     "beyond_ml/counting_sort.py": ("cursors.cumsum(0) - cursors", "cursors.cumsum(0)"),

@@ -116,6 +116,22 @@ def test_what_is_computed_past_the_end_of_k_does_not_count(target):
 
 
 @tw.jit
+def shifted(a, b, out):
+    padded = tw.pad(a, ((8, 0), (0, 0)))
+    for m, n in tw.parallel(out.shape, (64, 32)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(a.shape[1], 64):
+            acc += (padded[m, k] + 1) @ b[k, n]
+        out[m, n] = acc
+
+
+def test_an_operand_that_is_computed_from_a_padded_view(target):
+    a, b, out = random(70, 128), random(128, 32), Output(78, 32)
+    target.run(shifted, a, b, out.tensor)
+    out.check((torch.nn.functional.pad(a, (0, 0, 8, 0)) + 1).double() @ b.double(), sums=128)
+
+
+@tw.jit
 def converted(q, identity, out, *, dtype):
     with tw.launch(1):
         right = tw.shared((32, 32), dtype)
