@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.kernels.matmul import matmul
 
 
 @tw.jit
@@ -36,6 +37,17 @@ def test_a_loop_waits_before_its_first_turn():
 
     before, _ = body_of(summed, torch.zeros(5, 256), torch.zeros(256)).split("wait_for_previous_kernel();")
     assert "for (" not in before
+
+
+def test_a_producer_finds_its_tile_before_it_waits_and_fetches_after():
+    body = body_of(matmul, *(torch.zeros(512, 512, dtype=torch.bfloat16) for _ in range(3)))
+    start, *roles = body.split("// Role ")
+    assert len(roles) == 2 and "let_next_kernel_start" not in start
+    for role in roles:
+        before, after = role.split("wait_for_previous_kernel();")
+        is_producer = "bulk_load" in after
+        assert "bulk_" not in before and "let_next_kernel_start" not in before
+        assert ("for (" in before, "let_next_kernel_start" in after) == (is_producer, not is_producer)
 
 
 def test_results_are_the_same_everywhere(target):

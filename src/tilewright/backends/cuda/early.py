@@ -21,6 +21,19 @@ def first_dependent(ops: Sequence[ir.Op], settled: Sequence[int]) -> ir.Op | Non
     return None
 
 
+def first_in_producer(role: ir.Op) -> ir.Op | None:
+    """The same, inside the loop over tiles of a role that only fetches them; None for any other role.
+
+    Finding its first tile takes several divisions, which are then done while the kernel before still runs.
+    """
+    loop = first_dependent(role.body.ops, ())
+    if loop is None or loop.name != "for" or first_dependent(role.body.ops[::-1], ()) is not loop:
+        return None
+    is_nested = any(op.name == "for" for op in loop.body.walk())  # else it would wait again for each copy
+    is_fetching = any(op.name == "copy_in" for op in loop.walk())
+    return first_dependent(loop.body.ops, ()) if is_nested and is_fetching else None
+
+
 def check_reserves(start: ir.EarlyStart, launch: ir.Op, architecture: Architecture) -> None:
     roles, most = limits.roles_of(launch), limits.registers_at_launch(launch)
     if (start.shared_bytes or 0) > architecture.shared_bytes:

@@ -110,6 +110,7 @@ class _FunctionWriter:
         for i, role in enumerate(self._roles):
             self._prepare(role, i)
         named = {} if unit.debug else handoffs.find(self._roles)  # a named barrier cannot time out
+        self._late_waiters = self._find_late_waiters()
         for role in self._roles:
             role.handoffs, role.votes = named, votes.find(role)
 
@@ -127,6 +128,14 @@ class _FunctionWriter:
             if op.name == "arrive" or (op.name == "copy_in" and op in by_threads):
                 arrivers = role.warps * (WARP if thread_copies.vectors(role, op) else 1)
                 self._weights[op.operands[-2]] = math.lcm(self._weights[op.operands[-2]], arrivers)
+
+    def _find_late_waiters(self) -> dict[Role, ir.Op]:
+        """The producers that wait for the previous kernel only at their first copy. Another role must not."""
+        common = [op for op in self._launch.body.ops if op.name != "role"]
+        if not self._is_hopper or self._early or self._common.unit.debug or early.first_dependent(common, ()):
+            return {}
+        found = {x: op for x in self._roles if x.is_solo and (op := early.first_in_producer(x.op))}
+        return found if len(found) < len(self._roles) else {}
 
     @property
     def _starts_early(self) -> bool:
@@ -185,7 +194,12 @@ class _FunctionWriter:
         events.declare_state(role)
         if self._early:
             role.first_dependent = early.first_dependent(role.op.body.ops, self._early.settled)
-        else:  # what it reads early must not be put off
+        elif role in self._late_waiters:
+            role.first_dependent = self._late_waiters[role]
+        else:  # what a role reads early must not be put off
+            if self._late_waiters:
+                role.line("wait_for_previous_kernel();")
+                role.line("let_next_kernel_start();")
             role.exceptions = held.rules(role)
         (spreading.write_ops if role.blocks > 1 else control.write_ops)(role, role.op.body.ops)
         names = {op.name for op in role.op.walk()}
@@ -228,7 +242,7 @@ class _FunctionWriter:
                 if self._is_hopper:
                     out.line("fence_event_init();")
             out.line("sync_cluster();" if self._cluster > 1 else "sync_block();")
-        if self._starts_early:
+        if self._starts_early and not self._late_waiters:
             common = [op for op in self._launch.body.ops if op.name != "role"]
             if self._early is None or early.first_dependent(common, self._early.settled):
                 out.line("wait_for_previous_kernel();")
