@@ -54,6 +54,13 @@ def test_row_kernels_do_not_spill(compiled, width, dtype):
     assert all(kernel.registers <= 128 for kernel in compiled[:3])  # two blocks of 8 warps must fit
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(24576, torch.float16), (131072, torch.bfloat16)], ids=str)
+def test_layer_norm_leaves_room_for_half_of_a_multiprocessors_warps(compiled, width, dtype):
+    weight = meta(width, dtype=dtype)
+    body(norms._forward)(meta(512, width, dtype=dtype), weight, weight.clone(), 1e-5, True)
+    assert compiled[0].registers <= 64 and not compiled[0].spills
+
+
 def test_every_length_has_a_tile_that_a_cluster_can_hold(compiled):
     lengths = {max(base + offset, 1) for base in range(0, 140000, 512) for offset in (-1, 0, 1, 100)}
     for length, operands, exact in itertools.product(lengths, (1, 2), (False, True)):

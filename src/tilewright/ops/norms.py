@@ -91,7 +91,8 @@ def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, 
     if out.numel():
         rows, results = as_rows(-1, x, out)
         # A parameter fixes the length, so a model has only a few.
-        tiling = row_tiling(rows, exact=weight is not None or bias is not None)
+        exact = weight is not None or bias is not None
+        tiling = row_tiling(rows, exact=exact, packed=exact)
         tiling.of(kernels.norm, centred=centred, held=tiling.held)(rows, weight, bias, results, eps)
     return out
 

@@ -16,6 +16,7 @@ _PATCH = 2048  # elements of an elementwise tile
 _LEAST_TILE = 2600  # rounded up to a power of two of rows
 _PER_WARP = 1024
 _PER_BLOCK = 16384
+_MOST_WARPS = _PER_BLOCK // _PER_WARP
 _MOST_BLOCKS = 8
 _CLUSTER_WARPS = 8  # in each block
 
@@ -49,10 +50,11 @@ def capacity(length: int) -> int:
     return round_up(length, step)
 
 
-def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False) -> RowTiling:
+def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False, packed: bool = False) -> RowTiling:
     """For a view from `as_rows`, and a kernel that keeps `operands` tiles like it.
 
     With `exact` the kernel is compiled for this very length, which spares it most of its tests and registers.
+    With `packed` it never holds a 16-bit row widened, so one block has room for a longer one.
     """
     width, most = x.shape[-1] if exact else capacity(x.shape[-1]), _PER_BLOCK // operands
     if x.stride(-1) != 1 and x.stride(-2) == 1:
@@ -63,12 +65,14 @@ def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False) -> RowTilin
     if warps <= _CLUSTER_WARPS:
         # A few elements over are not worth a warp.
         return RowTiling(1, width, True, (width * operands + _PER_WARP * 3 // 4) // _PER_WARP)
-    if width <= most:
-        return RowTiling(1, width, True, warps)
+    if width <= (most * 3 // 2 if packed and x.itemsize == 2 else most):
+        return RowTiling(1, width, True, min(warps, _MOST_WARPS))
     if has_clusters(x) and width <= _MOST_BLOCKS * most:
         # Small blocks, so that a multiprocessor has several: some load while the others reduce.
         blocks = min(ceil_div(warps, _CLUSTER_WARPS), _MOST_BLOCKS)
-        return RowTiling(1, width, True, min(ceil_div(warps, blocks), _CLUSTER_WARPS), blocks)
+        # 64 float32 elements to a thread would leave room for too few warps.
+        most_warps = _MOST_WARPS if x.itemsize == 4 and operands == 1 else _CLUSTER_WARPS
+        return RowTiling(1, width, True, min(ceil_div(warps, blocks), most_warps), blocks)
     return RowTiling(1, most, False)
 
 
