@@ -12,7 +12,8 @@ import tilewright as tw
 from library.call import name_of
 from library.catalogue import CALLS, ON_HOPPER
 from targets import NOT_ON_SM_80
-from tilewright import kernels
+from tilewright import kernels, passes
+from tilewright.backends import cuda
 
 PACKAGE = Path(tw.__file__).parent
 MANUAL = Path(__file__).parents[2] / "docs" / "testing.md"
@@ -73,3 +74,10 @@ def test_clean_in_the_simulator(name, architecture):
         assert NOT_ON_SM_80.fullmatch(refusal.value.message)
     else:
         assert not call.unwritten(call.run(f"sim:{architecture}", "cpu"))
+
+
+@pytest.mark.parametrize(("architecture", "by_one_lane"), [("sm_90a", True), ("sm_80", False)])
+def test_every_lane_releases_a_stage_only_where_racecheck_would_miss_its_reads(architecture, by_one_lane):
+    lowered = passes.lower(CALLS["matmul.matmul-1"].ir(), passes.architecture(architecture))
+    arrivals = re.findall(r".*event_arrive(?:_if)?\(.*", cuda.emit(lowered).source)
+    assert arrivals and any("lane == 0" in line for line in arrivals) == by_one_lane

@@ -28,7 +28,7 @@ HOST_SLACK = {"Python's blocks": 500, "resident bytes": 256 << 10}
 
 def memory():
     torch.cuda.synchronize()
-    gc.collect(1)
+    gc.collect()
     free, total = torch.cuda.mem_get_info()
     return {
         "torch's allocated bytes": torch.cuda.memory_allocated(),

@@ -52,6 +52,7 @@ ANYWHERE = [
     Call(gemv, *fused(2, 11, 600, along_k=True), tile=(4, 256)),
     Call(gemv_down_columns, *fused(2, 75, 150), tile=(32, 64)),
     Call(streamed_gemv, *fused(1, 172, 700, 2, dtype=SINGLE)),
+    Call(streamed_gemv, *product(1, 171, 699, SINGLE)),
     Call(repack, random(601, 11).T, Blank(11, 601)),
     Call(sparse_matmul_ampere, *sparse(70, 40, 456), tile=(64, 32, 128)),
     Call(
@@ -66,6 +67,7 @@ ANYWHERE = [
 ]  # fmt: skip
 ON_HOPPER = [
     Call(matmul_explicit, *product(264, 264, 200)),
+    Call(matmul_explicit, *product(259, 261, 199), cluster=1),
     Call(pingpong_matmul, *fused(264, 392, 200, 2)),
     Call(sparse_matmul_hopper, *sparse(264, 264, 328), tile=(128, 256, 128), stages=2),
     Call(sparse_matmul_hopper, *sparse(264, 216, 400, E4M3), tile=(128, 208, 128), steps=2, cluster=1),

@@ -15,6 +15,7 @@ from tilewright.backends.cuda import (
     events,
     handoffs,
     held,
+    lane_arrivals,
     marks,
     memory,
     mma_sync,
@@ -124,9 +125,11 @@ class _FunctionWriter:
         is_wide = by_threads or any(op.name == "mma_wait" or any(x.is_tile for x in op.results) for op in ops)
         role.is_solo, role.warps = not is_wide, role.warps if is_wide else 1
         role.barrier_id, role.event_weights = number + 1 if self._roles[1:] else 0, self._weights
+        role.lane_arrivals = lane_arrivals.find(role, self._roles)
         for op in ops:
             if op.name == "arrive" or (op.name == "copy_in" and op in by_threads):
-                arrivers = role.warps * (WARP if thread_copies.vectors(role, op) else 1)
+                is_by_lanes = thread_copies.vectors(role, op) or op.operands[-2] in role.lane_arrivals
+                arrivers = role.warps * (WARP if is_by_lanes else 1)
                 self._weights[op.operands[-2]] = math.lcm(self._weights[op.operands[-2]], arrivers)
 
     def _find_late_waiters(self) -> dict[Role, ir.Op]:

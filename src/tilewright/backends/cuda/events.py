@@ -1,8 +1,8 @@
 """Events and cursors.
 
 An event is an mbarrier, except for those of `handoffs`. Each warp of a role arrives for itself, so that no
-warp speaks for another's reads; counts are scaled so that any role's arrival, or a bulk copy's,
-weighs the same.
+warp speaks for another's reads; at those of `lane_arrivals`, each lane does. Counts are scaled so that any
+role's arrival, or a bulk copy's, weighs the same.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import times
 from tilewright.backends.simt.tiles import define_scalar
 from tilewright.passes import limits
+from tilewright.passes.architecture import WARP
 from tilewright.passes.shared_plan import EVENT_BYTES
 
 
@@ -76,6 +77,9 @@ def arrive(role: Role, events: ir.Value, index: ir.Value, blocks: int = 1) -> No
             role.line(
                 f"{remotely}({event}, {count}, {rank});" if blocks > 1 else f"event_arrive({event}, {count});"
             )
+        return
+    if blocks == 1 and events in role.lane_arrivals:
+        role.line(f"event_arrive({event}, {count // WARP});")
         return
     role.line("sync_warp();")
     if blocks > 1:

@@ -41,6 +41,7 @@ class Role(role.Role):
         self.handoffs: dict[ir.Op, tuple[int, int]] = {}  # see `handoffs.find`
         self.exceptions: dict[ir.Op, Rule] = {}  # see `held.rules`
         self.event_weights: dict[ir.Value, int] = {}
+        self.lane_arrivals: set[ir.Value] = set()  # see `lane_arrivals.find`
         self.first_dependent: ir.Op | None = None  # it needs the previous kernel to have ended
 
     def write(self, op: ir.Op) -> None:
