@@ -22,8 +22,8 @@ from tilewright.runtime import targets
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]  # the driver counts free memory for the whole card
 
 LAUNCHES, BATCH = 10_000, 100
-# The host's allocators move a little by themselves. This is under one object or 27 bytes a launch.
-HOST_SLACK = {"Python's blocks": 500, "resident bytes": 256 << 10}
+# The host's allocators take a step now and then, while a leak shows in each half of a soak.
+HOST_SLACK = {"Python's blocks": 250, "resident bytes": 128 << 10}
 
 
 def memory():
@@ -102,10 +102,12 @@ def soak(call, kernels=None, launches=LAUNCHES):
             list(pool.map(lambda lane: lane.run(kernels, batches, together), lanes))
             return memory()
 
-        warm = run(4)
-        end = run(launches // (2 * BATCH))
+        warm, middle, end = [run(batches) for batches in (4, *[launches // (4 * BATCH)] * 2)]
     assert sum(lane.launches for lane in lanes) >= launches
-    grown = {name: end[name] - warm[name] for name in end if end[name] - warm[name] > HOST_SLACK.get(name, 0)}
+    grown = {name: end[name] - warm[name] for name in end if end[name] > warm[name]}
+    for name, slack in HOST_SLACK.items():
+        if min(middle[name] - warm[name], end[name] - middle[name]) <= slack:
+            grown.pop(name, None)
     return sum(int(lane.wrong) for lane in lanes), grown
 
 
