@@ -72,6 +72,11 @@ def test_masks_and_rows_that_they_empty(device, queries, kind):
     assert not check(q, k, v, mask, enable_gqa=True)[0, :, -1].any()
 
 
+def test_a_mask_of_padding(device):
+    q, k, v = inputs((2, 2, 40, 64), *[(2, 2, 150, 64)] * 2, dtype=torch.bfloat16, device=device)
+    check(q, k, v, (torch.arange(150) < torch.tensor([[150], [67]])).view(2, 1, 1, 150).to(device))
+
+
 def test_a_row_that_is_masked_with_the_least_float_is_a_mean(device):
     q, k, v = inputs(*[(1, 2, 40, 64)] * 3, device=device)
     mask = torch.full((40, 40), torch.finfo(torch.float32).min, device=device).triu()

@@ -20,10 +20,13 @@ def attention(
     bm: int = 128,
     bn: int = 128,
 ) -> None:
-    """`out = softmax(q @ k.T * scale + mask) @ v`. Query i sees no key past `i + diagonal`."""
+    """`out = softmax(q @ k.T * scale + mask) @ v`. Query i sees no key past `i + diagonal`.
+
+    A mask that is the same for all queries may leave out their axis.
+    """
     (B, H, L, D), (_, G, S, E) = q.shape, v.shape
     assert k.shape == (B, G, S, D) and v.shape[0] == B and out.shape == (B, H, L, E) and H % G == 0
-    assert scale > 0 if mask is None else mask.shape == (B, H, L, S)
+    assert scale > 0 if mask is None else mask.shape == ((B, H, L, S) if mask.ndim == 4 else (B, H, S))
     # A positive scale does not change which score is the greatest, so it can wait for the exponent.
     gain = LOG2_E * (scale if mask is None else 1)
     for b, h, m in tw.parallel((B, H, L), (None, None, bm)):
@@ -32,7 +35,7 @@ def attention(
         for n in tw.tiles(S if diagonal is None else min(S, m.stop + diagonal), bn):
             scores = query @ k[b, g, n, :].T
             if mask is not None:
-                scores = scores * scale + as_bias(mask[b, h, m, n])
+                scores = scores * scale + as_bias(mask[b, h, m, n] if mask.ndim == 4 else mask[b, h, None, n])
             if diagonal is not None and n.stop - 1 > m.start + diagonal:
                 scores = tw.where(n.indices() <= m.indices()[:, None] + diagonal, scores, -tw.inf)
             top, total, acc = absorb(top, total, acc, scores, v[b, g, n, :], gain)

@@ -39,6 +39,8 @@ def attend(
         if mask is None and suits_hopper_kernel(q, k, v):
             hopper_attention(q, k, v, out, scale, diagonal, **HOPPER_TILES[q.shape[3]])
         else:
+            if mask is not None and not mask.stride(2):  # as for padding: one row serves all the queries
+                mask = mask.select(2, 0)
             attention(q, k, v, out, scale, diagonal, mask, **tiles(q, v, mask))
         return
     if q.shape[2] == 1:
@@ -69,7 +71,7 @@ def tiles(q: Tensor, v: Tensor, mask: Tensor | None = None) -> dict[str, int]:
         return {"bm": 64 if width <= 128 else 32, "bn": 32}
     if _is_hopper(q):
         # Narrow heads leave the tensor cores waiting for the softmax, unless a third warpgroup feeds them.
-        keys = 64 if width > 128 else _KEYS_BESIDE_MASK[1 if mask is None else mask.itemsize]
+        keys = 64 if width > 128 else _KEYS_BESIDE_MASK[1 if mask is None or mask.ndim < 4 else mask.itemsize]
         return {"bm": 192 if width <= 64 else 128, "bn": keys}
     return {"bm": 128 if width <= 128 else 64, "bn": 64 if width <= 128 else 32}
 
