@@ -30,7 +30,7 @@ def linear_attention(
 
 def golden(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, log_decay: torch.Tensor) -> torch.Tensor:
     """By the definition, a head at a time."""
-    places = torch.arange(q.shape[2])
+    places = torch.arange(q.shape[2], device=q.device)
     fades = ((rate * (places[:, None] - places)).exp().tril() for rate in log_decay)
     return torch.stack([(q[:, h] @ k[:, h].mT * fade) @ v[:, h] for h, fade in enumerate(fades)], 1)
 
@@ -54,8 +54,8 @@ def case(large: bool) -> Case:
     B, H, L, D = (8, 16, 4096, 128) if large else (2, 3, 200, 64)
     heads = Input((B, H, L, D), torch.bfloat16)
     log_decay = Input((H,), init=-torch.logspace(-3, -0.5, H))
-    # The scores and the state are rounded to bfloat16 before their second products.
-    out = Output(heads.shape, heads.dtype, compare=rounded(noise=2**-5))
+    # The scores and the state are rounded to bfloat16 before their second products. Heads differ in scale.
+    out = Output(heads.shape, heads.dtype, compare=rounded(noise=2**-5, axes=(2, 3)))
     rivals = {"eager": chunked, "compiled": torch.compile(chunked)} if large else {}
     return Case(
         linear_attention,

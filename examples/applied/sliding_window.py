@@ -40,7 +40,7 @@ def is_seen(query: torch.Tensor, key: torch.Tensor, window: int) -> torch.Tensor
 
 
 def golden(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int) -> torch.Tensor:
-    places = torch.arange(q.shape[2])
+    places = torch.arange(q.shape[2], device=q.device)
     return F.scaled_dot_product_attention(q, k, v, is_seen(places[:, None], places, window))
 
 
@@ -64,8 +64,8 @@ def peers(length: int, window: int) -> dict[str, Callable[..., object]]:
 def case(large: bool) -> Case:
     B, H, L, D, window = (4, 16, 4096, 128, 1024) if large else (1, 2, 600, 64, 300)
     heads = Input((B, H, L, D), torch.bfloat16)
-    # The weights are rounded to bfloat16 before they meet the values.
-    out = Output(heads.shape, heads.dtype, compare=rounded(noise=2**-5))
+    # The weights are rounded to bfloat16 before they meet the values. Rows with few keys are larger.
+    out = Output(heads.shape, heads.dtype, compare=rounded(noise=2**-6, axes=-1))
     return Case(
         sliding_window,
         {"q": heads, "k": heads, "v": heads, "window": window, "out": out},

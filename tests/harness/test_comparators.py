@@ -100,3 +100,10 @@ def test_near_ties_need_a_tolerance():
 def test_a_comparator_that_could_not_judge_is_refused(call):
     with pytest.raises(tw.ArgumentError):
         call()
+
+
+def test_each_row_can_have_its_own_typical_size():
+    golden = torch.tensor([[100.0, 0.0], [1.0, 0.0]], dtype=torch.float64)
+    out = golden.float() + torch.tensor([0, 0.6])
+    assert rounded(0.01, axes=-1)(out, golden).wrong.tolist() == [[False, False], [False, True]]
+    assert rounded(0.01)(out, golden).wrong.tolist() == [[False, True], [False, True]]

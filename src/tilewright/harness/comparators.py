@@ -17,14 +17,17 @@ Comparator = Callable[[torch.Tensor, torch.Tensor], Comparison | torch.Tensor | 
 DEFAULT_NOISE = 1e-4
 
 
-def rounded(noise: float = DEFAULT_NOISE) -> Comparator:
-    """Allows one step of the output's dtype, plus `noise` times the element's or the typical size."""
+def rounded(noise: float = DEFAULT_NOISE, *, axes: int | tuple[int, ...] | None = None) -> Comparator:
+    """Allows one step of the output's dtype, plus `noise` times the element's or the typical size.
+
+    Where rows or heads differ in scale, `axes` says along which the typical size is taken.
+    """
     _check_tolerances(noise=noise)
 
     def comparator(out: torch.Tensor, golden: torch.Tensor) -> Comparison:
         if not out.is_floating_point():
             raise ArgumentError(f"rounded() compares floats, not {out.dtype}", hint="Use allclose().")
-        return compare(out, golden, noise=noise)
+        return compare(out, golden, noise=noise, axes=axes)
 
     return comparator
 

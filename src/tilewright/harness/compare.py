@@ -23,11 +23,14 @@ def poison(out: torch.Tensor) -> torch.Tensor:
     return out.fill_(math.nan)
 
 
-def compare(out: torch.Tensor, reference: torch.Tensor, *, noise: float) -> Comparison:
+def compare(
+    out: torch.Tensor, reference: torch.Tensor, *, noise: float, axes: int | tuple[int, ...] | None = None
+) -> Comparison:
     """Checks each element of a floating-point output. NaN never passes.
 
     An element may be off by one step of its dtype, plus `noise` times its size. For that it counts as no
     smaller than the root mean square, since a sum's rounding errors do not shrink when its terms cancel.
+    With `axes`, that mean is taken along those alone.
     """
     if reference.dtype != torch.float64 or reference.shape != out.shape:
         raise ValueError(
@@ -37,7 +40,8 @@ def compare(out: torch.Tensor, reference: torch.Tensor, *, noise: float) -> Comp
     limits = torch.finfo(out.dtype)
     difference = distance(out, reference)
     size = reference.nan_to_num(0, 0, 0).abs()
-    typical = float(torch.linalg.vector_norm(size)) / math.sqrt(max(out.numel(), 1))
+    norms = torch.linalg.vector_norm(size, dim=axes, keepdim=True)
+    typical = norms * math.sqrt(norms.numel() / max(out.numel(), 1))
     allowed = size.clamp(min=limits.tiny) * limits.eps + size.clamp(min=typical) * noise
     return verdict(out, reference, ~(difference <= allowed))
 
