@@ -12,6 +12,7 @@ from typing import Any
 from tilewright.frontend.flow import truth
 from tilewright.frontend.messages import holds_run_time
 from tilewright.ir import dtypes
+from tilewright.ir.ops import FLOAT_UNARY
 from tilewright.language import arithmetic, maths
 from tilewright.language.arrays import Array, Tile, as_tile, describe, scalar
 from tilewright.language.context import builder, fail
@@ -141,7 +142,8 @@ def _on_float(function: Callable[[Tile], Tile], x: Any) -> Tile:
     return function(_as_float(x))
 
 
-_MATHS = ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "erf", "isnan", "isinf", "isfinite")
+# `math.floor` and `math.ceil` give integers, so they have stand-ins of their own.
+_MATHS = (FLOAT_UNARY & vars(math).keys()) - {"floor", "ceil"} | {"isnan", "isinf", "isfinite"}
 
 # What stands in for a Python function when an argument is a run-time value.
 STAND_INS: dict[Any, Callable[..., Any]] = {

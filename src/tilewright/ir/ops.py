@@ -28,9 +28,10 @@ class OpInfo:
 # negative exponent unless the base is 1 or -1, and shifts by the width or more shift everything out.
 # `min` and `max` pass NaN on. `not` inverts every bit, or a boolean. `round` takes halves to even.
 # In float32, `exp2` and a `div` of 1 that is marked `approximate` may take subnormal numbers as 0.
-FLOAT_UNARY = frozenset(
-    {"exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round"}
-)
+FLOAT_UNARY = frozenset({
+    "exp", "exp2", "log", "log1p", "log2", "sqrt", "rsqrt",
+    "sin", "cos", "tanh", "erf", "floor", "ceil", "round",
+})  # fmt: skip
 UNARY = FLOAT_UNARY | {"neg", "abs", "not", "popcount"}
 BITWISE = frozenset({"and", "or", "xor", "shl", "shr"})
 BINARY = BITWISE | {"add", "sub", "mul", "div", "floordiv", "mod", "pow", "min", "max"}

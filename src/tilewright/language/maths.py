@@ -26,6 +26,11 @@ def log(x: Operand) -> Tile:
     return unary("log", x)
 
 
+def log1p(x: Operand) -> Tile:
+    """log(1 + x), which stays accurate where `x` is small."""
+    return unary("log1p", x)
+
+
 def log2(x: Operand) -> Tile:
     """The logarithm to base 2."""
     return unary("log2", x)

@@ -46,6 +46,12 @@ DEVICE float copysign(float x, float y) { return metal::copysign(x, y); }
 
 DEVICE float floor(float x) { return metal::floor(x); }
 
+// Metal has no log1p. The quotient undoes the rounding of the sum.
+DEVICE float log1pf(float x) {
+  const float sum = 1 + x;
+  return sum == 1 ? x : sum - 1 == x ? logf(sum) : logf(sum) * (x / (sum - 1));
+}
+
 // Metal has no erf. These are least-squares fits of erf(x) / x below 1, and of log(erfc(x)) from 1 to 4.
 DEVICE float erff(float x) {
   const float size = lesser(fabsf(x), 4.0f), s = x * x, t = size - 1;
