@@ -26,7 +26,7 @@ def is_deferred(*args, **constants):
     return "held" in built.scheduled_ir
 
 
-# Five slabs need five steps to leave, and the addend's three rounds begin after 6, 10 and 14.
+# Five slabs need five steps to leave, and the addend's three rounds share those after the sixth.
 @on_hopper
 @pytest.mark.parametrize(
     ("depth", "addend", "cluster"),

@@ -21,7 +21,6 @@ from tilewright.passes.feeds import Channel, Feeds
 from tilewright.passes.roles import Consumer, Ring
 
 _OTHER_REGISTERS = 32  # for indices, addresses and the vectors that the epilogue reads
-_STEPS_TO_FETCH = 4  # of K, that hide one round of the addend's slabs
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,20 +149,25 @@ class DeferringConsumer(Consumer):
             super().visit(op)
 
     def _multiply(self, loop: ir.Op) -> None:
-        """One stretch of K in which the held slabs leave, then one for each round of the addend's."""
+        """One stretch of K in which the held slabs leave. Rounds of the addend's slabs share the rest."""
         b, count, addend = self.b, self._epilogue.count, self._deferral.addend
-        start, stop, _, *sums = self.all(loop.operands)
-        rounds = [range(i, min(i + SLOTS, count)) for i in range(0, count if addend else 0, SLOTS)]
-        firsts = [self._step(count + 1 + i * _STEPS_TO_FETCH) for i in range(len(rounds))]
-        ends = [*(b.apply("min", first, stop) for first in firsts), stop]
-        sums = self._overlap(loop, start, ends[0], sums, self._send_held)
-        self._share_vectors()
-        if addend:
-            b.add("copy_wait", pending=0)
-            for slabs, first, end in zip(rounds, firsts, ends[1:], strict=True):
-                self._fetch(addend, slabs)
-                sums = self._overlap(loop, first, end, sums)
-                self._receive(addend, slabs)
+        start, stop, step, *sums = self.all(loop.operands)
+        if not self._epilogue.loads:
+            self._drain(loop, self._overlap(loop, start, stop, sums, self._send_held))
+            return
+        first = self._step(count + 1)
+        sums = self._overlap(loop, start, b.apply("min", first, stop), sums, self._send_held)
+        vectors = {value: self._load(load) for value, load in self._deferral.vectors.items()}
+        rounds = [range(i, min(i + SLOTS, count)) for i in range(0, count, SLOTS)] if addend else [range(0)]
+        steps = b.ceil_div(b.apply("max", b.apply("sub", stop, first), 0), b.apply("mul", step, len(rounds)))
+        for slabs in rounds:
+            end = b.apply("add", first, b.apply("mul", steps, step))
+            self._fetch(slabs)
+            sums, first = self._overlap(loop, first, b.apply("min", end, stop), sums), end
+            self._receive(slabs)
+        # In the accumulator's layout, each thread would need registers for a quarter of each vector.
+        for value, vector in vectors.items():
+            b.store(ir.View.whole(self._vectors[value]), b.cast(vector, value.dtype))
         self._drain(loop, sums)
 
     def _send_held(self, position: ir.Value) -> None:
@@ -173,25 +177,25 @@ class DeferringConsumer(Consumer):
                 with b.when(b.apply("eq", position, self._step(i))):
                     self._epilogue.send(self._held_at, i, slab, self._staging.acquire(b))
 
-    def _share_vectors(self) -> None:
-        """In the accumulator's layout, each thread would need registers for a quarter of each."""
-        b = self.b
-        for value, load in self._deferral.vectors.items():
-            b.location = load.location
-            vector = b.load(ir.View.of(self._at[load.operands[0]]))
-            b.store(ir.View.whole(self._vectors[value]), b.cast(vector, value.dtype))
+    def _load(self, load: ir.Op) -> ir.Value:
+        self.b.location = load.location
+        return self.b.load(ir.View.of(self._at[load.operands[0]]))
 
-    def _fetch(self, addend: ir.Op, slabs: range) -> None:
-        b, b.location = self.b, addend.location
-        for slot, i in enumerate(slabs):
-            views = b.view(self._epilogue.window(self._at, addend, i)), b.view(self._staging.slot(slot))
-            b.add("copy_in", [*views, self._fetched, slot], multicast=False)
+    def _fetch(self, slabs: range) -> None:
+        if addend := self._deferral.addend:
+            b, b.location = self.b, addend.location
+            if 0 in slabs:
+                b.add("copy_wait", pending=0)
+            for slot, i in enumerate(slabs):
+                views = b.view(self._epilogue.window(self._at, addend, i)), b.view(self._staging.slot(slot))
+                b.add("copy_in", [*views, self._fetched, slot], multicast=False)
 
-    def _receive(self, addend: ir.Op, slabs: range) -> None:
-        b, b.location = self.b, addend.location
-        for slot, i in enumerate(slabs):
-            b.add("wait", [self._fetched, slot])
-            self._loaded[i][addend.result] = b.load(self._staging.slot(slot))
+    def _receive(self, slabs: range) -> None:
+        if addend := self._deferral.addend:
+            b, b.location = self.b, addend.location
+            for slot, i in enumerate(slabs):
+                b.add("wait", [self._fetched, slot])
+                self._loaded[i][addend.result] = b.load(self._staging.slot(slot))
 
     def _finish(self) -> None:
         b, self._held = self.b, []
