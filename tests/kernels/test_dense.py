@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from data import Output, laid_out, random
 from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
+from tilewright.kernels.dense.halved import halved_matmul
 from tilewright.kernels.dense.pingpong import pingpong_matmul
 from tilewright.kernels.dense.split import split_matmul
 from tilewright.kernels.dense.streamed import streamed_gemv
@@ -59,6 +60,19 @@ def test_two_warpgroups_take_turns(target):
     target.run(pingpong_matmul, a, b, out, bias, residual, **constants)
     expected = F.gelu(a.double() @ b.double() + bias.double()) + residual.double()
     whole.check(expected.flatten(0, 1), sums=200)
+
+
+@on_hopper
+def test_the_halves_of_an_8_bit_tile_are_scaled_and_stored(target):
+    batch = 101 if target.device == "cuda" else 2
+    # Small integers add up exactly in the tensor cores.
+    a = (2 * random(batch, 136, 144)).round().to(torch.float8_e4m3fn)
+    b = (2 * random(392, 144, seed=1)).round().to(torch.float8_e5m2).T.expand(batch, -1, -1)
+    rows, columns = random(136, dtype=torch.float32), random(392, dtype=torch.float32, seed=2)
+    bias, whole = random(392, seed=3), Output(batch * 136, 392)
+    target.run(halved_matmul, a, b, whole.tensor.unflatten(0, (batch, 136)), bias, None, rows, columns)
+    expected = a.double() @ b.double() * rows.double()[:, None] * columns.double() + bias.double()
+    whole.check(expected.flatten(0, 1), sums=144)
 
 
 @on_hopper

@@ -68,6 +68,8 @@ def test_on_the_gpu(seed, monkeypatch):
     [
         ((4096, 4096, 4096), {}, ("tiled", 128, 256)),
         ((4096, 4096, 1024), {"has_residual": True}, ("tiled", 128, 256)),
+        ((3072, 3072, 3072), {"has_residual": True, "has_slow_activation": True}, ("tiled", 128, 192)),
+        ((4096, 4096, 4096), {"itemsize": 1}, ("halved", 128, 256)),
         ((1000, 50257, 768), {"out_alignment": 2}, ("pingpong", 128, 192)),
         ((16, 8192, 8192), {}, ("skinny", 16, 64)),
         ((16, 128, 65536), {}, ("split", 16, 64)),

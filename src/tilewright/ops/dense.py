@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tilewright.ir.integers import round_up
 from tilewright.kernels.dense.repack import repack
 from tilewright.ops import dense_model, dense_tuning
 from tilewright.ops.axes import Axis, merged
@@ -55,9 +56,9 @@ def describe(a: Tensor, b: Tensor, out: Tensor, has_residual: bool, activation: 
     return Problem(
         chip=dense_model.chip_of(a.device),
         batch=math.prod(out.shape[:-2]),
-        m=m if m == 1 else _rounded(m, 16 if m <= 256 else 64),
+        m=m if m == 1 else round_up(m, 16 if m <= 256 else 64),
         n=out.shape[-1],
-        k=_rounded(k, 64 if k <= 2048 else 256),
+        k=round_up(k, 64 if k <= 2048 else 256),
         itemsize=a.itemsize,
         a=_operand(a),
         b=_operand(b.mT),
@@ -69,10 +70,6 @@ def describe(a: Tensor, b: Tensor, out: Tensor, has_residual: bool, activation: 
         has_residual=has_residual,
         has_slow_activation=activation not in (None, "relu"),
     )
-
-
-def _rounded(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def _operand(x: Tensor) -> Operand:
@@ -134,6 +131,6 @@ def _repacked(x: Tensor, along_k: bool) -> Tensor:
         return _repacked(x.mT, True).mT
     source = x[tuple(slice(None if stride else 1) for stride in x.stride()[:-2])]
     width, line = x.shape[-1], LINE // x.itemsize
-    copy = x.new_empty((*source.shape[:-1], -(-width // line) * line))[..., :width]
+    copy = x.new_empty((*source.shape[:-1], round_up(width, line)))[..., :width]
     repack(source, copy, tile=(8, 512) if x.stride(-1) == 1 and width > 128 else (max(line, 64), 64))
     return copy.expand(x.shape)

@@ -7,6 +7,8 @@ The constants were fitted to timings of the candidates on Hopper; only the order
 import math
 from typing import NamedTuple
 
+from tilewright.ir.integers import ceil_div
+
 LINE = 128
 _PANEL = 64
 
@@ -94,7 +96,9 @@ def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
         weight *= costs.narrow if side % _PANEL and not operand.is_along_k else 1
         line, missing = costs.fetch * (1 + (weight - 1) * costs.felt / share), count * side - size
         # The scheduler's own copies stop at the last row, or at the last panel of columns.
-        unit = side if c.kernel == "pingpong" or share > 1 else 1 if operand.is_along_k else _PANEL
+        unit = (
+            side if c.kernel in ("halved", "pingpong") or share > 1 else 1 if operand.is_along_k else _PANEL
+        )
         whole, edge = line * side, line * (side - missing) + costs.missing * (missing % unit)
         # In a single wave the slowest tile sets the pace. Over many, a block seldom meets the edge.
         fetch += edge if count == 1 else whole + max(edge - whole, 0) / min(count, waves)
@@ -127,9 +131,10 @@ def elsewhere(p: Problem, c: Candidate) -> float:
 
 
 def _is_deferred(p: Problem, c: Candidate, steps: int) -> bool:
-    """Whether the scheduler holds a tile back, and stores it during the next one's MMAs."""
-    is_held = c.kernel == "tiled" and p.itemsize == p.out_itemsize == 2 and c.rows * c.columns <= 128 * 256
-    return is_held and p.out_alignment >= 16 and steps >= c.columns // math.gcd(c.columns, _PANEL)
+    """Whether the scheduler stores a tile during the next one's MMAs. Small tiles gain little by that."""
+    is_held = c.kernel == "tiled" and p.itemsize == p.out_itemsize == 2 and p.out_alignment >= 16
+    slabs = c.columns // math.gcd(c.columns, _PANEL)
+    return is_held and 128 * 128 <= c.rows * c.columns <= 128 * 256 and steps >= slabs
 
 
 def _finishing_weight(p: Problem, c: Candidate) -> float:
@@ -146,7 +151,3 @@ def _second_pass(p: Problem, c: Candidate, costs: Costs) -> float:
 def _slowest(*times: float) -> float:
     """A little more than the longest, since things that overlap also get in each other's way."""
     return math.pow(sum(time**6 for time in times), 1 / 6)
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright as tw
+from tilewright.ir.integers import ceil_div, round_up
 from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
+from tilewright.kernels.dense.halved import halved_matmul
 from tilewright.kernels.dense.pingpong import pingpong_matmul
 from tilewright.kernels.dense.split import split_matmul
 from tilewright.kernels.dense.streamed import streamed_gemv
@@ -73,6 +75,8 @@ def ranked(p: Problem) -> list[Candidate]:
 
 
 def realised(p: Problem, c: Candidate) -> Choice:
+    if c.kernel == "halved":
+        return Choice(halved_matmul, {})
     constants: dict[str, Any] = {"tile": (c.rows, c.columns, c.lines * LINE // p.itemsize)}
     if c.kernel == "pingpong":
         return Choice(pingpong_matmul, constants, epilogue=2)
@@ -111,13 +115,15 @@ def _on_hopper(p: Problem) -> Iterator[Candidate]:
         Candidate("tiled", *t, cluster=2) for t in _CLUSTER_TILES if 2 in clusters and (*t, 1) in tiles
     )
 
-    rows = -(-p.m // -(-p.m // 112) // 16) * 16
+    rows = round_up(ceil_div(p.m, ceil_div(p.m, 112)), 16)
     thin = [(rows, 64, 4 if rows <= 32 and p.itemsize > 1 else 2)] if p.m <= 224 and rows != 64 else []
     if p.m <= 16 and not p.b.is_along_k and p.batch * p.n > 64 * p.chip.processors:
         thin = [(16, 128, 4)]  # with tiles to spare, longer stretches of each row come faster from memory
     yield from (Candidate("skinny", *tile) for tile in thin)
     yield from _splits(p, _HOPPER_SPLIT_TILES + thin * (rows < 64))
 
+    if p.itemsize == 1 and not p.has_residual:
+        yield Candidate("halved", 128, 256)
     # With half the warps, a slow activation would take longer than the MMAs.
     if p.itemsize == p.out_itemsize == 2 and not p.has_slow_activation:
         yield Candidate("pingpong", 128, 192)
@@ -126,7 +132,8 @@ def _on_hopper(p: Problem) -> Iterator[Candidate]:
 def _splits(p: Problem, tiles: list[tuple[int, int, int]]) -> Iterator[Candidate]:
     """Those that leave each part something to do, and fit in one wave."""
     for rows, columns, lines in tiles if not p.is_summed else ():
-        count, steps = p.batch * -(-p.m // rows) * -(-p.n // columns), p.k * p.itemsize // (LINE * lines)
+        count = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns)
+        steps = p.k * p.itemsize // (LINE * lines)
         most = min(p.chip.processors // count, steps)
         yield from (Candidate("split", rows, columns, lines, parts=n) for n in _PARTS if n <= most)
 
@@ -141,7 +148,7 @@ def _for_a_vector(p: Problem) -> Choice | None:
         kernel, tile = gemv, (2 if depth * p.itemsize == 8192 else 4, depth)
     else:
         kernel, tile = gemv_down_columns, (32, 512 if p.k > 256 else 64)
-    if 2 * p.batch * -(-p.n // tile[0]) < p.chip.processors and p.k > 8 * tile[1]:
+    if 2 * p.batch * ceil_div(p.n, tile[0]) < p.chip.processors and p.k > 8 * tile[1]:
         return None
     if p.chip.kind == "hopper" and p.is_exact and not p.b.is_along_k and is_fed(p, p.b) and p.k > 1024:
         return Choice(streamed_gemv, {}, epilogue=2)

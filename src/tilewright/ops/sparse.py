@@ -43,13 +43,14 @@ def _product(values: Tensor, positions: Tensor, b: Tensor, dtype: torch.dtype) -
     if not M * N * K:
         return out.zero_()
     if chip.kind == "hopper":
+        kernel = sparse_matmul_hopper
         constants = sparse_tiling.for_hopper(M, N, K, b.itemsize, out.itemsize, chip.processors)
-        sparse_matmul_hopper(values, positions, dense.fed(b.T, along_k=b.itemsize == 1).T, out, **constants)
     elif chip.kind == "cuda" and b.itemsize == 2:
-        constants = sparse_tiling.for_ampere(M, N, chip.processors)
-        sparse_matmul_ampere(values, positions, dense.fed(b.T, along_k=b.itemsize == 1).T, out, **constants)
+        kernel, constants = sparse_matmul_ampere, sparse_tiling.for_ampere(M, N, chip.processors)
     else:
         dense.multiply(unpacked(values, positions, K), b, out)
+        return out
+    kernel(values, positions, dense.fed(b.T, along_k=b.itemsize == 1).T, out, **constants)
     return out
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.ops.dense_costs import ceil_div
+from tilewright.ir.integers import ceil_div
 
 _NARROW_TILES = [(128, 128), (128, 64), (64, 64), (128, 32), (64, 32), (128, 16), (64, 16)]
 # By the operands' width. 8-bit products need registers for two sums of each element.

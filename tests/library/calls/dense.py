@@ -6,6 +6,7 @@ from library.call import Blank, Call
 from sparse_data import packed_by_hand, pruned
 from tilewright.kernels import sparse_packing
 from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
+from tilewright.kernels.dense.halved import halved_matmul
 from tilewright.kernels.dense.pingpong import pingpong_matmul
 from tilewright.kernels.dense.repack import repack
 from tilewright.kernels.dense.split import split_matmul
@@ -68,6 +69,7 @@ ANYWHERE = [
 ON_HOPPER = [
     Call(matmul_explicit, *product(264, 264, 200)),
     Call(matmul_explicit, *product(259, 261, 199), cluster=1),
+    Call(halved_matmul, *fused(264, 392, 272, 1, dtype=E4M3, along_k=True)),
     Call(pingpong_matmul, *fused(264, 392, 200, 2)),
     Call(sparse_matmul_hopper, *sparse(264, 264, 328), tile=(128, 256, 128), stages=2),
     Call(sparse_matmul_hopper, *sparse(264, 216, 400, E4M3), tile=(128, 208, 128), steps=2, cluster=1),

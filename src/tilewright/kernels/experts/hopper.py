@@ -2,13 +2,8 @@
 
 import tilewright as tw
 from tilewright.kernels.blockscale import BLOCK
-from tilewright.kernels.blockscale.hopper import (
-    HEIGHT,
-    WIDTH,
-    declare_stages,
-    fetch,
-    multiply,
-)
+from tilewright.kernels.blockscale.hopper import declare_stages
+from tilewright.kernels.dense.halved import HEIGHT, WIDTH
 from tilewright.kernels.experts.tiles import read_entry
 
 
@@ -32,9 +27,9 @@ def grouped_blockscale_matmul_hopper(
                 if start < stop:
                     # The copy engine cannot stop where the expert does. The extra rows are never stored.
                     m = slice(start, start + HEIGHT)
-                    fetch(stages, a[m], w[expert], a_scale[m], w_scale[expert], n, K)
+                    stages.fetch(a[m], w[expert], a_scale[m], w_scale[expert], n, K)
         with tw.role("consumer", warps=8, registers=232):
             for t, n in tw.persistent((table.shape[0], N), (None, WIDTH)):
                 _, start, stop = read_entry(table, t)
                 if start < stop:
-                    multiply(stages, K, out[start:stop, n][:HEIGHT])
+                    stages.multiply(K, out[start:stop, n][:HEIGHT])
