@@ -19,7 +19,7 @@ def conv2d(
     out: tw.Tensor,
     *,
     stride: int = 1,
-    bp: int = 128,
+    bp: int = 192,
     bk: int = 128,
     bc: int = 64,
 ) -> None:
@@ -70,7 +70,7 @@ def cases(large: bool) -> list[Case]:
     torch.backends.cudnn.benchmark = True
     return [  # with tiles that fill an H100 evenly; `tilewright tune` finds them for other sizes
         layer(32, 56, 128, 128, large=True),
-        layer(32, 28, 256, 256, large=True, bp=192, bk=256),
+        layer(32, 28, 256, 256, large=True, bk=256),
         layer(8, 64, 320, 320, large=True, bp=256, bk=160),
         layer(8, 64, 512, 512, large=True, bp=128, bk=256),
     ]

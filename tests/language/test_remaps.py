@@ -101,6 +101,22 @@ def test_lengths_that_change_with_a_loop_are_not_taken_for_steady():
         compare(SIM, kernel, (2, length, 2), (3, 10, 2))
 
 
+@pytest.mark.parametrize("shape", [(3, 357_913_941), (2**30 - 1, 1), (32_749, 32_771), (2**20, 2**20 + 1)])
+def test_the_last_rows_of_a_long_merged_axis(shape):
+    @tw.jit
+    def kernel(x, places, out):
+        out[:, :] = x.reshape(-1, 1)[places[:]]
+
+    # With one stride of 0, an element tells one digit of its index.
+    (count, width), total = shape, shape[0] * shape[1]
+    places = torch.tensor([total - width - 1, total - width, total - 1])
+    axis = int(width < count)
+    marks = torch.arange(min(shape), dtype=torch.int32)
+    x = marks.as_strided((*shape, 1), (1 - axis, axis, 1))
+    kernel.on("cpu")(x, places, out := torch.full((3, 1), -1))
+    assert out[:, 0].tolist() == [divmod(place, width)[axis] for place in places.tolist()]
+
+
 def test_a_view_is_carried_through_a_loop():
     @tw.jit
     def kernel(x, out):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tilewright.ir.nodes import Value
 
+RECIPROCAL_BITS = 62
+
 
 class Digit(NamedTuple):
     """One of the axes that were merged. It takes some `places` along `axis`, `step` apart."""
@@ -15,6 +17,7 @@ class Digit(NamedTuple):
     axis: int
     step: int
     places: Value
+    reciprocal: Value  # `2**RECIPROCAL_BITS // places + 1`, by which a 32-bit index is divided
     spare: int | None  # if known: how much longer `axis` is than from the first place to the last
 
 
@@ -49,7 +52,9 @@ class Remap:
 
     @property
     def operands(self) -> list[Value]:
-        merged = [x for size, digits in self.merges for x in (size, *(digit.places for digit in digits))]
+        merged: list[Value] = []
+        for size, digits in self.merges:
+            merged += [size, *(x for digit in digits for x in (digit.places, digit.reciprocal))]
         return merged + [x for fence in self.fences for x in (fence.low, fence.high)]
 
     @property
@@ -61,7 +66,9 @@ class Remap:
     def of(operands: Iterable[Value], attrs: dict[str, Any]) -> Remap:
         rest = iter(operands)
         merges = [
-            Merge(next(rest), tuple(Digit(axis, step, next(rest), spare) for axis, step, spare in digits))
+            Merge(
+                next(rest), tuple(Digit(a, step, next(rest), next(rest), spare) for a, step, spare in digits)
+            )
             for digits in attrs.get("merges", ())
         ]
         fences = [Fence(axis, next(rest), next(rest)) for axis in attrs.get("fences", ())]

@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from tilewright import ir
+from tilewright.ir.remaps import RECIPROCAL_BITS
 from tilewright.language import indexing
 from tilewright.language.arrays import Array, Dimension, Tensor, as_tile, constant_int, describe
 from tilewright.language.context import builder, current, fail
@@ -104,8 +105,9 @@ def _merge(x: Tensor, run: Sequence[Dimension]) -> ir.Merge:
         axis, step = dimension.axis
         assert axis is not None
         places = b.apply("max", dimension.extent, 1)
+        reciprocal = b.apply("add", b.apply("floordiv", 1 << RECIPROCAL_BITS, places), 1)
         spare = _spare(x, axis, b.apply("mul", b.apply("sub", places, 1), step)) if digits else None
-        digits.append(ir.Digit(axis, step, places, spare))
+        digits.append(ir.Digit(axis, step, places, reciprocal, spare))
     size = reduce(partial(b.apply, "mul"), [dimension.extent for dimension in run])
     return ir.Merge(bounded(size), tuple(digits))
 
