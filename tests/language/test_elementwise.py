@@ -68,6 +68,14 @@ def test_one_instruction_functions_keep_their_stated_accuracy(target):
         torch.testing.assert_close(found, exact.float(), rtol=ulps * 2**-23, atol=2**-126, equal_nan=True)
 
 
+def test_log1p_is_accurate_near_zero(target):
+    edges = torch.tensor([0.0, -1, -2, 3e38, math.inf, -math.inf, math.nan])
+    x = torch.cat([randn(200) * torch.logspace(-12, 2, 200), edges])
+    out = torch.full((1, 207), 7.0)
+    target.run(each, x, x, out, functions=(lambda x, y: tw.log1p(x),))
+    torch.testing.assert_close(out[0], x.double().log1p().float(), rtol=4 * 2**-23, atol=0, equal_nan=True)
+
+
 ALIKE_IN_TORCH = (lambda x, y: x + y, lambda x, y: x * y - x, lambda x, y: x / y, lambda x, y: x * 0.1 > y)
 
 
