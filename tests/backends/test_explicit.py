@@ -137,3 +137,25 @@ def test_events_hand_tensors_round_a_cluster(target):
     for is_needed in (True, False):
         ptx = exchange.compile(x, out, through_memory=is_needed, target="sm_90a").ptx
         assert ("arrive.release.cluster" in ptx) == ("parity.acquire.cluster" in ptx) == is_needed
+
+
+@tw.jit
+def eight_columns(a, b, out, *, once):
+    with tw.launch(1):
+        sa, sb, landed = tw.shared(a.shape, a.dtype), tw.shared(b.shape, b.dtype), tw.events()
+        tw.copy_async(a, sa, done=landed[0], once=once)
+        tw.copy_async(b, sb, done=landed[0])
+        landed[0].wait()
+        acc = tw.mma_async(sa, sb)
+        tw.mma_wait()
+        out[:, :] = acc
+
+
+@pytest.mark.parametrize("target", ["shim", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_narrow_mma_on_weights_that_are_read_once(target):
+    a, b, out = random(64, 32), random(32, 8), Output(64, 8, torch.float32)
+    target.run(eight_columns, a, b, out.tensor, once=True)
+    out.check(a.double() @ b.double(), sums=32)
+    for once in (True, False):
+        ptx = eight_columns.compile(a, b, out.tensor, once=once, target="sm_90a").ptx
+        assert "m64n8k16" in ptx and ptx.count("L2::cache_hint") == once

@@ -17,6 +17,10 @@ CASES = [("q1_0", 64, 512, False, (2, 4)), ("q2_0", 70, 384, True, (2, 4))]
 KERNELS = {
     "registers": lambda chunks, tile: (tw.jit(warps=2)(gemv), {"chunks": chunks, "tile": tile}),
     "staged": lambda chunks, tile: (staged_gemv, {"chunks": chunks, "tile": tile, "warps": 2}),
+    "paced": lambda chunks, tile: (
+        staged_gemv,
+        {"chunks": chunks, "tile": tile, "warps": 2, "window": 1, "is_held": True, "is_norm_settled": True},
+    ),
     "exact": lambda chunks, tile: (exact_gemv, {"words": 8}),
 }
 
@@ -47,6 +51,8 @@ def normal(*shape):
 def test_gemv(target, name, format, rows, columns, is_fused, tile):
     if target.name.endswith("sm_80") and not is_fused:
         pytest.skip("the fused case covers it")
+    if name == "paced" and (not is_fused or target.name not in ("sim:sm_90a", "shim", "cuda")):
+        pytest.skip("only Hopper's chains take it")
     if target.name == "cpu" and is_fused:
         pytest.skip("slow to compile, and the CPU has a GEMV of its own")
     got, expected = run(target, name, format, rows, is_fused, tile, normal(2, columns))

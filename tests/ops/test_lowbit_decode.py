@@ -12,15 +12,15 @@ from tilewright.ops import LowBit, dense_model, lowbit_decode
 from tilewright.runtime import watching
 
 
-def chosen(monkeypatch, chip, format, operands):
+def chosen(monkeypatch, chip, format, operands, settled_norm=False):
     monkeypatch.setattr(dense_model, "chip_of", lambda device: dense_model.Chip(*chip))
     calls = []
     with watching.launches(lambda *call: calls.append(call)):
-        lowbit_decode.multiply(operands, FORMATS[format], False)
+        lowbit_decode.multiply(operands, FORMATS[format], False, settled_norm)
     return calls[0]
 
 
-def compiled(monkeypatch, format, rows, columns, parts):
+def compiled(monkeypatch, format, rows, columns, parts, settled_norm=True):
     def meta(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -36,7 +36,7 @@ def compiled(monkeypatch, format, rows, columns, parts):
         (meta(1, rows) if "residual" in parts else None),
     )
     operands = meta(1, columns), *matrix(), *gate, norm, residual, meta(1, rows), 1e-6
-    kernel, args, constants = chosen(monkeypatch, ("hopper", 132), format, operands)
+    kernel, args, constants = chosen(monkeypatch, ("hopper", 132), format, operands, settled_norm)
     return kernel.compile(*args, **constants, target="sm_90a")
 
 
@@ -46,6 +46,12 @@ def test_neighbours_in_a_layer_fit_together_and_twins_do_not(monkeypatch):
     assert up.spills == down.spills == 0 and "cp.async.bulk" in up.ptx
     assert 2 * up.shared_bytes > 227 * 1024 > up.shared_bytes + down.shared_bytes + 1024
     assert 2 * 256 * down.registers > 1 << 16 >= 256 * down.registers + 256 * (up.registers + 7 & -8)
+
+
+@pytest.mark.parametrize("settled_norm", [False, True])
+def test_only_settled_gains_are_read_before_the_wait(settled_norm, monkeypatch):
+    body = compiled(monkeypatch, "q1_0", 256, 1024, "norm", settled_norm).source.split("__global__")[1]
+    assert (body.index("= norm_ +") < body.index("wait_for_previous_kernel")) == settled_norm
 
 
 @pytest.mark.parametrize("seed", range(6))

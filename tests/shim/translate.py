@@ -21,7 +21,7 @@ def _corner(rank):
 
 
 def _model(name):
-    match name.split("_"):
+    match name.removesuffix("_once").split("_"):
         case ["bulk", "load", rank, "im2col", *multicast]:
             offsets = ", ".join(f"offset{i}" for i in range(1, int(rank[0]) - 1))
             call = (

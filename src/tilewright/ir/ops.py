@@ -231,6 +231,7 @@ OPS: dict[str, OpInfo] = {
         """Starts a copy from a tensor view to a whole shared view of the same shape, with zeros past the
         source's extents. It is one arrival on the event. With `multicast`, every block of the cluster
         must start the same copy: each writes a share, we do not say which, into all of them.
+        With `once`, caches should give up the source first.
         An `acquired` copy is made by all of a role's threads, after events have ordered it for each.
         Past the extent of its `loose` axis, if it has one, it may leave anything in place of the zeros.""",
     ),

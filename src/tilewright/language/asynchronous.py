@@ -26,12 +26,18 @@ def _whole_shared(view: ir.View, what: str) -> ir.Value:
 
 
 def copy_async(
-    source: Array, destination: Array, *, done: Event | None = None, multicast: bool = False
+    source: Array,
+    destination: Array,
+    *,
+    done: Event | None = None,
+    multicast: bool = False,
+    once: bool = False,
 ) -> None:
     """Starts a copy between a tensor and a shared array.
 
     Into shared memory, it fills what lies past the source's edge with zeros, and arrives on `done` when
     it has landed. With `multicast`, all the blocks of a cluster ask for the same tile and share the work.
+    With `once`, the source will not be read again soon, so caches should give it up first.
     Out of shared memory, `copy_wait` tells when the source may be written again.
     """
     b, scope = builder(), open_launch("tw.copy_async")
@@ -43,15 +49,23 @@ def copy_async(
             f"cannot copy {origin.base.dtype}{list(origin.shape)} to {target.base.dtype}{list(target.shape)}"
         )
     if origin.is_shared:
-        if done is not None or multicast:
-            fail("a copy out of shared memory takes no event or multicast", hint="Wait with tw.copy_wait().")
+        if done is not None or multicast or once:
+            fail(
+                "a copy out of shared memory takes no event, multicast or once",
+                hint="Wait with tw.copy_wait().",
+            )
         check_writable(target)
         b.add("copy_out", [_whole_shared(origin, "this copy's source"), b.view(target)])
         return
     if not isinstance(done, Event):
         fail(f"a copy into shared memory needs an event, as in done=ring.full[s]; not {describe(done)}")
     operands = [b.view(origin), _whole_shared(target, "this copy's destination"), done.array, done.index]
-    b.add("copy_in", operands, multicast=bool(multicast) and scope.cluster > 1)
+    b.add(
+        "copy_in",
+        operands,
+        multicast=bool(multicast) and scope.cluster > 1,
+        **({"once": True} if once else {}),
+    )
 
 
 def copy_wait(pending: int = 0) -> None:

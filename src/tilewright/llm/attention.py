@@ -7,6 +7,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.ir.integers import power_of_two
 from tilewright.kernels.attention import attention
 from tilewright.kernels.attention_decode import split_attention
 from tilewright.kernels.kv_cache.cpu import attend_by_group
@@ -18,6 +19,7 @@ from tilewright.ops.attention_tiling import split_tiles, tiles
 
 _plain = tw.jit(warps=8)(attend_to_cache)
 
+_TILE = 256  # keys that one block attends to at once; a cache starts with that much room
 SHORT = 1024  # up to here, one launch is quicker than three that share the keys out
 
 
@@ -37,10 +39,12 @@ class Cache:
         return sum(layer.nbytes for layer in self.layers)
 
     def reserve(self, tokens: int) -> None:
-        """Makes room for that many more, by doubling. A graph that was captured before it grew is stale."""
+        """Makes room for that many more. A graph that was captured before it grew is stale."""
         if self.length + tokens <= self.capacity:
             return
-        self.capacity = min(max(1 << (self.length + tokens - 1).bit_length(), SHORT), self._config.context)
+        needed = self.length + tokens
+        least = min(_TILE, SHORT) if needed <= _TILE else SHORT
+        self.capacity = min(max(power_of_two(needed), least), self._config.context)
         for i, old in enumerate(self.layers):
             self.layers[i] = old.new_zeros((*old.shape[:2], self.capacity, old.shape[3]))
             self.layers[i][:, :, : self.length] = old[:, :, : self.length]
@@ -65,7 +69,8 @@ class Cache:
             return out
         if fused and count == 1 and self.capacity <= SHORT:
             if _suits_hopper_kernel(config, keys):
-                hopper_attend_to_cache(*operands, out, config.eps, scale, width=size, warps=size // 16)
+                tile = {"bn": _TILE, "warps": size // 16, "parts": 1 if self.capacity <= _TILE else 4}
+                hopper_attend_to_cache(*operands, out, config.eps, scale, width=size, **tile)
             else:
                 _plain(*operands, out, config.eps, scale, **({"bn": 128, "be": 32} if qkv.is_cuda else {}))
             return out

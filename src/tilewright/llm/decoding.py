@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from tilewright.llm.attention import Cache
+from tilewright.llm import attention
 from tilewright.llm.sampling import Sampler, Sampling
 from tilewright.llm.transformer import Transformer
 
@@ -17,17 +17,14 @@ class Decoder:
 
     def __init__(self, transformer: Transformer, prompt: Tensor, sampling: Sampling) -> None:
         self._transformer, self._sampler = transformer, Sampler(sampling, transformer.device)
-        self.cache: Cache = transformer.new_cache()
+        self.cache = transformer.new_cache()
         self._graph: torch.cuda.CUDAGraph | None = None
         logits = transformer.read(prompt.to(transformer.device), self.cache)
         self._sampler.reserve(self.cache.capacity + 1)
         self.token = self._sampler.choose(logits, self.cache.position)
 
     def step(self) -> None:
-        if self.cache.length == self.cache.capacity:
-            self._graph = None
-            self.cache.reserve(1)
-            self._sampler.reserve(self.cache.capacity + 1)
+        self._make_room(1)
         if self.token.is_cuda and self._transformer.fused_attention:
             with torch.cuda.device(self.token.device):
                 self._graph = self._graph or _captured(self._launch)
@@ -38,6 +35,8 @@ class Decoder:
 
     def tokens(self, count: int) -> Iterator[int]:
         """On a GPU the next step is queued before a token is awaited, so the device is never idle."""
+        # Growing costs a new graph, so a short reply has its room from the start.
+        self._make_room(min(count - 1, attention.SHORT - self.cache.length))
         for left in reversed(range(count)):
             if not self.token.is_cuda:
                 yield int(self.token)
@@ -51,6 +50,12 @@ class Decoder:
             arrival.synchronize()
             yield int(token)
 
+    def _make_room(self, tokens: int) -> None:
+        if self.cache.length + tokens > self.cache.capacity:
+            self._graph = None
+            self.cache.reserve(tokens)
+            self._sampler.reserve(self.cache.capacity + 1)
+
     def _launch(self) -> None:
         logits = self._transformer.logits(self._transformer.states(self.token, self.cache))
         self.token.copy_(self._sampler.choose(logits, self.cache.position))
@@ -59,6 +64,11 @@ class Decoder:
 def _captured(launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
     # Torch's own stream for captures stays on the device that first used it.
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        launch()
+    # torch.cuda.graph would first wait for the device and collect garbage, in the middle of a reply.
+    with torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launch()
+        finally:
+            graph.capture_end()
     return graph

@@ -1,4 +1,4 @@
-"""From tokens to logits. Activations are float32 throughout."""
+"""From tokens to logits. Activations are float32, except where noted."""
 
 from __future__ import annotations
 
@@ -71,8 +71,18 @@ class Transformer:
         eps = self.config.eps
         if isinstance(weight, ops.LowBit) and (gate is None or kind(gate) == kind(weight)):
             assert not isinstance(gate, Tensor)
+            # Every block of the next product reads all of a SwiGLU's result, and rounds it to 8 bits anyway.
+            is_narrow = gate is not None and x.is_cuda and len(x) == 1 and not self.exact
             return ops.lowbit_linear(
-                x, weight, norm=norm, eps=eps, gate=gate, residual=residual, exact=self.exact
+                x,
+                weight,
+                norm=norm,
+                eps=eps,
+                gate=gate,
+                residual=residual,
+                out_dtype=torch.bfloat16 if is_narrow else torch.float32,
+                exact=self.exact,
+                settled_norm=True,
             )
         if norm is not None:
             x = ops.rms_norm(x, norm.shape, norm, eps)

@@ -25,10 +25,12 @@ def lowbit_linear(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     exact: bool = False,
+    settled_norm: bool = False,
 ) -> Tensor:
     """`silu(h @ gate.T) * (h @ weight.T) + residual`, where `h` is `x` after an RMS norm with gains `norm`.
 
     Each part is optional. Unless `exact`, `h` may be rounded to 8 bits, or an operand to a 16-bit float.
+    With `settled_norm`, the gains are read as early as the weights, so nothing may still be writing them.
     """
     check("x", x, FLOATS, x)
     _check_weight("weight", weight, x)
@@ -48,7 +50,7 @@ def lowbit_linear(
     check_result(dtype := x.dtype if out_dtype is None else out_dtype)
     gate_codes, gate_scales = (None, None) if gate is None else (gate.codes, gate.scales)
     tensors = x, weight.codes, weight.scales, gate_codes, gate_scales, norm, residual
-    return _linear(*tensors, rows, weight.format, float(eps), dtype, bool(exact))
+    return _linear(*tensors, rows, weight.format, float(eps), dtype, bool(exact), bool(settled_norm))
 
 
 def lowbit_embedding(indices: Tensor, weight: LowBit, out_dtype: torch.dtype = torch.float32) -> Tensor:
@@ -80,6 +82,7 @@ def _linear(
     eps: float,
     dtype: torch.dtype,
     exact: bool,
+    settled_norm: bool,
 ) -> Tensor:
     out = x.new_empty((*x.shape[:-1], rows), dtype=dtype)
     if out.numel():
@@ -89,7 +92,7 @@ def _linear(
         if x.is_cpu:
             lowbit_cpu.multiply(operands, FORMATS[format], exact)
         elif x.shape[0] <= lowbit_decode.MOST_ROWS:
-            lowbit_decode.multiply(operands, FORMATS[format], exact)
+            lowbit_decode.multiply(operands, FORMATS[format], exact, settled_norm)
         else:
             lowbit_prefill.multiply(operands, FORMATS[format], exact)
     return out

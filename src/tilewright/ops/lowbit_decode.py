@@ -26,7 +26,9 @@ _MOST_PIECES = 448  # strips times chunks: the counts of that many make the larg
 _MOST_STRIPS = 8
 _HELD_REGISTERS = 38_000  # of a multiprocessor's 65,536, for weights
 _OVER_HALF_BYTES, _MOST_STAGED_BYTES = 116_736, 222_000
-_OVER_HALF_REGISTERS, _WORKING_REGISTERS = 136, 56  # for each thread of 8 warps
+_OVER_HALF_REGISTERS, _UNDER_HALF_REGISTERS, _WORKING_REGISTERS = 136, 112, 56  # for each thread of 8 warps
+_BYTES_IN_FLIGHT = 37_000  # for each block: about what the memory delivers in its own latency
+_MOST_HELD = 48  # registers of weights; with more, the assembler puts off loading the vector
 _SMALL_BYTES = 60_000
 _ATTENTION_BLOCKS = 8
 _SCRATCH_BYTES = 7000  # for the sums of warps
@@ -55,9 +57,11 @@ class Tiling(NamedTuple):
     is_staged: bool
     overlap: Overlap = ANYHOW
     least_blocks: int = 1
+    window: int | None = None
+    is_held: bool = False
 
 
-def multiply(operands: tuple[Any, ...], form: Format, exact: bool) -> None:
+def multiply(operands: tuple[Any, ...], form: Format, exact: bool, settled_norm: bool = False) -> None:
     """`operands` are the kernels' own."""
     x: Tensor = operands[0]
     chip, (chunks, ragged) = dense_model.chip_of(x.device), divmod(x.shape[1], CHUNK)
@@ -65,16 +69,13 @@ def multiply(operands: tuple[Any, ...], form: Format, exact: bool) -> None:
         return exact_gemv(*operands, form=form)
     has_gate, has_norm, has_residual = (operands[i] is not None for i in (3, 5, 6))
     problem = Problem(operands[1].shape[1], chunks, form, has_gate, has_norm, has_residual, chip)
-    strips, warps, is_staged, overlap, least = (x.shape[0] == 1 and _in_a_chain(problem)) or _alone(problem)
-    constants = {
-        "form": form,
-        "chunks": chunks,
-        "tile": (strips, _round_up(chunks, warps)),
-        "overlap": overlap,
-    }
-    if is_staged:
-        return staged_gemv(*operands, **constants, warps=warps, least_blocks=least)
-    return _in_registers(warps)(*operands, **constants)
+    t = (x.shape[0] == 1 and _in_a_chain(problem)) or _alone(problem)
+    tile = t.strips, _round_up(chunks, t.warps)
+    constants = {"form": form, "chunks": chunks, "tile": tile, "overlap": t.overlap}
+    if not t.is_staged:
+        return _in_registers(t.warps)(*operands, **constants)
+    staging = {"warps": t.warps, "least_blocks": t.least_blocks, "window": t.window, "is_held": t.is_held}
+    return staged_gemv(*operands, **constants, **staging, is_norm_settled=settled_norm and has_norm)
 
 
 @functools.cache
@@ -92,18 +93,17 @@ def _in_a_chain(p: Problem) -> Tiling | None:
     if p.chip.kind != "hopper" or share > _MOST_STRIPS or share * room > _MOST_PIECES:
         return None
     nbytes = share * p.nbytes(room)
+    window = max(_BYTES_IN_FLIGHT * (1 + p.has_gate) // p.nbytes(room), 1)
     # Beside a block with a residual there are registers for just one more, and attention needs the memory.
     is_small = p.form.bits == 1 and not p.has_gate and nbytes <= _SMALL_BYTES
     if is_small and (p.has_residual or p.has_norm):
-        return Tiling(
-            share,
-            8,
-            True,
-            Overlap(_OVER_HALF_REGISTERS if p.has_residual else 112),
-            1 if spares else processors,
-        )
+        overlap = Overlap(_OVER_HALF_REGISTERS if p.has_residual else _UNDER_HALF_REGISTERS)
+        is_held = share * p.registers(room) // 256 <= _MOST_HELD
+        return Tiling(share, 8, True, overlap, 1 if spares else processors, window, is_held)
     if p.has_norm and nbytes <= _MOST_STAGED_BYTES:
-        return Tiling(share, 8, True, Overlap(shared_bytes=_OVER_HALF_BYTES))
+        # Left to itself, the assembler may take so many registers that no neighbour fits.
+        registers = _UNDER_HALF_REGISTERS if p.form.bits == 1 and room <= 32 else None
+        return Tiling(share, 8, True, Overlap(registers, _OVER_HALF_BYTES), window=window)
     needed = _round_up(share * p.registers(room) // 256 + _WORKING_REGISTERS, 8)
     if p.has_residual and needed <= 184:
         return Tiling(share, 8, False, Overlap(max(needed, _OVER_HALF_REGISTERS)))

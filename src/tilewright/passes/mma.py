@@ -61,6 +61,7 @@ class TensorCores:
 
     has_float8: bool = False
     by_rows: bool = False  # keep each row in one warp where that is possible
+    takes_eight_columns: bool = False
 
     group = 1
     prefers_swizzle = True
@@ -113,10 +114,9 @@ class TensorCores:
 
     def _grid(self, shape: ir.Shape, warps: int, row_groups: int) -> Split:
         column_groups = warps // self.group // row_groups
-        rows, columns = (
-            round_up(shape[0], WARP_ROWS * self.group),
-            round_up(shape[1], _COLUMNS * column_groups),
-        )
+        is_narrow = self.takes_eight_columns and shape[1] == 8 and column_groups == 1
+        rows = round_up(shape[0], WARP_ROWS * self.group)
+        columns = 8 if is_narrow else round_up(shape[1], _COLUMNS * column_groups)
         return Split(self.group, row_groups, column_groups, rows, columns)
 
     def lay_out(self, value: ir.Value, seen: set[ir.Value] | None = None) -> bool:
@@ -143,6 +143,11 @@ class WarpgroupCores(TensorCores):
 
     group = WARPGROUP
     is_asynchronous = True
+
+    def for_kernel(self, kernel: ir.Kernel) -> TensorCores:
+        """An author's own MMA of 8 columns is not padded. The compiler's stages have no such width."""
+        is_explicit = not any(op.name == "dot" for op in kernel.body.walk())
+        return replace(super().for_kernel(kernel), takes_eight_columns=is_explicit)
 
     def warps_for(self, shape: ir.Shape) -> int:
         """Two warpgroups where they get equal work, and enough of them for the result to fit in registers."""

@@ -81,10 +81,13 @@ def choose(launch: ir.Op, cores: mma.TensorCores) -> dict[ir.Value, SharedLayout
             if op.name == "mma":
                 for side in (side for side in (0, 1) if op.operands[side].type.kind == "view"):
                     view = ir.View.of(op.operands[side])
-                    operands[view.base].append((op, side, cores.split(op.result.shape, role.attrs["warps"])))
+                    split = cores.split(op.result.shape, role.attrs["warps"])
+                    operands[view.base].append((op, side, split))
                     need, depth = needs[view.base], view.axes[1 - side].base
                     need.has_mma = True
-                    need.fixed = need.fixed if cores.can_transpose(view.base.dtype) else depth
+                    is_narrow = side == 1 and split.columns == 8  # too few to fill a row of a swizzle
+                    if is_narrow or not cores.can_transpose(view.base.dtype):
+                        need.fixed = depth
             elif op.name in ("copy_in", "copy_out"):
                 shared, tensor = sorted(views, key=lambda view: not view.is_shared)
                 needs[shared.base].has_copies = True

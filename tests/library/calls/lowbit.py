@@ -44,6 +44,9 @@ packed = matrix(19, 192, Q2)
 ANYWHERE = [
     Call(tw.jit(warps=2)(gemv), *linear(1, 70, 384, Q1), form=Q1, chunks=3, tile=(2, 4)),
     Call(staged_gemv, *linear(2, 70, 384, Q2, True), form=Q2, chunks=3, tile=(2, 4), warps=2, least_blocks=4),
+    Call(
+        staged_gemv, *linear(1, 70, 384, Q1), form=Q1, chunks=3, tile=(2, 4), warps=2, window=1, is_held=True
+    ),
     Call(exact_gemv, *linear(1, 19, 384, Q1), form=Q1, words=8),
     Call(unpacking_product, *linear(19, 41, 192, Q2), form=Q2),
     Call(bytewise_product, *linear(3, 19, 256, Q1), form=Q1, rows=2),

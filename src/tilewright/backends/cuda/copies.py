@@ -147,7 +147,9 @@ def _copy_in(role: Role, op: ir.Op) -> None:
     event = events.address(role, array, index)
     sharers = role.launch.attrs["cluster"] if op.attrs["multicast"] else 1
     ranks = f", {(1 << sharers) - 1}" * (sharers > 1)
-    load = role.unit.helpers.bulk_load(len(cut.window.order), sharers > 1, bool(cut.window.sweeps))
+    load = role.unit.helpers.bulk_load(
+        len(cut.window.order), sharers > 1, bool(cut.window.sweeps), "once" in op.attrs
+    )
 
     def fetch(cut: Boxes, nbytes: str, guards: Sequence[str] = ()) -> None:
         role.line(f"event_expect({event}, {nbytes});")

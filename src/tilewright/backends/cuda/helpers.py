@@ -15,6 +15,7 @@ PTX_TYPES = {
     dtypes.int32: "s32", dtypes.uint32: "u32", dtypes.int64: "s64", dtypes.uint64: "u64",
 }  # fmt: skip
 
+_EVICT_FIRST = "0x12F0000000000000"  # what createpolicy.fractional.L2::evict_first makes
 _ACCUMULATORS = {True: ("float", "f32", "f"), False: ("int", "s32", "r")}  # for floats, and for integers
 
 
@@ -27,12 +28,12 @@ class Helpers(helpers.Helpers):
         software = [helpers.FLOAT8] * (not architecture.tensor_cores.has_float8)
         super().__init__(*map(Path(__file__).with_name, files), *software)
 
-    def bulk_load(self, rank: int, multicast: bool, im2col: bool = False) -> str:
+    def bulk_load(self, rank: int, multicast: bool, im2col: bool = False, once: bool = False) -> str:
         """`(u32 to, const TensorMap *map, u32 event, int c0, ..., [u16 offset1, ...], [u16 ranks])`
 
         c0 is the innermost coordinate. With `im2col`, all but the first and the last have an offset.
         """
-        name = f"bulk_load_{rank}d" + "_im2col" * im2col + "_multicast" * multicast
+        name = f"bulk_load_{rank}d" + "_im2col" * im2col + "_multicast" * multicast + "_once" * once
         parameters, slots, bindings = _coordinates(rank, 3)
         offsets = range(1, rank - 1 if im2col else 0)
         parameters += "".join(f", u16 offset{i}" for i in offsets)
@@ -40,8 +41,9 @@ class Helpers(helpers.Helpers):
         shifts = ", {" + ", ".join(f"%{2 + rank + i}" for i in offsets) + "}"
         instruction = (
             f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{'.im2col' * im2col}"
-            f".mbarrier::complete_tx::bytes{'.multicast::cluster' * multicast} [%0], [%1, {{{slots}}}], [%2]"
-            f"{shifts * im2col}{f', %{3 + rank + len(offsets)}' * multicast};"
+            f".mbarrier::complete_tx::bytes{'.multicast::cluster' * multicast}{'.L2::cache_hint' * once}"
+            f" [%0], [%1, {{{slots}}}], [%2]"
+            f"{shifts * im2col}{f', %{3 + rank + len(offsets)}' * multicast}{f', {_EVICT_FIRST}' * once};"
         )
         operands = f'"r"(to), "l"(map), "r"(event), {bindings}' + ', "h"(ranks)' * multicast
         signature = f"u32 to, const TensorMap *map, u32 event, {parameters}" + ", u16 ranks" * multicast

@@ -88,7 +88,7 @@ def _mma(role: Role, op: ir.Op) -> None:
     words = in_parts.words if in_parts else products.left_words(role, op) if left.is_tile else ""
     # `ptxas` refuses an instruction that outgrows the registers at launch, whatever the role's budget.
     widest = min(_WIDEST, max(2 * (registers_at_launch(role.launch) - _SPARE_REGISTERS), b.unit))
-    n = max(n for n in range(b.unit, widest + 1, b.unit) if split.width % n == 0)
+    n = max((n for n in range(b.unit, widest + 1, b.unit) if split.width % n == 0), default=split.width)
     variant = n, left.dtype, right.dtype, a.form if a else "registers", b.form
     positions = Positions(role, op)
 

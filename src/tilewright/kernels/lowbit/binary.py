@@ -31,7 +31,6 @@ ANYHOW = Overlap()
 class Vector(NamedTuple):
     planes: tw.Tile  # [chunk, 1, word, plane]
     steps: tw.Tile  # [chunk, 1, 1, 1]: what a level of 1 stands for
-    factor: tw.Tile | float  # the norm's, which can wait until the end
 
 
 class Weights(NamedTuple):
@@ -40,29 +39,26 @@ class Weights(NamedTuple):
 
 
 @tw.inline
-def rounded(x: tw.Tensor, norm: tw.Tensor | None, eps: float, chunks: int, room: int) -> Vector:
-    """`x * norm` in 8 bits, padded with zeros to `room` chunks."""
-    chunk = tw.minimum(tw.arange(room), chunks - 1)
-    values = x.reshape(chunks, CHUNK)[chunk].astype(tw.float32)
-    gains = None if norm is None else norm.reshape(chunks, CHUNK)[chunk].astype(tw.float32)
-    if room > chunks:
-        values = tw.where(tw.arange(room)[:, None] < chunks, values, 0)
-    squares = None if gains is None else (values * values).reshape(-1)
-    if gains is not None:
-        values *= gains
+def in_chunks(x: tw.Tensor, chunks: int, room: int) -> tw.Tile:
+    """[chunk, column], padded with zeros to `room` chunks."""
+    values = x.reshape(chunks, CHUNK)[tw.minimum(tw.arange(room), chunks - 1)].astype(tw.float32)
+    return tw.where(tw.arange(room)[:, None] < chunks, values, 0) if room > chunks else values
+
+
+@tw.inline
+def rounded(values: tw.Tile) -> Vector:
+    room = values.shape[0]
     # Magnitudes are in the same order as their bits, NaN last, and a warp finds the greatest integer at once.
     greatest = tw.abs(values).view(tw.uint32).max(1, keepdims=True).view(tw.float32)
     steps = greatest * (1 / 127) + 2.0**-126
     levels = (values * tw.reciprocal(steps) + ROUNDER).view(tw.int32)
     by_bit = levels.reshape(room, 16, WORDS, 2).transpose(0, 2, 3, 1).reshape(room, 1, WORDS, 32)
-    planes = tw.bit_planes(by_bit)
-    factor = 1.0 if squares is None else tw.rsqrt(squares.sum() * (1 / (chunks * CHUNK)) + eps)
-    return Vector(planes, steps.reshape(room, 1, 1, 1), factor)
+    return Vector(tw.bit_planes(by_bit), steps.reshape(room, 1, 1, 1))
 
 
 @tw.inline
-def product(x: Vector, weights: Weights, form: Format) -> tw.Tile:
-    """A sum for each row."""
+def terms_of(x: Vector, weights: Weights, form: Format) -> tw.Tile:
+    """[chunk, row, pair]: what adds up to each row's product."""
     chunks, strips = weights.scales[0].shape[:2]
     pair = tw.arange(PAIRS).astype(tw.int32)
     unit = x.steps * (1 << 2 * pair).astype(tw.float32)
@@ -83,14 +79,5 @@ def product(x: Vector, weights: Weights, form: Format) -> tw.Tile:
         offset = dots(tw.full((chunks, 1, STRIP, WORDS), -1, tw.int32), planes).astype(tw.float32) * unit
         unscaled = coded.astype(tw.float32) * (unit * (3 - form.bits)) - offset
         terms += [unscaled * scales.copy()[..., None].astype(tw.float32)]
-    total = terms[0] if form.group == CHUNK else terms[0] + terms[1]
-    return tw.sum(total.transpose(1, 2, 0, 3).reshape(strips * STRIP, chunks * PAIRS), 1)
-
-
-@tw.inline
-def fused_product(x: Vector, weights: Weights, gates: Weights | None, form: Format) -> tw.Tile:
-    sums = product(x, weights, form) * x.factor
-    if gates is not None:
-        gate = product(x, gates, form) * x.factor
-        sums *= gate * tw.sigmoid(gate)
-    return sums
+    total: tw.Tile = terms[0] if form.group == CHUNK else terms[0] + terms[1]
+    return total.reshape(chunks, strips * STRIP, PAIRS)

@@ -1,8 +1,9 @@
 """The binary GEMV, with its weights waiting in registers."""
 
 import tilewright as tw
-from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, fused_product, rounded
+from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, in_chunks, rounded, terms_of
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
+from tilewright.kernels.lowbit.rows import gated
 
 
 @tw.jit
@@ -28,13 +29,16 @@ def gemv(
     check_packed(codes, scales, N, K, form)
     overlap.start(codes, scales, gate_codes, gate_scales)
     for m, n in tw.parallel((M, N), (None, strips * STRIP)):
-        weights = _loaded(codes, scales, n.start // STRIP, chunks, tile, form)
-        gates = None
+        matrices = [_loaded(codes, scales, n.start // STRIP, chunks, tile, form)]
         if gate_codes is not None and gate_scales is not None:
-            gates = _loaded(gate_codes, gate_scales, n.start // STRIP, chunks, tile, form)
+            matrices += [_loaded(gate_codes, gate_scales, n.start // STRIP, chunks, tile, form)]
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
-        vector = rounded(x[m], norm, eps, chunks, room)
-        out[m, n] = fused_product(vector, weights, gates, form)[: len(n)] + added
+        values = in_chunks(x[m], chunks, room)
+        vector = rounded(values if norm is None else values * in_chunks(norm, chunks, room))
+        factor = 1.0 if norm is None else tw.rsqrt((values * values).sum() * (1 / (chunks * CHUNK)) + eps)
+        terms = [terms_of(vector, weights, form).transpose(1, 0, 2) for weights in matrices]
+        sums = [each.reshape(strips * STRIP, -1).sum(1) * factor for each in terms]
+        out[m, n] = gated(sums)[: len(n)] + added
 
 
 @tw.inline

@@ -67,8 +67,12 @@ class Result(NamedTuple):
 
     @tw.inline
     def of(self, sums: Sequence[tw.Tile]) -> tw.Tile:
-        """`sums` holds those of the weights and, if there is one, those of the gate."""
         if self.factors is not None:
             sums = [x * self.factors[:, None] for x in sums]
-        value = sums[0] if len(sums) == 1 else sums[0] * sums[1] * tw.sigmoid(sums[1])
-        return value if self.residual is None else value + self.residual
+        return gated(sums) if self.residual is None else gated(sums) + self.residual
+
+
+@tw.inline
+def gated(sums: Sequence[tw.Tile]) -> tw.Tile:
+    """`sums` holds those of the weights and, if there is one, those of the gate."""
+    return sums[0] if len(sums) == 1 else sums[0] * sums[1] * tw.sigmoid(sums[1])

@@ -4,8 +4,9 @@ They cost no registers there, so the next few kernels of a chain can all be resi
 """
 
 import tilewright as tw
-from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, fused_product, rounded
+from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, in_chunks, rounded, terms_of
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
+from tilewright.kernels.lowbit.rows import gated
 
 
 @tw.jit
@@ -26,41 +27,80 @@ def staged_gemv(
     warps: int,
     least_blocks: int = 1,
     overlap: Overlap = ANYHOW,
+    window: int | None = None,
+    is_held: bool = False,
+    is_norm_settled: bool = False,
 ) -> None:
-    """As `gemv`. Each row has at least `least_blocks` blocks; those past its end only take up room."""
+    """As `gemv`. Each row has at least `least_blocks` blocks; those past its end only take up room.
+
+    At most `window` strips are on their way at once. With `is_held`, the weights move on to registers while
+    earlier kernels still run.
+    """
     (M, K), N, (strips, room), groups = x.shape, out.shape[1], tile, CHUNK // form.group
-    assert out.shape[0] == M and chunks * CHUNK == K and room >= chunks
+    assert out.shape[0] == M and chunks * CHUNK == K and room >= chunks and room % warps == 0
     check_packed(codes, scales, N, K, form)
-    overlap.start(codes, scales, gate_codes, gate_scales)
+    overlap.start(codes, scales, gate_codes, gate_scales, norm if is_norm_settled else None)
     matrices = [(codes, scales)]
     if gate_codes is not None and gate_scales is not None:
         matrices += [(gate_codes, gate_scales)]
-    per_row = max((N + strips * STRIP - 1) // (strips * STRIP), least_blocks)
+    count, rows = len(matrices) * strips, strips * STRIP
+    ahead, per_row = min(window or count, count), max((N + rows - 1) // rows, least_blocks)
     with tw.launch(blocks=M * per_row, warps=warps):
-        words = tw.shared((len(matrices), form.bits, strips, room * WORDS, STRIP), tw.int32, swizzle=64)
-        steps = tw.shared((len(matrices), strips, room * groups, STRIP), tw.float16, swizzle=0)
-        landed = tw.events(1)
+        words = tw.shared((form.bits, count, room * WORDS, STRIP), tw.int32, swizzle=64)
+        steps = tw.shared((count, room * groups, STRIP), tw.float16, swizzle=0)
+        sums = [tw.shared((warps, rows), tw.float32, swizzle=0) for _ in matrices]
+        squares, landed = tw.shared((warps,), tw.float32), tw.events(count)
         m, first = tw.block_index() // per_row, tw.block_index() % per_row * strips
-        for i, (its_codes, its_scales) in enumerate(matrices):
-            for s in tw.unroll(range(strips)):
-                strip = min(first + s, codes.shape[1] - 1)
-                for p in tw.unroll(range(form.bits)):
-                    tw.copy_async(its_codes[p, strip, : room * WORDS], words[i, p, s], done=landed[0])
-                tw.copy_async(its_scales[strip, : room * groups], steps[i, s], done=landed[0])
+        gains = in_chunks(norm, chunks, room) if norm is not None and is_norm_settled else None
+        for i in tw.unroll(range(count)):
+            # Asking for more than the memory can deliver would hold up the loads of the running kernel.
+            if i >= ahead:
+                landed[i - ahead].wait()
+            (its_codes, its_scales), strip = (
+                matrices[i // strips],
+                min(first + i % strips, codes.shape[1] - 1),
+            )
+            for p in tw.unroll(range(form.bits)):
+                tw.copy_async(its_codes[p, strip, : room * WORDS], words[p, i], done=landed[i], once=True)
+            tw.copy_async(its_scales[strip, : room * groups], steps[i], done=landed[i], once=True)
 
-        def staged(i: int) -> Weights:
+        def weights(matrix: int) -> Weights:
+            start, stop = matrix * strips, matrix * strips + strips
+            for i in tw.unroll(range(max(count - ahead, start), stop)):
+                landed[i].wait()
+            planes = [words[p, start:stop].reshape(strips, room, WORDS, STRIP) for p in range(form.bits)]
             return Weights(
-                [
-                    words[i, p].reshape(strips, room, WORDS, STRIP).transpose(1, 0, 2, 3)
-                    for p in range(form.bits)
-                ],
-                [steps[i, :, g::groups].transpose(1, 0, 2) for g in range(groups)],
+                [plane.transpose(1, 0, 2, 3).copy() for plane in planes],
+                [steps[start:stop, g::groups].transpose(1, 0, 2).copy() for g in range(groups)],
             )
 
-        n = slice(first * STRIP, (first + strips) * STRIP)
+        def by_warp(values: tw.Tile) -> tw.Tile:
+            """Warps take the chunks in turn, so these sums need no barrier."""
+            folded: tw.Tile = values.reshape(room // warps, warps, *values.shape[1:]).sum(0).sum(-1)
+            return folded
+
+        held = [weights(i) for i in range(len(matrices))] if is_held else None
+        n = slice(first * STRIP, first * STRIP + rows)
+        values = in_chunks(x[m], chunks, room)
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
-        vector = rounded(x[m], norm, eps, chunks, room)
-        landed[0].wait()
-        gates = None if gate_codes is None else staged(1)
-        sums = fused_product(vector, staged(0), gates, form)
-        out[m, n] = sums[: out[m, n].shape[0]] + added
+        if norm is not None and gains is None:
+            gains = in_chunks(norm, chunks, room)
+        vector = rounded(values if gains is None else values * gains)
+        if norm is not None:
+            squares[:] = by_warp(values * values)
+        for i, its_sums in enumerate(sums):
+            its_sums[:, :] = by_warp(terms_of(vector, weights(i) if held is None else held[i], form))
+        totals = [_total(its_sums) for its_sums in sums]
+        if norm is not None:
+            factor = tw.rsqrt(_total(squares) * (1 / (chunks * CHUNK)) + eps)
+            totals = [total * factor for total in totals]
+        out[m, n] = gated(totals)[: out[m, n].shape[0]] + added
+
+
+@tw.inline
+def _total(by_warp: tw.Tensor) -> tw.Tile:
+    """Each thread adds up its own, which is quicker than a reduction among threads."""
+    total: tw.Tile = by_warp[0].copy()
+    for warp in tw.unroll(range(1, by_warp.shape[0])):
+        total += by_warp[warp]
+    return total
