@@ -42,3 +42,15 @@ def test_every_round_starts_from_reset_inputs(device):
 
     harness.race({"a": count, "b": count}, [[x]], rounds=3, reset=x.zero_)
     assert most.item() == 1
+
+
+@pytest.mark.gpu
+def test_what_a_rival_prepares_for_each_set_is_not_captured():
+    was_capturing = {}
+
+    def rival(x):
+        was_capturing.setdefault(x, torch.cuda.is_current_stream_capturing())
+        return -x
+
+    harness.race({"a": rival}, [[torch.ones(1, device="cuda")] for _ in range(3)], rounds=1)
+    assert list(was_capturing.values()) == [False] * 3

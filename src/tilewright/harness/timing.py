@@ -137,7 +137,8 @@ def race_on_host(
 
 
 def _captured(call: Callable[..., object], input_sets: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
-    call(*input_sets[0])  # compilation and handles stay out of the capture
+    for inputs in input_sets:  # compilation, handles and what a rival keeps for each set stay off the clock
+        call(*inputs)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
