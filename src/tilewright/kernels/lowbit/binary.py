@@ -79,5 +79,6 @@ def terms_of(x: Vector, weights: Weights, form: Format) -> tw.Tile:
         offset = dots(tw.full((chunks, 1, STRIP, WORDS), -1, tw.int32), planes).astype(tw.float32) * unit
         unscaled = coded.astype(tw.float32) * (unit * (3 - form.bits)) - offset
         terms += [unscaled * scales.copy()[..., None].astype(tw.float32)]
-    total: tw.Tile = terms[0] if form.group == CHUNK else terms[0] + terms[1]
-    return total.reshape(chunks, strips * STRIP, PAIRS)
+    total = terms[0] if form.group == CHUNK else terms[0] + terms[1]
+    by_row: tw.Tile = total.reshape(chunks, strips * STRIP, PAIRS)
+    return by_row
