@@ -58,11 +58,16 @@ def multiply_groups(
         grouped_blockscale_matmul(a, w, a_scale, w_scale, table, out, **_scaled_tile(a, height, tiles, N))
 
 
-def suits_direct_product(tokens: int, k: int, w: Tensor) -> bool:
+def suits_direct_product(tokens: int, k: int, w: Tensor, down: Tensor | None) -> bool:
     """It reads an expert anew for each token, so tokens must seldom choose the same one."""
+
+    def fits(matrix: Tensor, rows: int) -> bool:
+        return matrix.shape[2] % BLOCK == 0 and matrix.stride(2) == 1 and _direct_rows(k, matrix) >= rows
+
     is_few = tokens == 1 or (tokens <= _FEW_TOKENS and 2 * tokens * k <= w.shape[0])
-    fits = w.shape[2] % BLOCK == 0 and _direct_rows(k, w) > 0 and w.stride(2) == 1
-    return dense_model.chip_of(w.device).kind == "hopper" and is_few and fits
+    # Each block of `down` repeats the SwiGLU, which costs about as much as four of its rows.
+    is_cheap = down is None or (tokens <= 2 and fits(down, 4))
+    return dense_model.chip_of(w.device).kind == "hopper" and is_few and fits(w, 1) and is_cheap
 
 
 def direct_tile(k: int, w: Tensor) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def _layer(
         return out.zero_()
     x, logits = x.reshape(-1, x.shape[-1]), logits.reshape(-1, logits.shape[-1])
     layers = [(w, w_scale)] if down is None else [(w, w_scale), (down, down_scale)]
-    is_direct = all(expert_tiling.suits_direct_product(x.shape[0], k, each) for each, _ in layers)
+    is_direct = expert_tiling.suits_direct_product(x.shape[0], k, w, down)
     router = _Router(logits, bias, k, renormalize, soft_cap)
     (_directly if is_direct else _in_groups)(x, router, layers, out.view(x.shape[0], -1))
     return out
