@@ -44,6 +44,22 @@ def test_every_tile_is_stored_whatever_the_number_of_steps(target, depth, addend
     whole.check(expected.flatten(0, 1), sums=depth)
 
 
+@tw.jit
+def counting_down(a, b, bias, out):
+    for m, n in tw.parallel(out.shape, (64, 64)):
+        acc = tw.zeros((m, n))
+        for i in range(a.shape[0] - 1, -1, -1):
+            acc += a[i, m, :] @ b[i, :, n]
+        out[m, n] = acc + bias[n]
+
+
+@on_hopper
+def test_a_loop_that_counts_down(target):
+    a, b, bias, out = random(7, 200, 16), random(7, 16, 136, seed=1), random(136, seed=2), Output(200, 136)
+    target.run(counting_down, a, b, bias, out.tensor)
+    out.check((a.double() @ b.double()).sum(0) + bias, sums=7 * 16)
+
+
 def test_a_tile_is_held_only_in_16_bits_and_with_an_addend_that_suits_the_staging():
     def like(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -152,13 +152,16 @@ def lefts(q, pairs, dtype):
         (q & 15).astype(dtype) - 7.5,
         (q & 63).astype(dtype) + 250,
         swapped.astype(dtype),
+        (swapped.astype(tw.uint8) - 8).astype(dtype),
+        (swapped + 120).astype(dtype),
     ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_small_integers_convert_exactly(target, dtype):
-    q, out = codes(64, 32, dtype=torch.int8), torch.full((6, 64, 32), torch.nan)
+    q, out = codes(64, 32, dtype=torch.int8), torch.full((8, 64, 32), torch.nan)
     target.run(converted, q, torch.eye(32, dtype=dtype), out, dtype=getattr(tw, str(dtype)[6:]))
     swapped = fields(q[:, :16], 4).reshape(64, 16, 2).flip(2).flatten(1)
     expected = [q, (q >> 4) + 3, (q & 127) - 64, (q & 15) - 7.5, (q & 63).int() + 250, swapped]
+    expected += [swapped.byte() - 8, swapped.char() + 120]  # both wrap around
     assert torch.equal(out, torch.stack([x.to(dtype).float() for x in expected]))

@@ -41,7 +41,8 @@ class Deferral:
         (epilogue,), (loop,) = epilogues, loops
         if epilogue.store not in ops[ops.index(loop) :] or not feeds.overlapped_products(loop):
             return None
-        if not all(x.host for x in loop.operands[:2]) or not isinstance(loop.operands[2], ir.Const):
+        start, stop, step = loop.operands[:3]
+        if not (start.host and stop.host and isinstance(step, ir.Const) and step.value > 0):
             return None
 
         addends = [op for op in epilogue.loads if op.result.shape[0] > 1]

@@ -43,8 +43,9 @@ def _elements(role: Role, value: ir.Value, layout: Layout, exponents: str) -> Re
 def _fields(role: Role, value: ir.Value, layout: Layout, exponents: str) -> Reader | None:
     """Where neighbours are bit fields of one word, a multiplication puts both in their places."""
     centring = value.made_by("add", "sub")
-    if centring and isinstance(centring.operands[1], ir.Const):  # the subtraction takes it over
-        value = centring.operands[0]
+    may_wrap = value.facts[:2] == value.dtype.bounds
+    if centring and isinstance(centring.operands[1], ir.Const) and not may_wrap:
+        value = centring.operands[0]  # the subtraction takes the constant over
     width = value.facts.high.bit_length()
     if value.facts.low != 0 or width > 8 or not layout.registers or layout.registers[0].size % 2:
         return None
