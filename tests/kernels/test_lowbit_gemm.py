@@ -24,6 +24,7 @@ def matrix(rows, columns, format, seed):
     ("format", "shape", "dtype", "is_fused", "constants"),
     [
         ("q1_0", (37, 150, 384), torch.float16, False, {"tile": (32, 128, 256), "stages": 2, "width": 64}),
+        ("q1_0", (20, 150, 384), torch.bfloat16, False, {"tile": (16, 64, 128), "groups": 1, "cluster": 2}),
         ("q2_0", (19, 68, 320), torch.float16, True, {"tile": (16, 64, 128), "groups": 1}),
         ("pq2_0", (9, 70, 384), torch.bfloat16, True, {"tile": (16, 64, 128), "groups": 1, "parts": 4}),
     ],

@@ -67,6 +67,8 @@ def test_packed_operands_take_the_fast_path():
     assert built.scheduled_ir.count("= shared") == 4  # the stages and the staging: no operand goes back
     assert "m64n16k16_bf16_bf16_registers" in built.source and "two_fields" in built.source
     assert "cvt.rn.f32" not in built.ptx
+    older = gated.compile(*gated_arguments(), Output(21, 136).tensor, target="sm_80")
+    assert older.scheduled_ir.count("= shared") == 3
 
 
 @tw.jit

@@ -36,6 +36,7 @@ DEVICE unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   return pair_bf16(half(0), half(16));
 }
 
+DEVICE unsigned add_shifted(unsigned x, int n) { return x + (x << n); }
 DEVICE unsigned keep_and_set(unsigned x, unsigned keep, unsigned set) { return (x & keep) | set; }
 
 // The hardware saturates to 32 or 64 bits, and narrower types keep the low bits of that.

@@ -47,6 +47,7 @@ class Tiling(NamedTuple):
     stages: int
     parts: int
     width: int
+    cluster: int
 
 
 def multiply(operands: tuple[Any, ...], form: Format, exact: bool) -> None:
@@ -94,7 +95,16 @@ def candidates(p: Problem) -> Iterator[Tiling]:
             splits = [p.least_parts, *(n for n in (2, 4, 8) if p.least_parts < n <= p.k // bk)]
             splits = [n for n in splits if n == 1 or bm <= 128]
             width = 16 if bm >= 128 else 64  # a short MMA must not wait for a fence of its own
-            yield from (Tiling((bm, bn, bk), groups, stages, parts, width) for parts in splits)
+            for parts in splits:
+                cluster = 2 if parts == 1 and _outruns_the_cache(p, bm, bn) else 1
+                yield Tiling((bm, bn, bk), groups, stages, parts, width, cluster)
+
+
+def _outruns_the_cache(p: Problem, bm: int, bn: int) -> bool:
+    """Whether one wave of these tiles, each fetching for itself, wants `h` faster than the L2 gives it."""
+    pairs = -(-p.m // bm) * -(-p.n // (2 * bn))
+    is_fastest = (p.form.bits, p.matrices, bm, bn) == (1, 1, 128, 128)
+    return is_fastest and 0.9 * p.chip.processors < 2 * pairs <= p.chip.processors
 
 
 def _microseconds(p: Problem, t: Tiling) -> float:

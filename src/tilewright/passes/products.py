@@ -75,13 +75,11 @@ class Products(ir.Rewriter):
 
     def _stays_in_registers(self, dot: ir.Op, side: int) -> bool:
         left = dot.operands[0]
-        is_whole = left.shape[1] % self.cores.step(left.dtype) == 0
-        return (
-            side == 0
-            and is_whole
-            and self.cores.takes_registers(left, self.warps)
-            and (self.cores.lay_out(left) or left in self.unpacked)
-        )
+        if side or left.shape[1] % self.cores.step(left.dtype):
+            return False
+        if left in self.unpacked and self.cores.split(dot.result.shape, self.warps).column_groups == 1:
+            return left.dtype.itemsize == 2
+        return self.cores.takes_registers(left, self.warps) and self.cores.lay_out(left)
 
     def _masked(self, dot: ir.Op, side: int) -> ir.Value:
         """An operand with zeros past the end of K."""

@@ -61,5 +61,6 @@ ANYWHERE = [
     Call(convert.look_up, *packed, torch.tensor([18, 0, 7]), Blank(3, 192), 19, form=Q2),
 ]
 ON_HOPPER = [
+    Call(mma_product, *narrowed(136, 328, 384, Q1), form=Q1, stages=2, cluster=2),
     Call(mma_product, *narrowed(264, 200, 384, Q1), form=Q1, tile=(128, 192, 128), groups=3, stages=2),
 ]

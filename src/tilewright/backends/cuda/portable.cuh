@@ -18,11 +18,14 @@ template <class T> DEVICE T unpack(const u32 *words, int i) { return from_bits<T
 template <class T> DEVICE void pack(u32 *words, int i, T x) { words[i * sizeof(T) / 4] |= (u32)bits_of(x) << i * sizeof(T) % 4 * 8; }
 
 // Two fields of a word, at the foot of each half, and the bits of `rest`. Their gap is known to the compiler.
-template <int WIDTH> DEVICE u32 two_fields(u32 word, int first, int second, u32 rest) {
+// Cutting them out of more than a byte keeps the integer pipe busy enough, so a multiplication spreads those.
+template <int WIDTH, bool IS_BYTE> DEVICE u32 two_fields(u32 word, int first, int second, u32 rest) {
   const int gap = second - first;
-  const u32 both = 0 <= gap && 2 * gap + WIDTH <= 16
-    ? (word >> first & (1u << gap + WIDTH) - 1) * (1 + (0x10000u >> gap))
-    : (word >> first & 0xFFFF) | word >> second << 16;
+  u32 both = (word >> first & 0xFFFF) | word >> second << 16;
+  if (0 <= gap && 2 * gap + WIDTH <= 16) {
+    const u32 near = word >> first & (1u << gap + WIDTH) - 1;
+    both = IS_BYTE ? add_shifted(near, 16 - gap) : near * (1 + (0x10000u >> gap));
+  }
   return keep_and_set(both, ((1 << WIDTH) - 1) * 0x10001, rest);
 }
 

@@ -72,6 +72,9 @@ DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.f16x2 %0, %1, %2,
 
 DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
 
+// `x + (x << n)`. Written so, it would be a multiplication, which shares its pipe with 16-bit arithmetic.
+DEVICE u32 add_shifted(u32 x, int n) { u32 r; asm("shf.l.clamp.b32 %0, 0, %1, %2;" : "=r"(r) : "r"(x), "r"(n)); return r + x; }
+
 // `x & keep | set`. Written so, with two constants, it would take two instructions.
 DEVICE u32 keep_and_set(u32 x, u32 keep, u32 set) { u32 r; asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(r) : "r"(x), "r"(keep), "r"(set)); return r; }
 

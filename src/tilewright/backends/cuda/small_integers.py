@@ -41,7 +41,7 @@ def _elements(role: Role, value: ir.Value, layout: Layout, exponents: str) -> Re
 
 
 def _fields(role: Role, value: ir.Value, layout: Layout, exponents: str) -> Reader | None:
-    """Where neighbours are bit fields of one word, a multiplication puts both in their places."""
+    """Where neighbours are bit fields of one word, adding a shifted copy puts both in their places."""
     centring = value.made_by("add", "sub")
     may_wrap = value.facts[:2] == value.dtype.bounds
     if centring and isinstance(centring.operands[1], ir.Const) and not may_wrap:
@@ -52,10 +52,11 @@ def _fields(role: Role, value: ir.Value, layout: Layout, exponents: str) -> Read
     bits = _Bits.of(role, value, layout, width)
     if bits is None or bits.word("0") != bits.word("1"):
         return None
+    is_byte = str(bits.source.facts.fits(ir.dtypes.uint8)).lower()
 
     def pair(i: str) -> str:
         shifts = ", ".join(bare(bits.shift(register)) for register in (i, total([i, "1"])))
-        return f"two_fields<{width}>((u32){bits.word(i)}, {shifts}, {exponents})"
+        return f"two_fields<{width}, {is_byte}>((u32){bits.word(i)}, {shifts}, {exponents})"
 
     return pair
 

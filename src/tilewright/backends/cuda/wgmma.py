@@ -15,7 +15,6 @@ from tilewright.passes.limits import registers_at_launch
 
 _WIDEST = 256
 _SPARE_REGISTERS = 32  # that `ptxas` wants beside an instruction's accumulators
-_PART = 32  # elements of K
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -60,13 +59,14 @@ class _LeftInParts:
     def __init__(self, role: Role, op: ir.Op) -> None:
         left, layout = op.operands[0], role.layouts[op]
         self._role, self._depth, self._count = role, left.shape[1], layout.count
+        self.size = 32 if op.result.shape[1] >= 128 else 64  # of K; short MMAs are not worth as many fences
         self.words, self._word = role.names.fresh("left"), role.word_reader(left, layout)
         role.line(f"u32 {self.words}[{layout.count // 2}];")
 
     def compute(self, k: int) -> None:
         # A thread holds an element for each two of K, and then the same for its next rows.
         for first in range(k // 2, self._count, self._depth // 2):
-            self._role.for_each(min(_PART, self._depth - k) // 2, partial(self._assignment, first), 2)
+            self._role.for_each(min(self.size, self._depth - k) // 2, partial(self._assignment, first), 2)
         self._role.line("mma_fence();")
 
     def _assignment(self, first: int, i: str) -> str:
@@ -93,7 +93,7 @@ def _mma(role: Role, op: ir.Op) -> None:
     positions = Positions(role, op)
 
     for k in range(0, depth, step):
-        if in_parts and k % _PART == 0:
+        if in_parts and k % in_parts.size == 0:
             in_parts.compute(k)
         elif k == 0:
             role.line("mma_fence();")

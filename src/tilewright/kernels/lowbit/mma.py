@@ -41,11 +41,13 @@ def mma_product(
     stages: int = 4,
     parts: int = 1,
     width: int = 16,
+    cluster: int = 1,
 ) -> None:
     """`h` and `factors` are as `narrow_rows` makes them. `tile` is along M, N and K.
 
     `groups` warpgroups share a tile, and widen `width` columns at a time. `parts` blocks take turns along K,
     and a second pass adds their sums in order, so results repeat.
+    `cluster` neighbours along N fetch `h` together.
     """
     (terms, M, K), N, (bm, bn, bk) = h.shape, out.shape[1], tile
     assert out.shape[0] == M and K > 0 and bk % CHUNK == 0 and form.group % width == 0
@@ -57,7 +59,7 @@ def mma_product(
     budgets = _BUDGETS[groups] if (len(matrices) + is_early) * bm * bn > _FEW_SUMS else (None, None)
     if parts > 1:
         partial = tw.workspace((parts, len(matrices), M, -(-N // 4) * 4))  # rows of whole 16-byte pieces
-    with tw.launch(tw.sm_count()):
+    with tw.launch(tw.sm_count() // cluster * cluster, cluster=cluster):
         held = Stages(
             tw.shared((stages, bm, bk), h.dtype),
             [_room(stages, bn // STRIP, bk, form) for _ in matrices],
@@ -71,7 +73,7 @@ def mma_product(
                 # Each MMA truncates its sums, which costs least while they are small.
                 for term in reversed(range(terms)):
                     for k in tw.tiles(K, bk, start=part * bk, step=parts * bk):
-                        _fetch(held, h[term, m, k], matrices, n.start // STRIP, k.start // bk)
+                        _fetch(held, h[term, m, k], matrices, n.start // STRIP, k.start // bk, cluster > 1)
         with tw.role("consumer", warps=4 * groups, registers=budgets[1]):
             for part, n, m in tw.persistent(*grid):
                 if parts == 1:
@@ -105,9 +107,9 @@ def _room(stages: int, strips: int, depth: int, form: Format) -> Packed:
 
 
 @tw.inline
-def _fetch(held: Stages, h: tw.Tensor, matrices: list[Packed], strip: int, step: int) -> None:
+def _fetch(held: Stages, h: tw.Tensor, matrices: list[Packed], strip: int, step: int, shares: bool) -> None:
     s = held.ring.acquire()
-    tw.copy_async(h, held.h[s], done=held.ring.full[s])
+    tw.copy_async(h, held.h[s], done=held.ring.full[s], multicast=shares)
     for matrix, room in zip(matrices, held.matrices, strict=True):
         planes = [(matrix.codes[p], room.codes[s, p]) for p in range(room.codes.shape[1])]
         for source, there in [*planes, (matrix.scales, room.scales[s])]:
