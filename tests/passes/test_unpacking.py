@@ -101,6 +101,24 @@ def test_words_whose_sums_are_used_in_other_ways(target):
 
 
 @tw.jit
+def roundabout(x, w, out):
+    for m, n in tw.parallel(out.shape, (16, 64)):
+        acc, other, at = out[m, n].copy(), tw.zeros((m, n)), 0
+        while at < x.shape[1]:
+            acc, other = other + x[m, at : at + 64] @ (w[at : at + 64, n] & 15).astype(x.dtype), acc
+            at += 64
+        out[m.indices()[:, None], n.indices()] = acc + other
+
+
+def test_transposed_sums_are_carried_exchanged_and_scattered():
+    x, w, out = random(21, 200), codes(200, 80), Output(21, 80, torch.float32)
+    expected = out.tensor.copy_(random(21, 80)).double() + x.double() @ (w & 15).double()
+    roundabout.on("sim:sm_90a")(x, w, out.tensor)
+    out.check(expected, sums=200 * 8)
+    assert "float32[64, 16] = mma" in roundabout.compile(x, w, out.tensor).scheduled_ir
+
+
+@tw.jit
 def both_computed(a, b, out):
     for m, n in tw.parallel(out.shape, (64, 32)):
         acc = tw.zeros((m, n))
