@@ -16,6 +16,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.long]
 
 PARTS = 3
 CASES = [f"{name}:sm_90a" for name in CALLS] + [f"{name}:sm_80" for name in CALLS if name not in ON_HOPPER]
+# The last two follow from memcheck's planted fault, which ends the process.
+_NO_FINDING = re.compile(
+    "COMPUTE-SANITIZER|SUMMARY|didn't terminate successfully|application returned an error"
+)
 _OPTIONS = {"memcheck": ["--padding", "4096"]}  # or an overrun could land in a neighbour
 
 
@@ -35,6 +39,11 @@ def sanitize(tool, cases, folder):
     return done.stdout + done.stderr, log.read_text(errors="replace")
 
 
+def findings_in(log):
+    lines = [line.lstrip("=").strip() for line in log.splitlines() if not _NO_FINDING.search(line)]
+    return [text for text in "\n".join(lines).split("\n\n") if text.strip()]
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_kernel_is_clean_under_every_tool(part, tmp_path):
     assert find_program(), "compute-sanitizer is not on the PATH or in CUDA_HOME"
@@ -44,7 +53,7 @@ def test_every_kernel_is_clean_under_every_tool(part, tmp_path):
     with ThreadPoolExecutor(len(sanitized.PLANTED)) as pool:
         runs = list(pool.map(lambda tool: (tool, *sanitize(tool, cases, tmp_path)), sanitized.PLANTED))
     for tool, output, log in runs:
-        findings = [x for x in re.split(r"\n=+ *\n", log) if re.search(r"\btw_\w+", x)]
+        findings = findings_in(log)
         real = [x for x in findings if "tw_planted" not in x]
         assert not real, f"{tool}: {real[0]}"
         assert re.findall(r"^ran (.*)", output, re.MULTILINE) == cases, f"{tool}: {output[-2000:]}"
