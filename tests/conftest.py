@@ -6,11 +6,25 @@ import pytest
 import torch
 
 from targets import NAMES, Target, has_hopper
+from tilewright.runtime import cpu
 
 # The tensors are small, and test processes run side by side.
 torch.set_num_threads(min(torch.get_num_threads(), 8 if has_hopper() else 1))
 # With torch loaded, a full collection takes 0.2 s, and building IR sets one off every second or so.
 gc.set_threshold(50_000, 10, 10)
+
+# The C compiler takes a third of the suite's time. At -O1 it still vectorises, and -Og is for tests of what
+# Python does around the kernels. The longest match holds; all other tests build as users do.
+OPTIMISATION = {
+    "tests/frontend/": "-O1",
+    "tests/language/": "-O1",
+    "tests/passes/": "-O1",
+    "tests/llm/test_against_transformers.py": "-Og",
+    "tests/llm/test_generate.py": "-Og",
+    "tests/ops/": "-Og",
+    "tests/ops/test_language_model.py": None,
+    "tests/ops/test_operators.py": None,
+}
 
 
 def pytest_configure(config):
@@ -52,6 +66,16 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_CACHE_DIR", os.environ.get("TILEWRIGHT_TEST_CACHE", str(cache)))
         patch.delenv("TILEWRIGHT_CACHE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def quicker_builds(request):
+    matches = [path for path in OPTIMISATION if request.node.nodeid.startswith(path)]
+    level, build = OPTIMISATION.get(max(matches, key=len, default="")), cpu.build
+    with pytest.MonkeyPatch.context() as patch:
+        if level:
+            patch.setattr(cpu, "build", lambda source, flags: build(source, [*flags, level]))
         yield
 
 

@@ -80,13 +80,24 @@ def test_every_example_is_listed():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_example_prints_its_diagnosis(name):
+def test_example_exits_with_its_diagnosis(name):
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(str(BUGS / f"{name}.py"), run_name="__main__")
+    check_diagnosis(name, ended.value.code)
+
+
+def check_diagnosis(name, text):
+    assert text.startswith(f"{name}.py:")
+    assert [words for words in EXPECTED[name][0] if words not in text] == [], text
+
+
+def test_a_script_prints_the_diagnosis_and_nothing_before_it():
+    name = "read_before_event"
     path = os.pathsep.join([str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])])
     command = [sys.executable, BUGS / f"{name}.py"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path})
     assert done.returncode == 1
-    assert done.stderr.startswith(f"{name}.py:")
-    assert [words for words in EXPECTED[name][0] if words not in done.stderr] == [], done.stderr
+    check_diagnosis(name, done.stderr)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
