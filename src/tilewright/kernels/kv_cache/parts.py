@@ -18,8 +18,8 @@ class Turn(NamedTuple):
     @tw.inline
     def of(self, heads: tw.Tensor) -> tw.Tile:
         width = self.own.shape[0]
-        x, swapped = heads[..., :width].astype(tw.float32), heads[..., _partners(width)].astype(tw.float32)
-        turned: tw.Tile = x * self.own + swapped * self.partner
+        x = heads[..., :width].astype(tw.float32)
+        turned: tw.Tile = x * self.own + _partners(heads, width) * self.partner
         if self.eps is not None:
             turned *= tw.rsqrt((x * x).sum(-1, keepdims=True) * (1 / width) + self.eps)
         return turned
@@ -27,19 +27,22 @@ class Turn(NamedTuple):
 
 @tw.inline
 def turn_at(turns: tw.Tensor, place: int, gains: tw.Tensor | None, eps: float) -> Turn:
-    pairs = turns[place, 0, :].copy().shape[0]
-    column = tw.arange(2 * pairs)
-    cos, sin = turns[place, 0, column % pairs], turns[place, 1, column % pairs]
-    sin = tw.where(column < pairs, -sin, sin)
+    cos = (turns[place, 0, :] * tw.ones((2, 1))).reshape(-1)
+    sin = (turns[place, 1, :] * (2 * tw.arange(2)[:, None] - 1)).reshape(-1)
     if gains is None:
         return Turn(cos, sin, None)
-    assert gains.shape == (2 * pairs,)
-    return Turn(cos * gains[column], sin * gains[_partners(2 * pairs)], eps)
+    assert gains.shape == cos.shape
+    return Turn(cos * gains[: cos.shape[0]], sin * _partners(gains, cos.shape[0]), eps)
 
 
 @tw.inline
-def _partners(width: int) -> tw.Tile:
-    return (tw.arange(width) + width // 2) % width
+def _partners(heads: tw.Tensor, width: int) -> tw.Tile:
+    """The heads with their halves swapped."""
+    leading = heads.shape[:-1]
+    swapped: tw.Tile = (
+        heads.reshape(*leading, 2, width // 2)[..., ::-1, :].astype(tw.float32).reshape(*leading, width)
+    )
+    return swapped
 
 
 @tw.inline
