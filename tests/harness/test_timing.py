@@ -5,6 +5,7 @@ import torch
 
 from tilewright import harness
 from tilewright.harness import timing
+from tilewright.harness.timing import race_on_host
 
 
 def test_rivals_alternate_and_only_their_own_time_counts(monkeypatch):
@@ -17,7 +18,7 @@ def test_rivals_alternate_and_only_their_own_time_counts(monkeypatch):
 
     rivals = {"a": lambda t: spend("a", t), "b": lambda t: spend("b", 3 * t)}
     batches = [[(t,), (t,)] for t in (9000, 10, 11, 500)]
-    timings = harness.race_on_host(rivals, batches, settle=lambda: spend(".", 1000))
+    timings = race_on_host(rivals, batches, settle=lambda: spend(".", 1000))
     assert "".join(order) == "aa.bb.bb.aa." * 2
     assert [timings[name].microseconds for name in "ab"] == pytest.approx([11, 33])
     assert timings["a"].spread == pytest.approx(245 / 11)

@@ -1,13 +1,13 @@
 """A target that uses four of the GPU's multiprocessors, so that small calls wrap their persistent loops."""
 
-from tilewright import sim
 from tilewright.runtime import targets
+from tilewright.sim import interpreter
 
 
 class _SmallChip(targets.Cuda):
     def __init__(self, architecture, device):
         super().__init__(architecture, device)
-        self.sm_count = sim.SM_COUNT
+        self.sm_count = interpreter.SM_COUNT
 
 
 def small_chip(architecture):

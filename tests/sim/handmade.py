@@ -4,8 +4,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tilewright import ir, sim
+from tilewright import ir
 from tilewright.ir import dtypes
+from tilewright.sim import interpreter
 
 
 class Handmade(ir.Builder):
@@ -44,4 +45,4 @@ class Handmade(ir.Builder):
     def run(self):
         kernel = ir.Kernel("handmade", self.root)
         ir.verify(kernel)
-        sim.run(kernel, [sim.SM_COUNT], self.arrays)
+        interpreter.run(kernel, [interpreter.SM_COUNT], self.arrays)

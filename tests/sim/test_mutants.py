@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright import ir, sim
 from tilewright.ir.ops import is_pure
 from tilewright.kernels.matmul import matmul, matmul_explicit
+from tilewright.sim import interpreter
 
 # Made anew for each use, since a kernel keeps the program that it loaded, mock and all.
 GEMMS = {
@@ -58,7 +59,7 @@ def mutants(gemm, names, mutate):
         ir.verify(copy)
         out[...], verdict = np.nan, None
         try:
-            sim.run(copy, scalars, [a, b, out])
+            interpreter.run(copy, scalars, [a, b, out])
         except (sim.Race, sim.Deadlock) as error:
             verdict = error
         else:

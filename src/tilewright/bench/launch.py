@@ -8,12 +8,11 @@ from collections.abc import Callable
 import torch
 
 import tilewright as tw
-from tilewright import harness
 from tilewright.bench import first_call
 from tilewright.bench.contest import METHOD, random_tensors, verify
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.harness.timing import Inputs, Rivals
+from tilewright.harness.timing import Inputs, Rivals, race_on_host
 
 _WIDTH = 1024
 _STEP = 16  # Triton specialises on sizes being multiples of this
@@ -67,7 +66,7 @@ def host_costs(device: str, with_triton: bool, calls: int = 200, rounds: int = 2
         if failures := [f"{name}: {v.failure}" for name, v in verdicts.items() if v.failure]:
             return Result({"call": call}, "add", failure="\n".join(failures))
         batches = ([nth(2 + turn * calls + i) for i in range(calls)] for turn in range(rounds + 1))
-        timings = harness.race_on_host(rivals, batches, settle=torch.get_device_module(device).synchronize)
+        timings = race_on_host(rivals, batches, settle=torch.get_device_module(device).synchronize)
         return Result({"call": call}, "add", timings.pop("ours"), timings, error=verdicts["ours"].error)
 
     return [

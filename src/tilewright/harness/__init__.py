@@ -5,9 +5,9 @@ from tilewright.harness.checking import Mismatch, validate
 from tilewright.harness.command import main
 from tilewright.harness.comparators import TopK, allclose, relative_norm, rounded
 from tilewright.harness.compare import Comparison, compare, poison
-from tilewright.harness.timing import Timing, race, race_on_host, rotating
+from tilewright.harness.timing import Timing, race, rotating
 
 __all__ = [
     "Case", "Comparison", "InOut", "Input", "Mismatch", "Output", "Timing", "TopK", "allclose", "compare",
-    "main", "poison", "race", "race_on_host", "relative_norm", "rotating", "rounded", "validate",
+    "main", "poison", "race", "relative_norm", "rotating", "rounded", "validate",
 ]  # fmt: skip

@@ -13,10 +13,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tilewright import ir, passes, sim
+from tilewright import ir, passes
 from tilewright.backends import cuda, launching
 from tilewright.runtime import cache, cpu, metal
 from tilewright.runtime.arguments import Array
+from tilewright.sim import interpreter
 
 NOMINAL_SM_COUNT = 132  # what `compile` shows to asserts, since it has no device to ask
 
@@ -109,7 +110,7 @@ def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
 class Simulator:
     """Runs a kernel as written, or as it is scheduled for an architecture."""
 
-    sm_count = sim.SM_COUNT
+    sm_count = interpreter.SM_COUNT
 
     def __init__(self, architecture: str | None, device: str | None) -> None:
         self.name = f"sim:{architecture}" if architecture else "sim"
@@ -123,15 +124,15 @@ class Simulator:
         return passes.lower(kernel, self._architecture).scheduled if self._architecture else kernel
 
     def interpreted(self, program: ir.Kernel, **options: Any) -> Program:
-        """`options` are those of `sim.run`."""
+        """`options` are those of `interpreter.run`."""
         written = written_arguments(program)
 
         def run(parameters: Sequence[ir.Number], arrays: Sequence[Array], pointers: list[int]) -> None:
             ranges = [(p + x.reach[0], p + x.reach[1]) for x, p in zip(arrays, pointers, strict=True)]
             if self._gpu is None:
-                return sim.run(program, parameters, list(map(_as_numpy, arrays, pointers)), **options)
+                return interpreter.run(program, parameters, list(map(_as_numpy, arrays, pointers)), **options)
             with self._gpu.mirrored(ranges, written) as shifts:
-                sim.run(
+                interpreter.run(
                     program,
                     parameters,
                     [_as_numpy(x, p + s) for x, p, s in zip(arrays, pointers, shifts, strict=True)],

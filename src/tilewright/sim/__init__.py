@@ -3,7 +3,6 @@
 Races are found by happens-before, so a verdict does not depend on the order that the simulator chose.
 """
 
-from tilewright.sim.interpreter import SM_COUNT, run
 from tilewright.sim.verdicts import Deadlock, OutOfBounds, Race, Uninitialised
 
-__all__ = ["SM_COUNT", "Deadlock", "OutOfBounds", "Race", "Uninitialised", "run"]
+__all__ = ["Deadlock", "OutOfBounds", "Race", "Uninitialised"]
