@@ -227,3 +227,22 @@ def test_narrowing_near_every_rounding_boundary(run, dtype):
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
 def test_widening_every_pattern(run, dtype):
     check_converts_as_simulated(run, every_pattern(dtype), torch.float32)
+
+
+@tw.jit
+def through_shared(x, out):
+    with tw.launch(1):
+        held, landed = tw.shared((512,), x.dtype), tw.events(1)
+        for k in tw.tiles(x.shape[0], 512):
+            tw.copy_async(x[k], held, done=landed[0])
+            landed[0].wait()
+            out[k] = held[: len(k)]
+
+
+@pytest.mark.parametrize(("length", "widths"), [(300, {"16"}), (299, {"4"})])
+def test_no_piece_of_a_copy_reaches_past_a_vector(length, widths):
+    x, out = torch.randn(length), torch.full((length,), torch.nan)
+    source = through_shared.compile(x, out, target="sm_80").source
+    assert set(re.findall(r"copy_bytes<(\d+)>", source)) == widths
+    Target("shim:sm_80").run(through_shared, x, out)
+    assert torch.equal(out, x)

@@ -203,9 +203,10 @@ def test_gpu_times_agree_with_cuda_events(tmp_path):
     with timeline.record(1, tmp_path) as recorded:
         for _ in range(3):
             matmul(a, a, out)
-    for i in range(6):
+    for i in range(8):
         matmul(a, a, out)
-        if i == 0:
+        if i == 2:  # the first calls plan their launch, which leaves the GPU waiting for the host
+            torch.cuda._sleep(20_000_000)
             start.record()
     end.record()
     end.synchronize()

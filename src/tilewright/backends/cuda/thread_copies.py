@@ -79,6 +79,9 @@ def vectors(role: Role, op: ir.Op) -> tuple[Layout, int] | None:
     itemsize = tensor.base.dtype.itemsize
     layout = blocked(tensor.shape, _axes_inward_first(tensor), 16 // itemsize, role.op.attrs["warps"])
     width = min(addresses.vector(role, view, layout)[1] for view in (tensor, shared))
+    if len(tensor.shape) == 1:
+        # memcheck counts all of a partly read piece, and no padding follows a vector as it does a row.
+        width = math.gcd(width, tensor.extents[0].facts.multiple)
     return (layout, width) if width * itemsize >= 4 else None
 
 
