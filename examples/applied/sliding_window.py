@@ -56,7 +56,7 @@ def peers(length: int, window: int) -> dict[str, Callable[..., object]]:
 
     flex = torch.compile(flex_attention)
     return {
-        "eager, masked": lambda q, k, v, *_: F.scaled_dot_product_attention(q, k, v, masks(q.device)[0]),
+        "eager masked": lambda q, k, v, *_: F.scaled_dot_product_attention(q, k, v, masks(q.device)[0]),
         "compiled flex": lambda q, k, v, *_: flex(q, k, v, block_mask=masks(q.device)[1]),
     }
 
