@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.ir.integers import ceil_div, round_up
 from tilewright.kernels.lowbit.binary import ANYHOW, Overlap
 from tilewright.kernels.lowbit.exact import exact_gemv
 from tilewright.kernels.lowbit.gemv import gemv
@@ -70,7 +71,7 @@ def multiply(operands: tuple[Any, ...], form: Format, exact: bool, settled_norm:
     has_gate, has_norm, has_residual = (operands[i] is not None for i in (3, 5, 6))
     problem = Problem(operands[1].shape[1], chunks, form, has_gate, has_norm, has_residual, chip)
     t = (x.shape[0] == 1 and _in_a_chain(problem)) or _alone(problem)
-    tile = t.strips, _round_up(chunks, t.warps)
+    tile = t.strips, round_up(chunks, t.warps)
     constants = {"form": form, "chunks": chunks, "tile": tile, "overlap": t.overlap}
     if not t.is_staged:
         return _in_registers(t.warps)(*operands, **constants)
@@ -85,7 +86,7 @@ def _in_registers(warps: int) -> tw.Kernel:
 
 def _in_a_chain(p: Problem) -> Tiling | None:
     """One block for each multiprocessor, which holds all its weights before its vector is there."""
-    processors, room = p.chip.processors, _round_up(p.chunks, 8)
+    processors, room = p.chip.processors, round_up(p.chunks, 8)
     # The two products that start while attention runs keep off its multiprocessors, or they would start late.
     is_output = p.has_residual and p.chunks * CHUNK <= 2 * p.strips * STRIP
     spares = p.form.bits == 1 and (p.has_gate or is_output)
@@ -104,20 +105,20 @@ def _in_a_chain(p: Problem) -> Tiling | None:
         # Left to itself, the assembler may take so many registers that no neighbour fits.
         registers = _UNDER_HALF_REGISTERS if p.form.bits == 1 and room <= 32 else None
         return Tiling(share, 8, True, Overlap(registers, _OVER_HALF_BYTES), window=window)
-    needed = _round_up(share * p.registers(room) // 256 + _WORKING_REGISTERS, 8)
+    needed = round_up(share * p.registers(room) // 256 + _WORKING_REGISTERS, 8)
     if p.has_residual and needed <= 184:
         return Tiling(share, 8, False, Overlap(max(needed, _OVER_HALF_REGISTERS)))
     return None
 
 
 def _alone(p: Problem) -> Tiling:
-    share, registers = -(-p.strips // p.chip.processors), p.registers(_round_up(p.chunks, 16))
+    share, registers = ceil_div(p.strips, p.chip.processors), p.registers(round_up(p.chunks, 16))
     if share <= _MOST_STRIPS and share * registers <= _HELD_REGISTERS:
         is_crowded = share * registers > _HELD_REGISTERS * 2 // 3
         return Tiling(share, _even_part(p.chunks, 8 if is_crowded else 16), False)
     # Several blocks to a multiprocessor, so that some load while others multiply.
     warps = _even_part(p.chunks, 8 if p.chunks <= 64 else 16)
-    fitting = (_OVER_HALF_BYTES - _SCRATCH_BYTES) // p.nbytes(_round_up(p.chunks, warps))
+    fitting = (_OVER_HALF_BYTES - _SCRATCH_BYTES) // p.nbytes(round_up(p.chunks, warps))
     if p.chip.kind == "hopper" and fitting:
         return Tiling(_even_part(share, min(fitting, 4)), warps, True)
     return Tiling(_even_part(share, min(max(_HELD_REGISTERS // 3 // registers, 1), 4)), warps, False)
@@ -126,7 +127,3 @@ def _alone(p: Problem) -> Tiling:
 def _even_part(whole: int, most: int) -> int:
     """The least part that needs no more turns to cover `whole` than `most` would."""
     return -(-whole // -(-whole // most))
-
-
-def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
