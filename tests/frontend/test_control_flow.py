@@ -250,3 +250,22 @@ def test_whole_tensors_that_were_indexed_merge_as_tiles(target):
     x, y, out = torch.randn(3, 5), torch.randn(3, 5), torch.full((2, 3, 5), torch.nan)
     target.run(choose, x, y, out)
     assert torch.equal(out, torch.stack([x, y]))
+
+
+@tw.jit
+def sum_of_windows(x, step, out):
+    for i in tw.parallel(1):
+        total = 0.0
+        for k in tw.tiles(x.shape[0], 8, step=step):
+            total += x[k].sum()
+        out[i] = total
+
+
+def test_the_step_of_tiles_is_a_run_time_value(target):
+    x, out = torch.randn(45), torch.empty(1)
+    for step in (3, 8, 19, 100):
+        target.run(sum_of_windows, x, step, out)
+        expected = sum(x[k : k + 8].double().sum() for k in range(0, 45, step))
+        assert out.item() == pytest.approx(expected.item(), abs=1e-5)
+    with pytest.raises(tw.ArgumentError, match="must be positive"):
+        target.run(sum_of_windows, x, 0, out)

@@ -191,3 +191,17 @@ def test_plans_give_the_same_bits(name, device):
             expected = tree_leaves(call.ours(*inputs))
         for got, wanted in zip(tree_leaves(call.ours(*inputs)), expected, strict=True):
             assert torch.equal(got.double(), wanted.double()), n
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_growing_size_does_not_keep_compiling(name, log):
+    """Tiles change at powers of two, so between two of them only alignment may bring a new kernel."""
+    call, random = CALLS[name], random_tensors("bf16", "cpu")
+
+    def kernels(sizes):
+        for n in sizes:
+            call.ours(*call.inputs(random, n))
+        return {id(kernel) for kernel, *_ in log}
+
+    known = kernels([*range(257, 262), 272])
+    assert known and kernels(range(275, 512, 37)) == known

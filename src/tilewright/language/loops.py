@@ -140,26 +140,35 @@ def parallel(sizes: Any, tiles: Any = None, *, step: Any = None) -> Loop[Any]:
 def tiles(stop: int | Span, size: int, *, start: int = 0, step: int | None = None) -> SerialLoop[Span]:
     """Yields spans of `size` indices from `start` to `stop`, in order; or those that make up a span."""
     capacity = constant_int(size, "a tile size", 1)
-    stride = capacity if step is None else constant_int(step, "a step", 1)
+    stride = _positive_step(capacity if step is None else step)
     first = as_index(start, "a start")
     if isinstance(stop, Span):
         first = builder().apply("add", first, stop.first)
         limit = end = as_index(stop.stop, "a stop")
         clipped = stop.extent.made_by("extent")
-        divides = first is stop.first and stride == capacity and stop.capacity % capacity == 0
+        divides = first is stop.first and ir.is_const(stride, capacity) and stop.capacity % capacity == 0
         if divides and clipped and clipped.operands[0] is first:
             limit = clipped.operands[1]
     else:
         limit = end = loop_limit(as_index(stop, "a stop"))
 
     def span(at: ir.Value) -> Span:
-        if not limit.host or math.gcd(first.facts.multiple, stride, limit.facts.multiple) % capacity:
+        if not limit.host or math.gcd(*(x.facts.multiple for x in (first, stride, limit))) % capacity:
             return _span(at, limit, capacity)
         if not at.host:
             current().ceilings[at] = builder().apply("sub", limit, capacity)
         return Span(at, ir.Const(capacity), capacity)
 
-    return SerialLoop(first, end, ir.Const(stride), span)
+    return SerialLoop(first, end, stride, span)
+
+
+def _positive_step(step: Any) -> ir.Value:
+    """Unlike a tile's size it need not be a constant, so a step that follows a size compiles only once."""
+    stride = as_index(step, "a step")
+    if isinstance(stride, ir.Const):
+        return ir.Const(constant_int(step, "a step", 1))
+    current().demand(builder().apply("gt", stride, 0), "the step of tw.tiles must be positive")
+    return builder().apply("max", stride, 1)
 
 
 def serial_range(*bounds: Any) -> SerialLoop[Any]:
