@@ -28,7 +28,7 @@ _MOST_STRIPS = 8
 _HELD_REGISTERS = 38_000  # of a multiprocessor's 65,536, for weights
 _OVER_HALF_BYTES, _MOST_STAGED_BYTES = 116_736, 222_000
 _OVER_HALF_REGISTERS, _UNDER_HALF_REGISTERS, _WORKING_REGISTERS = 136, 112, 56  # for each thread of 8 warps
-_BYTES_IN_FLIGHT = 37_000  # for each block: about what the memory delivers in its own latency
+_BYTES_IN_FLIGHT = 28_000  # for each block: about what the memory delivers in its own latency
 _MOST_HELD = 48  # registers of weights; with more, the assembler puts off loading the vector
 _SMALL_BYTES = 60_000
 _ATTENTION_BLOCKS = 8
@@ -90,7 +90,7 @@ def _in_a_chain(p: Problem) -> Tiling | None:
     # The two products that start while attention runs keep off its multiprocessors, or they would start late.
     is_output = p.has_residual and p.chunks * CHUNK <= 2 * p.strips * STRIP
     spares = p.form.bits == 1 and (p.has_gate or is_output)
-    share = -(-p.strips // max(processors - _ATTENTION_BLOCKS * spares, 1))
+    share = ceil_div(p.strips, max(processors - _ATTENTION_BLOCKS * spares, 1))
     if p.chip.kind != "hopper" or share > _MOST_STRIPS or share * room > _MOST_PIECES:
         return None
     nbytes = share * p.nbytes(room)
@@ -126,4 +126,4 @@ def _alone(p: Problem) -> Tiling:
 
 def _even_part(whole: int, most: int) -> int:
     """The least part that needs no more turns to cover `whole` than `most` would."""
-    return -(-whole // -(-whole // most))
+    return ceil_div(whole, ceil_div(whole, most))
