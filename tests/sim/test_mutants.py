@@ -36,7 +36,7 @@ def assert_product(a, b, out):
 def original(gemm):
     """What the simulator is given, at a size where every block takes two tiles and every ring wraps."""
     arrays = operands(512, 512, 384)
-    with mock.patch.object(sim, "run") as run:
+    with mock.patch.object(interpreter, "run") as run:
         GEMMS[gemm]()(*arrays)
     kernel, scalars, _ = run.call_args.args
     return kernel, scalars, arrays
