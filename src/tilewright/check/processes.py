@@ -21,6 +21,7 @@ from tilewright.check import wire
 DEVICE_FAULT = re.compile("illegal (memory|instr|addr)|misaligned addr|launch failure|assert triggered")
 _START_SECONDS = 600
 _DYING_SECONDS = 5
+WRAPPER_EXIT_SECONDS = 60
 
 
 class WorkerError(Exception):
@@ -49,6 +50,7 @@ class Worker:
         self._link, self._end = link, end
         self.status: int | None = None
         self.group: int | None = None  # of processes
+        self.dying_seconds: float = _DYING_SECONDS
 
     def ask(self, step: str, data: bytes | memoryview = b"", /, **arguments: Any) -> wire.Message:
         return self._exchange(step, data, arguments)[0]
@@ -88,7 +90,7 @@ class Worker:
             message = f"hung: no answer to '{step}' within {self.timeout:g} s"
             raise WorkerError(self.role, "hung", message) from None
         except (EOFError, OSError):
-            message = f"crashed in '{step}': {_death(self.close(_DYING_SECONDS))}"
+            message = f"crashed in '{step}': {_death(self.close(self.dying_seconds))}"
             raise WorkerError(self.role, "crashed", message) from None
         except (ValueError, RecursionError) as error:
             self.close()
@@ -186,7 +188,8 @@ class Wrapped:
         while time.monotonic() < deadline and self._process.poll() is None:
             with contextlib.suppress(TimeoutError):
                 worker = Worker(role, self._listener.accept()[0], self.end, timeout)
-                worker.deadline = deadline
+                # The wrapper outlives a worker that crashes, and only then writes down why.
+                worker.deadline, worker.dying_seconds = deadline, WRAPPER_EXIT_SECONDS
                 return worker
         if (status := self._process.poll()) is None:
             raise WorkerError(role, "hung", f"did not start within {timeout:g} s")

@@ -15,7 +15,7 @@ import torch
 from tilewright.check import judging
 from tilewright.check.checks.timing_matrix import GRAPH_HINT
 from tilewright.check.pair import Pair
-from tilewright.check.processes import Worker, WorkerError, Wrapped
+from tilewright.check.processes import WRAPPER_EXIT_SECONDS, Worker, WorkerError, Wrapped
 from tilewright.check.recipes import Recipe
 from tilewright.check.results import CannotRun, CheckResult, Ended, Part, Status, Wrong
 
@@ -28,7 +28,6 @@ _TOOL_TROUBLE = re.compile(
 )
 _VENDOR = re.compile(r" at .*(?:at::native|cutlass|cudnn|cublas|nvjet|xmma|pytorch_flash|gemv|gemm)")
 _BULK = re.compile(rb"async\.bulk|tensor_?(descriptor|map)|cutlass|cublas|cudnn", re.IGNORECASE)
-_EXIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ def _sanitize(pair: Pair, tool: str, role: str, process: Wrapped) -> tuple[Statu
         else:
             outcome = "fail" if worker else "not run", str(error)
     if worker:
-        worker.close(_EXIT_SECONDS)
+        worker.close(WRAPPER_EXIT_SECONDS)
     path = _log_path(pair, tool, role)
     log = read_log(path.read_text(errors="replace") if path.exists() else "")
     if log.trouble:
