@@ -28,7 +28,8 @@ _MOST_STRIPS = 8
 _HELD_REGISTERS = 38_000  # of a multiprocessor's 65,536, for weights
 _OVER_HALF_BYTES, _MOST_STAGED_BYTES = 116_736, 222_000
 _OVER_HALF_REGISTERS, _UNDER_HALF_REGISTERS, _WORKING_REGISTERS = 136, 112, 56  # for each thread of 8 warps
-_BYTES_IN_FLIGHT = 28_000  # for each block: about what the memory delivers in its own latency
+# For each block, by the weights' bits: about what an H100's memory delivers in its own latency.
+_BYTES_IN_FLIGHT = {1: 28_000, 2: 37_000}
 _MOST_HELD = 48  # registers of weights; with more, the assembler puts off loading the vector
 _SMALL_BYTES = 60_000
 _ATTENTION_BLOCKS = 8
@@ -94,7 +95,7 @@ def _in_a_chain(p: Problem) -> Tiling | None:
     if p.chip.kind != "hopper" or share > _MOST_STRIPS or share * room > _MOST_PIECES:
         return None
     nbytes = share * p.nbytes(room)
-    window = max(_BYTES_IN_FLIGHT * (1 + p.has_gate) // p.nbytes(room), 1)
+    window = max(_BYTES_IN_FLIGHT[p.form.bits] * (1 + p.has_gate) // p.nbytes(room), 1)
     # Beside a block with a residual there are registers for just one more, and attention needs the memory.
     is_small = p.form.bits == 1 and not p.has_gate and nbytes <= _SMALL_BYTES
     if is_small and (p.has_residual or p.has_norm):
