@@ -29,7 +29,9 @@ def run(rounds: int | None = None) -> Report:
     plain, results = {"matmul": matmul.KERNELS["plain"]}, []
     alone = {"1 thread": _on_one_thread} if torch.get_num_threads() > 1 else {}
     for dtype, size in itertools.product(matmul.CPU_DTYPES, PRODUCT_SIZES):
-        results += matmul.race([size] * 3, dtype, "kn", plain, peers=alone, rounds=rounds, device="cpu")
+        # Without bf16 instructions, torch takes twenty times as long over B stored as [K,N].
+        layout = "nk" if dtype == "bf16" else "kn"
+        results += matmul.race([size] * 3, dtype, layout, plain, peers=alone, rounds=rounds, device="cpu")
     for name, dtype, shape in itertools.product(_ROW_KERNELS, matmul.CPU_DTYPES, rows.CPU_SHAPES):
         results += _race_rows(name, shape, dtype, rounds)
     results += first_call.measure(with_triton=False, device="cpu")[0]
