@@ -41,8 +41,7 @@ _FLOAT32_NOISE = 5e-5  # too little for TF32 to pass
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, causal: bool) -> None:
-    kernel = attention
-    kernel(q, k, v, out, q.shape[3] ** -0.5, 0 if causal else None, **tiles(q, v))
+    attention(q, k, v, out, q.shape[3] ** -0.5, 0 if causal else None, **tiles(q, v))
 
 
 def _operator(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, causal: bool) -> Tensor:

@@ -103,8 +103,7 @@ def race(shape: Sequence[int], dtype: str, swiglu: bool, rounds: int | None, dev
         "dtype": dtype,
         "expert": "swiglu" if swiglu else "linear",
     }
-    read = _read
-    peers = {"read": lambda *inputs: read(inputs[-1], flag)}
+    peers = {"read": lambda *inputs: _read(inputs[-1], flag)}
     return verified_race(case, "moe", call, peers, input_sets, verdict, 1e-9 * nbytes / calls, rounds)
 
 

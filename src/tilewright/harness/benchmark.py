@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -49,8 +48,6 @@ def time_case(
         try:
             if is_cuda:
                 input_sets = input_sets[: min(_affordable_sets(x, input_sets[0]) for x in peers.values())]
-            for call, values in itertools.product(case.peers.values(), input_sets):
-                call(*values)  # what a peer prepares for its inputs, such as a repacking, stays off the clock
             return race(rivals, input_sets, rounds=_GPU_ROUNDS if is_cuda else _CPU_ROUNDS)
         except RuntimeError as error:
             raise ArgumentError(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.ir.integers import ceil_div, round_up
 from tilewright.kernels.lowbit.layout import Format
 from tilewright.kernels.lowbit.mma import SLAB, mma_product
 from tilewright.kernels.lowbit.portable import unpacking_product
@@ -61,8 +62,8 @@ def multiply(operands: tuple[Any, ...], form: Format, exact: bool) -> None:
     if gate_codes is not None:
         packed[2:] = gate_codes.flatten(2), gate_scales.flatten(1)
     matrices = 1 if gate_codes is None else 2
-    rows = -(-x.shape[0] // 16) * 16  # every tile's height is a multiple of this
-    least = -(-x.shape[1] // _EXACT_DEPTH) if exact else 1
+    rows = round_up(x.shape[0], 16)  # every tile's height is a multiple of this
+    least = ceil_div(x.shape[1], _EXACT_DEPTH) if exact else 1
     problem = Problem(
         rows, out.shape[1], len(h) * x.shape[1], matrices, form, out.element_size(), chip, least
     )
@@ -102,7 +103,7 @@ def candidates(p: Problem) -> Iterator[Tiling]:
 
 def _outruns_the_cache(p: Problem, bm: int, bn: int) -> bool:
     """Whether one wave of these tiles, each fetching for itself, wants `h` faster than the L2 gives it."""
-    pairs = -(-p.m // bm) * -(-p.n // (2 * bn))
+    pairs = ceil_div(p.m, bm) * ceil_div(p.n, 2 * bn)
     is_fastest = (p.form.bits, p.matrices, bm, bn) == (1, 1, 128, 128)
     return is_fastest and 0.9 * p.chip.processors < 2 * pairs <= p.chip.processors
 
@@ -110,8 +111,8 @@ def _outruns_the_cache(p: Problem, bm: int, bn: int) -> bool:
 def _microseconds(p: Problem, t: Tiling) -> float:
     """Fitted on an H100."""
     bm, bn, bk = t.tile
-    waves = -(-(-p.m // bm * (-p.n // bn) * t.parts) // p.chip.processors)
-    instructions = -(-p.k // (bk * t.parts)) * bk // 16 * p.matrices * bn // 64
+    waves = ceil_div(ceil_div(p.m, bm) * ceil_div(p.n, bn) * t.parts, p.chip.processors)
+    instructions = ceil_div(p.k, bk * t.parts) * bk // 16 * p.matrices * bn // 64
     # An MMA takes the tensor cores' time or, with few rows, that of widening its weights.
     widening = 11 + 0.15 * bm + (7 if p.form.bits == 2 else 0)
     nanoseconds = max(0.32 * bm, widening) + (4 if p.form.bits == 2 and bm == 128 else 0)

@@ -18,6 +18,7 @@ from tilewright.passes import bulk
 from tilewright.passes.architecture import WARP
 from tilewright.passes.epilogue import SLOTS, Epilogue, Slab, Staging
 from tilewright.passes.feeds import Channel, Feeds
+from tilewright.passes.nests import has_fixed_range
 from tilewright.passes.roles import Consumer, Ring
 
 _OTHER_REGISTERS = 32  # for indices, addresses and the vectors that the epilogue reads
@@ -41,8 +42,7 @@ class Deferral:
         (epilogue,), (loop,) = epilogues, loops
         if epilogue.store not in ops[ops.index(loop) :] or not feeds.overlapped_products(loop):
             return None
-        start, stop, step = loop.operands[:3]
-        if not (start.host and stop.host and isinstance(step, ir.Const) and step.value > 0):
+        if not has_fixed_range(loop):
             return None
 
         addends = [op for op in epilogue.loads if op.result.shape[0] > 1]

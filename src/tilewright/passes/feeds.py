@@ -157,9 +157,7 @@ class Feeds:
         }
         self.written = groups_touched([loop], written=True)
         self.computable: set[ir.Op] = set()
-        self._inside = {
-            x for op in loop.walk() for x in (*op.results, *(a for b in op.blocks for a in b.args))
-        }
+        self._inside = set(loop.defined())
         self._known = set(loop.body.args)
         self.channels: list[Channel] = []
         self._scan(loop.body)

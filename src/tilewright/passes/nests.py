@@ -14,7 +14,7 @@ def flatten_nests(kernel: ir.Kernel) -> ir.Kernel:
 
 def _nest(loop: ir.Op) -> list[ir.Op]:
     """The loop and those inside it, as far as each does nothing but run the next, whose range is fixed."""
-    if loop.name != "for" or not _is_fixed(loop) or not any(op.name == "dot" for op in loop.walk()):
+    if loop.name != "for" or not has_fixed_range(loop) or not any(op.name == "dot" for op in loop.walk()):
         return []
     *before, last = loop.body.ops
     inner = _nest(last)
@@ -30,7 +30,8 @@ def _nest(loop: ir.Op) -> list[ir.Op]:
     return [loop] if read.intersection(carried) or does_more else [loop, *inner]
 
 
-def _is_fixed(loop: ir.Op) -> bool:
+def has_fixed_range(loop: ir.Op) -> bool:
+    """Whether a `for` counts up by a constant, between bounds that are known before launch."""
     start, stop, step = loop.operands[:3]
     return start.host and stop.host and isinstance(step, ir.Const) and step.value > 0
 

@@ -26,6 +26,10 @@ from tilewright.ir import dtypes
 _ORDER = "__ATOMIC_SEQ_CST"
 
 
+def _strides(f: Function, view: ir.View) -> Sequence[str]:
+    return dense_strides(view.base.shape) if view.is_shared else [*map(f.scalar, ir.strides_of(view.base))]
+
+
 class _Access:
     """Where the elements of a view are. `place` leaves out what a gather adds."""
 
@@ -33,9 +37,7 @@ class _Access:
         self._f, self._op = f, op
         self.view = view = ir.View.of(op.operands[0])
         self.extents = tuple(map(f.scalar, view.extents))
-        self._strides = (
-            dense_strides(view.base.shape) if view.is_shared else [*map(f.scalar, ir.strides_of(view.base))]
-        )
+        self._strides = _strides(f, view)
         fixed = [(x, stride) for x, stride in zip(view.starts, self._strides, strict=True) if not x.shape]
         pointer = total([f.scalar(view.base), *(times(_wide(f.scalar(x)), stride) for x, stride in fixed)])
         strides = [
@@ -87,9 +89,7 @@ class _Remapped:
         self._f, self._op = f, op
         self.view = view = ir.View.of(op.operands[0])
         self.extents = tuple(map(f.scalar, view.extents))
-        self._strides = (
-            dense_strides(view.base.shape) if view.is_shared else [*map(f.scalar, ir.strides_of(view.base))]
-        )
+        self._strides = _strides(f, view)
         for axis in range(len(self._strides)):
             self._check(axis)
 

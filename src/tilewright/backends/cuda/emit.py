@@ -31,7 +31,7 @@ from tilewright.backends.cuda.module import Function, Module
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare, times
 from tilewright.backends.simt import control, tiles
-from tilewright.backends.writer import Writer
+from tilewright.backends.writer import Writer, function_name
 from tilewright.passes import limits
 from tilewright.passes.architecture import WARP
 from tilewright.passes.lower import LaunchPlan, Lowered
@@ -54,14 +54,10 @@ RULES: dict[str, Rule] = {
 
 def emit(lowered: Lowered) -> Module:
     kernel = lowered.kernel
-    pointers = {op.result: op.attrs["index"] for op in kernel.body.ops if op.name == "tensor"}
-    # Workspaces stand between the tensors and the report buffer, so they are counted from the end.
-    workspaces = host.workspaces_of(kernel)
-    pointers |= {x: i - len(workspaces) - 1 for i, x in enumerate(workspaces)}
-    unit = Unit(pointers, lowered.debug, lowered.architecture)
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", kernel.name).strip("_")
+    pointers = host.pointer_places(kernel, spare=1)  # the report buffer comes last
+    unit, stem = Unit(pointers, lowered.debug, lowered.architecture), function_name(kernel)
     writers = {
-        launch: _FunctionWriter(f"tw_{stem}{f'_{i}' * (i > 0)}", launch, plan, unit, kernel.early)
+        launch: _FunctionWriter(f"{stem}{f'_{i}' * (i > 0)}", launch, plan, unit, kernel.early)
         for i, (launch, plan) in enumerate(lowered.plans.items())
     }
     texts, is_early = [], False

@@ -65,7 +65,7 @@ def _mma_wait(role: Role, op: ir.Op) -> None:
 
     A vector store would tie each sum to the register bank that its factor from a vector load has too.
     """
-    ops = next(block.ops for owner in role.op.walk() for block in owner.blocks if op in block.ops)
+    ops = role.op.ops_beside(op)
     before = ops[ops.index(op) - 1]
     for value in (x for x in before.results if before.name == "for" and x in role.accumulators):
         role.for_each(role.layouts[value].count, partial("{}[{}] += 0.0f;".format, role.arrays[value]))

@@ -11,7 +11,7 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.bench.shared import Rounds
-from tilewright.cli.options import OnCpu, exit_status
+from tilewright.cli.options import BAD_INPUT, FAILED, INCONCLUSIVE, OnCpu, exit_status
 
 # A file's name, and the command that writes it.
 GPU_RUNS = {
@@ -43,7 +43,7 @@ CPU_RUNS = {
     "cpu-decode": "decode --cpu",
 }
 _WITHOUT_ROUNDS = ("launch",)
-_WORST_FIRST = (1, 2, 3, 0)  # of the exit statuses
+_WORST_FIRST = (FAILED, BAD_INPUT, INCONCLUSIVE, 0)
 
 
 def command(
