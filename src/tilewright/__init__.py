@@ -104,8 +104,8 @@ from tilewright.language.shapes import (
     zeros_like,
 )
 from tilewright.language.signals import notify, wait
+from tilewright.runtime.executors import Compiled
 from tilewright.runtime.jit import Kernel, inline, jit
-from tilewright.runtime.targets import Compiled
 from tilewright.tuning.kernel import autotune
 
 __all__ = [

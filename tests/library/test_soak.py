@@ -17,7 +17,7 @@ from library.call import Blank, Call
 from library.catalogue import CALLS
 from library.chip import small_chip
 from targets import has_hopper
-from tilewright.runtime import targets
+from tilewright.runtime import executors
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]  # the driver counts free memory for the whole card
 
@@ -65,7 +65,7 @@ class Lane:
         variants = [variant(call, 2 * number + i) for i in range(2)]
         self.batch, self.outputs = [list(variants[i % 2][0]) for i in range(BATCH)], []
         places = [i for i, x in enumerate(self.batch[0]) if isinstance(x, torch.Tensor)]
-        for i in (places[j] for j in targets.written_arguments(call.ir())):
+        for i in (places[j] for j in executors.written_arguments(call.ir())):
             x = self.batch[0][i]
             before, after = (
                 pad(torch.stack([bytes_of(each[i]) for each in side]), (0, -x.nbytes % 256)).repeat(

@@ -9,7 +9,8 @@ import pytest
 import tilewright as tw
 from runtime.samples import output_of, scale, start_python
 from tilewright.backends import cuda
-from tilewright.runtime import cache, targets
+from tilewright.runtime import cache
+from tilewright.runtime.executors import cuda as executor
 from tilewright.runtime.jit import specialise
 
 
@@ -28,7 +29,7 @@ def compiles(monkeypatch):
 
 def build(kernel=scale, **constants):
     arguments = np.ones(8, np.float32), np.ones(8, np.float32)
-    return targets.build(specialise(tw.jit(kernel), arguments, constants), "sm_90a")
+    return executor.build(specialise(tw.jit(kernel), arguments, constants), "sm_90a")
 
 
 def test_only_what_changes_the_code_compiles_again(compiles, monkeypatch):
@@ -37,7 +38,7 @@ def test_only_what_changes_the_code_compiles_again(compiles, monkeypatch):
     assert build(offset=1) != first and len(compiles) == 2
     monkeypatch.setenv("TILEWRIGHT_DEBUG", "1")
     build()
-    monkeypatch.setattr(targets, "_compiler_identity", lambda: "another NVRTC")
+    monkeypatch.setattr(executor, "_compiler_identity", lambda: "another NVRTC")
     build()
     monkeypatch.setattr(cache, "_compiler_fingerprint", lambda: b"another Tilewright")
     build()
@@ -124,14 +125,15 @@ def test_a_helper_edited_between_processes(tmp_path):
         import numpy as np
         import tilewright as tw
         from helpers import value
-        from tilewright.runtime import jit, targets
+        from tilewright.runtime import jit
+        from tilewright.runtime.executors import cuda as executor
 
         @tw.jit
         def kernel(out):
             for i in tw.parallel(8, 8):
                 out[i] = value()
 
-        module, _ = targets.build(jit.specialise(kernel, [np.ones(8, np.int32)], {}), "sm_90a")
+        module, _ = executor.build(jit.specialise(kernel, [np.ones(8, np.int32)], {}), "sm_90a")
         print(*[n for n in (1234, 5678) if str(n) in module.source], "cuda.bindings.nvrtc" in sys.modules)
     """
     seen = []

@@ -13,7 +13,8 @@ from runtime.samples import add, copy, poisoned, reverse_and_double, scale, warm
 from tilewright import ir
 from tilewright.ir.host import admits
 from tilewright.kernels.matmul import matmul
-from tilewright.runtime import guards, repeats, targets
+from tilewright.runtime import executors, guards, repeats, targets
+from tilewright.runtime.executors.sim import Simulator
 from tilewright.runtime.jit import specialise
 from tilewright.runtime.layouts import Layout
 
@@ -161,9 +162,9 @@ def test_threads_share_one_build(builds):
 def test_debug_mode_can_change_between_calls(monkeypatch):
     ran = []
 
-    class Recorder(targets.Simulator):
+    class Recorder(Simulator):
         def load(self, kernel):
-            debug = targets.is_debugging()
+            debug = executors.is_debugging()
             return lambda parameters, arrays: lambda pointers: ran.append(debug)
 
     monkeypatch.setitem(targets.EXECUTORS, "recorder", Recorder)

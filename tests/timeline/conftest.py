@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import shim
-from tilewright.runtime import targets
+from tilewright.runtime.executors.cuda import Cuda
 from tilewright.timeline import recording
 from tilewright.timeline.on_cuda import CudaRecorder
 
@@ -11,7 +11,7 @@ class ShimRecorder(CudaRecorder):
     """The CUDA recorder, with the shim's device and its memory in the GPU's place."""
 
     def __init__(self, executor, kernel, level):
-        twin = object.__new__(targets.Cuda)
+        twin = object.__new__(Cuda)
         twin.architecture = executor._architecture.name
         twin.gpu = self.device = shim.Device(architecture=twin.architecture)
         twin.gpu.shared_bytes = executor._architecture.shared_bytes

@@ -10,7 +10,8 @@ from tilewright import passes, timeline
 from tilewright.backends import cuda
 from tilewright.kernels.matmul import matmul, matmul_explicit
 from tilewright.passes.marks import add_marks
-from tilewright.runtime import jit, targets
+from tilewright.runtime import jit
+from tilewright.runtime.executors.sim import Simulator
 from tilewright.timeline import recording
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -226,7 +227,7 @@ def test_other_refusals_leave_nothing_behind(tmp_path, monkeypatch):
         timeline.record(1, tmp_path / "file").__enter__()
     with pytest.raises(tw.ArgumentError, match="recorded already"), timeline.record(1, tmp_path):
         timeline.record(1, tmp_path).__enter__()
-    monkeypatch.delitem(recording.RECORDERS, targets.Simulator)
+    monkeypatch.delitem(recording.RECORDERS, Simulator)
     with pytest.raises(tw.ArgumentError, match="the simulator target cannot record a timeline"):
         product("sim", 1, tmp_path)
     assert not jit.interceptors and [path.name for path in tmp_path.iterdir()] == ["file"]

@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast, overload
 
 from tilewright import frontend, ir
-from tilewright.backends.launching import Sized
-from tilewright.runtime import overlaps, repeats, targets
+from tilewright.backends.launching import Launcher, Sized
+from tilewright.runtime import executors, overlaps, repeats, targets
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.binding import Call, Signature
 from tilewright.runtime.overlaps import Clash, Overlaps
@@ -34,7 +34,7 @@ _MOST_PLANS = 256
 Known = tuple[dict[Numbers, Plan], dict[tuple[Variant, Overlaps], Planner]]
 
 # It may give a call a launcher of its own. It sees only calls that have no plan, so the others pay nothing.
-Interceptor = Callable[[targets.Executor, Variant, list[ir.Number], list[Array]], targets.Launcher | None]
+Interceptor = Callable[[executors.Executor, Variant, list[ir.Number], list[Array]], Launcher | None]
 interceptors: list[Interceptor] = []
 _kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
@@ -119,7 +119,7 @@ class Kernel:
             self._retargeted[target] = Kernel(self._variants, target)
         return self._retargeted[target]
 
-    def compile(self, /, *args: Any, target: str = "sm_90a", **kwargs: Any) -> targets.Compiled:
+    def compile(self, /, *args: Any, target: str = "sm_90a", **kwargs: Any) -> executors.Compiled:
         """Compiles for arguments like these, without a GPU. Tensors may be on any device, `meta` too."""
         return targets.compile_for(specialise(self, args, kwargs), target)
 
@@ -176,7 +176,7 @@ class Kernel:
             variant = self._variants.select(self._signature.names, call, parameters, shared)
         return variant, clashes, shared
 
-    def _executor(self, arrays: Sequence[Array]) -> targets.Executor:
+    def _executor(self, arrays: Sequence[Array]) -> executors.Executor:
         device = arrays[0].device if arrays else None
         for array in arrays:
             if array.device != device:
@@ -248,7 +248,7 @@ def launch(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
 
 def resolve(
     kernel: Kernel, given: Sequence[Any], constants: dict[str, Any]
-) -> tuple[Call, Variant, targets.Executor]:
+) -> tuple[Call, Variant, executors.Executor]:
     """How a completed call is read, and what runs it. It launches nothing."""
     call = kernel._read(given, constants)
     executor = kernel._executor(call.arrays)

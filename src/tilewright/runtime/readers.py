@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.runtime.arguments import frozen, torch_types
-from tilewright.runtime.targets import debug_setting
+from tilewright.runtime.executors import debug_setting
 
 Kind = tuple[Any, ...]  # the arguments' types, dtypes, devices and alignments, and the constants
 Numbers = tuple[Any, ...]  # in order, each tensor's shape and its strides, and each scalar

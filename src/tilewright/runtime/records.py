@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from tilewright import ir
 from tilewright.backends import cpu
-from tilewright.runtime import cache, targets
+from tilewright.runtime import cache, executors
+from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.files import read_json, write_atomically
 
 FORMAT, VERSION = "tilewright tuning", 1
@@ -71,9 +72,9 @@ class Record:
         return [label for label, trial in self.trials.items() if trial.verdict in verdicts]
 
 
-def device_name(executor: targets.Executor) -> str | None:
+def device_name(executor: executors.Executor) -> str | None:
     """All that tells one device's timings from another's, or None for a target that is not tuned."""
-    if isinstance(executor, targets.Cuda):
+    if isinstance(executor, Cuda):
         import torch
 
         name = torch.cuda.get_device_name(executor.gpu.index)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ir
-from tilewright.backends.launching import Replayer
+from tilewright.backends.launching import Launcher, Replayer
 from tilewright.runtime.arguments import frozen, torch_types
+from tilewright.runtime.executors import debug_setting
 from tilewright.runtime.overlaps import Clash
 from tilewright.runtime.readers import numbers_of
-from tilewright.runtime.targets import Launcher, debug_setting
 
 Repeat = Callable[..., bool]  # takes a call's values; launches and says True, or does nothing
 _IMMUTABLE = (int, float, bool, str, type(None), ir.DType)

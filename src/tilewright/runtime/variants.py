@@ -10,7 +10,7 @@ from tilewright import frontend, ir
 from tilewright.ir import dtypes
 from tilewright.ir.facts import SMALL
 from tilewright.ir.host import admits
-from tilewright.runtime import guards, overlaps, targets
+from tilewright.runtime import executors, guards, overlaps
 from tilewright.runtime.arguments import Argument, Array
 from tilewright.runtime.binding import Call
 from tilewright.runtime.layouts import VECTOR_BYTES
@@ -26,12 +26,12 @@ class Variant:
         self.kernel = kernel
         self.captures = captures
         self.serves = guards.guard(kernel)
-        self.written = targets.written_arguments(kernel)
+        self.written = executors.written_arguments(kernel)
         self.pairs_at_risk = overlaps.pairs_at_risk(array_count, self.written)
-        self._programs: dict[tuple[targets.Executor, object], targets.Program] = {}
+        self._programs: dict[tuple[executors.Executor, object], executors.Program] = {}
 
-    def program(self, executor: targets.Executor) -> targets.Program:
-        key = executor, targets.debug_setting()
+    def program(self, executor: executors.Executor) -> executors.Program:
+        key = executor, executors.debug_setting()
         if key not in self._programs:
             with _building:
                 if key not in self._programs:

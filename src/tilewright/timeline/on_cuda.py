@@ -13,8 +13,9 @@ from tilewright.backends import cuda, host
 from tilewright.backends.cuda.marks import CODE_BITS, HEADER_WORDS, TRACK_WORDS
 from tilewright.passes import limits
 from tilewright.passes.marks import add_marks, tensor_count
-from tilewright.runtime import cache, targets
+from tilewright.runtime import cache, executors
 from tilewright.runtime.arguments import Array
+from tilewright.runtime.executors.cuda import Cuda
 from tilewright.timeline.clocks import align
 from tilewright.timeline.spans import Call, Span, Track, pair
 
@@ -22,11 +23,11 @@ _LEAST_ROOM = 8  # with less, it is better to leave whole tracks out
 
 
 class CudaRecorder:
-    def __init__(self, executor: targets.Cuda, kernel: ir.Kernel, level: int) -> None:
+    def __init__(self, executor: Cuda, kernel: ir.Kernel, level: int) -> None:
         self._gpu, self._name, self._records_at = executor.gpu, kernel.name, tensor_count(kernel)
         target = passes.architecture(executor.architecture)
         target = replace(target, shared_bytes=min(target.shared_bytes, self._gpu.shared_bytes))
-        lowered = passes.lower(kernel, target, targets.is_debugging())
+        lowered = passes.lower(kernel, target, executors.is_debugging())
         self._sites = add_marks(lowered.kernel, level, self._records_at)
         self._role_counts = [len(limits.roles_of(launch)) for launch in lowered.plans]
         module = replace(cuda.emit(lowered), architecture=self._gpu.architecture)

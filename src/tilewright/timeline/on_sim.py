@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.passes.marks import add_marks
 from tilewright.runtime.arguments import Array
-from tilewright.runtime.targets import Simulator
+from tilewright.runtime.executors.sim import Simulator
 from tilewright.sim.interpreter import RULES
 from tilewright.sim.marks import Stopwatch
 from tilewright.timeline.spans import Call, Track, pair

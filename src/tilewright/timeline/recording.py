@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tilewright import ir
+from tilewright.backends.launching import Launcher
 from tilewright.passes.marks import ROLES, TRANSFERS
-from tilewright.runtime import jit, targets
+from tilewright.runtime import executors, jit
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.cpu import Cpu
+from tilewright.runtime.executors.cuda import Cuda
+from tilewright.runtime.executors.sim import Simulator
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.variants import Variant
 from tilewright.timeline import page, perfetto, summary
@@ -26,7 +29,7 @@ from tilewright.timeline.on_sim import SimRecorder
 from tilewright.timeline.spans import Call
 
 _MOST_MARKS = 1 << 26
-_Key = tuple[targets.Executor, Variant, str]  # what repeats of a call share
+_Key = tuple[executors.Executor, Variant, str]  # what repeats of a call share
 
 
 class Recorder(Protocol):
@@ -36,9 +39,9 @@ class Recorder(Protocol):
 
 
 RECORDERS: dict[type, Callable[[Any, ir.Kernel, int], Recorder]] = {
-    targets.Cuda: CudaRecorder,
+    Cuda: CudaRecorder,
     Cpu: CpuRecorder,
-    targets.Simulator: SimRecorder,
+    Simulator: SimRecorder,
 }
 
 
@@ -55,8 +58,8 @@ class Recording:
         self._lock = threading.RLock()
 
     def intercept(
-        self, executor: targets.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
-    ) -> targets.Launcher | None:
+        self, executor: executors.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
+    ) -> Launcher | None:
         if type(executor) not in RECORDERS:
             raise ir.ArgumentError(
                 f"the {type(executor).__name__.lower()} target cannot record a timeline",
@@ -75,7 +78,7 @@ class Recording:
     def _run(self, key: _Key, parameters: list[ir.Number], arrays: list[Array], pointers: list[int]) -> None:
         executor, variant, _ = key
         with self._lock:
-            built = executor, variant, targets.is_debugging()
+            built = executor, variant, executors.is_debugging()
             if built not in self._recorders:
                 self._recorders[built] = RECORDERS[type(executor)](executor, variant.kernel, self.level)
             call = self._recorders[built].run(parameters, arrays, max(self._room, 2))

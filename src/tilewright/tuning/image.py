@@ -12,14 +12,15 @@ import torch
 
 from tilewright.harness.guards import BAND_BYTES, BITS
 from tilewright.ir.integers import merge_overlaps, round_up
-from tilewright.runtime import targets
+from tilewright.runtime import executors
 from tilewright.runtime.arguments import Array
+from tilewright.runtime.executors.cuda import Cuda
 
 _BAND = 0xFF  # NaN in every float type, so a stray read shows as well
 _INTEGER_POISON = 0xA5
 
 
-def snapshot(arrays: Sequence[Array], executor: targets.Executor) -> tuple[torch.Tensor, list[Array]]:
+def snapshot(arrays: Sequence[Array], executor: executors.Executor) -> tuple[torch.Tensor, list[Array]]:
     """The bytes, on the CPU and between guard bands, and the arrays with offsets for addresses."""
     blocks = merge_overlaps(span(x) for x in arrays if x.reach[1])
     starts, end = [], 0
@@ -27,7 +28,7 @@ def snapshot(arrays: Sequence[Array], executor: targets.Executor) -> tuple[torch
         starts.append(round_up(end, BAND_BYTES) + BAND_BYTES + low % BAND_BYTES)
         end = starts[-1] + high - low
     image = torch.full(((end // BAND_BYTES + 2) * BAND_BYTES,), _BAND, dtype=torch.uint8, device="cpu")
-    gpu = executor.gpu if isinstance(executor, targets.Cuda) else None
+    gpu = executor.gpu if isinstance(executor, Cuda) else None
     for (low, high), start in zip(blocks, starts, strict=True):
         with gpu.mirrored([(low, high)], ()) if gpu else contextlib.nullcontext([0]) as (shift,):
             ctypes.memmove(image.data_ptr() + start, low + shift, high - low)

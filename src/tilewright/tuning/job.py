@@ -14,7 +14,7 @@ from tilewright import ir
 from tilewright.backends import cpu
 from tilewright.harness.comparators import DEFAULT_NOISE
 from tilewright.ir.signals import has_signals
-from tilewright.runtime import records, targets
+from tilewright.runtime import executors, records
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.jit import Kernel
 from tilewright.tuning import image
@@ -25,7 +25,7 @@ from tilewright.tuning.worker import Built, Setup
 @dataclass(frozen=True)
 class Job:
     key: records.Key
-    executor: targets.Executor
+    executor: executors.Executor
     target: str | None
     arrays: list[Array]
     originals: Mapping[str, Any]
@@ -36,7 +36,7 @@ class Job:
     """Its reference takes a dict of the arrays' copies."""
 
 
-def built(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], executor: targets.Executor) -> Built:
+def built(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], executor: executors.Executor) -> Built:
     call = kernel._read(*kernel._complete(args, kwargs))
     parameters = [executor.sm_count, *call.slots]
     variant, _, _ = kernel._select(call, parameters)

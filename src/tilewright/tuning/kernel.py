@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright import ir
-from tilewright.runtime import records, repeats, targets
+from tilewright.runtime import executors, records, repeats
 from tilewright.runtime.binding import Call, Signature
+from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.fingerprints import Fingerprint
 from tilewright.runtime.jit import Kernel, jit
 from tilewright.runtime.planners import Plan
@@ -36,7 +37,7 @@ class _Field(NamedTuple):
     """The candidates for one call, by label. The first is the kernel's defaults."""
 
     call: Call
-    executor: targets.Executor
+    executor: executors.Executor
     key: records.Key
     entrants: dict[str, _Entrant]
 
@@ -120,7 +121,7 @@ class Tuned(Kernel):
     def _ranking(self, given: Sequence[Any], constants: dict[str, Any]) -> tuple[list[_Entrant], bool]:
         """Tunes if it has to and may. Also says whether later calls should keep to the answer."""
         call = self._read(given, constants)
-        name = self._shape_class(call, constants), self._executor(call.arrays), targets.debug_setting()
+        name = self._shape_class(call, constants), self._executor(call.arrays), executors.debug_setting()
         if name in self._rankings:
             return self._rankings[name], True
         field = self._field(given, constants)
@@ -228,11 +229,11 @@ def _launch_first_that_accepts(
 def _may_tune_at_calls() -> bool:
     if (setting := os.environ.get("TILEWRIGHT_TUNE", "")) not in ("", "0", "1"):
         raise ir.ArgumentError(f"TILEWRIGHT_TUNE must be 0 or 1, not {setting!r}")
-    return setting != "0" and not targets.is_debugging()
+    return setting != "0" and not executors.is_debugging()
 
 
-def _is_capturing(executor: targets.Executor) -> bool:
-    return isinstance(executor, targets.Cuda) and executor.gpu.is_capturing()
+def _is_capturing(executor: executors.Executor) -> bool:
+    return isinstance(executor, Cuda) and executor.gpu.is_capturing()
 
 
 def _why_not(field: _Field) -> str | None:
@@ -252,7 +253,7 @@ def tune(
     field = kernel._field(given, constants)
     if _is_capturing(field.executor):
         raise kernel._error("a kernel cannot be tuned while a CUDA graph is captured")
-    if reason := _why_not(field) or "debug mode distorts times" * targets.is_debugging():
+    if reason := _why_not(field) or "debug mode distorts times" * executors.is_debugging():
         raise kernel._error(f"cannot tune {field.key.kernel}: {reason}")
     settings = dataclasses.replace(kernel._settings, **changes)
     record = kernel._search(field, given, settings, again=again, resume=True)

@@ -12,7 +12,7 @@ from tilewright import ir
 from tilewright.ops import dense, dense_model, dense_tuning
 from tilewright.ops.dense_costs import Problem
 from tilewright.ops.dense_model import Choice
-from tilewright.runtime import jit, records, targets, watching
+from tilewright.runtime import executors, jit, records, targets, watching
 from tilewright.tuning import job, search
 from tilewright.tuning.space import Settings
 from tilewright.tuning.worker import Built
@@ -24,7 +24,7 @@ def tune(a: Tensor, b: Tensor, settings: Settings, *, again: bool = False) -> re
     """For `a @ b`, whose batch axes must be equal. Each candidate is checked against a float64 product."""
     out = a.new_empty((*a.shape[:-1], b.shape[-1]))
     executor = targets.executor(None, str(a.device))
-    if records.device_name(executor) is None or targets.is_debugging():
+    if records.device_name(executor) is None or executors.is_debugging():
         raise ir.ArgumentError("only the cuda and cpu targets can be tuned, and not in debug mode")
     problem, (*repacks, (kernel, args, kwargs)) = _launches(a, b, out, None)
     for repack, *call in repacks:

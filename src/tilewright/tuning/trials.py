@@ -9,7 +9,8 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.harness import Timing
-from tilewright.runtime import cache, cpu, targets
+from tilewright.runtime import cache, cpu, executors
+from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.records import Trial
 from tilewright.tuning import worker
 from tilewright.tuning.processes import Died, Failed, Late, Worker
@@ -32,7 +33,7 @@ class Rejected(Exception):
 
 
 class Trials:
-    def __init__(self, setup: Setup, executor: targets.Executor, timeout: float) -> None:
+    def __init__(self, setup: Setup, executor: executors.Executor, timeout: float) -> None:
         self._setup, self._executor, self._timeout = setup, executor, timeout
         self._runner: Worker | None = None
         self._checked: set[str] = set()  # by the present runner
@@ -67,7 +68,7 @@ class Trials:
 
     def _compilation(self, kernel: ir.Kernel) -> tuple[Any, ...]:
         executor = self._executor
-        if isinstance(executor, targets.Cuda):
+        if isinstance(executor, Cuda):
             chip = worker.Chip(executor.gpu.architecture, executor.gpu.shared_bytes)
             return worker.compile_for_gpu, kernel, executor.architecture, chip
         assert isinstance(executor, cpu.Cpu)

@@ -17,6 +17,7 @@ from tilewright.backends import cpu as native
 from tilewright.harness.compare import compare, verdict
 from tilewright.runtime import cpu, targets
 from tilewright.runtime.arguments import Array
+from tilewright.runtime.executors import cuda
 from tilewright.tuning import image
 
 _LARGE_IMAGE = 1 << 28  # bytes; one copy of it is several times any cache
@@ -52,7 +53,7 @@ class WrongResult(Exception):
 
 def compile_for_gpu(kernel: ir.Kernel, architecture: str, chip: Chip) -> int:
     """Leaves the code in the disk cache, and gives the bytes that a thread spills."""
-    return targets.build(kernel, architecture, chip)[0].spills
+    return cuda.build(kernel, architecture, chip)[0].spills
 
 
 def compile_for_cpu(kernel: ir.Kernel, instructions: native.InstructionSet) -> int:

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright import ir
-from tilewright.runtime import jit, targets
+from tilewright.backends.launching import Launcher
+from tilewright.runtime import executors, jit, targets
 from tilewright.runtime.arguments import Array
+from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.variants import Variant
 
 _BULK_STORE = re.compile(r"async\.bulk(\.tensor\.\w+)?\.global\.shared")
@@ -19,8 +21,8 @@ def simulated() -> Iterator[list[str]]:
     names: list[str] = []
 
     def intercept(
-        executor: targets.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
-    ) -> targets.Launcher:
+        executor: executors.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
+    ) -> Launcher:
         names.append(variant.kernel.name)
         simulator = targets.executor("sim", arrays[0].device if arrays else None)
         return variant.program(simulator)([simulator.sm_count, *parameters[1:]], arrays)
@@ -34,9 +36,9 @@ def storing_in_bulk() -> Iterator[list[str]]:
     names: list[str] = []
 
     def intercept(
-        executor: targets.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
+        executor: executors.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
     ) -> None:
-        if isinstance(executor, targets.Cuda):
+        if isinstance(executor, Cuda):
             ptx = targets.compile_for(variant.kernel, executor.architecture).ptx
             names.extend([variant.kernel.name] * bool(_BULK_STORE.search(ptx)))
 

@@ -16,7 +16,7 @@ from tilewright.ops.plans.forms import Place
 from tilewright.ops.plans.geometry import Geometry
 from tilewright.ops.plans.scripts import Allocate, Delegate, Launch, Script, View, Zero
 from tilewright.runtime import jit, repeats
-from tilewright.runtime.targets import debug_setting
+from tilewright.runtime.executors import debug_setting
 
 Replay = Callable[..., Any]  # takes all of a call's values in order; gives its result, or else MISS
 MISS = object()

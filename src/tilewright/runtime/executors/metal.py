@@ -8,6 +8,7 @@ from tilewright import ir
 from tilewright.backends import metal
 from tilewright.runtime import cache
 from tilewright.runtime.arguments import Array
+from tilewright.runtime.executors import Compiled
 
 
 def build(kernel: ir.Kernel) -> metal.Module:
@@ -19,8 +20,7 @@ def build(kernel: ir.Kernel) -> metal.Module:
     return metal.unpack(payload)
 
 
-def compile_for(kernel: ir.Kernel) -> tuple[int, tuple[str, ...], str, str]:
-    """The most threadgroup memory that a function takes, any warnings, the scheduled IR and the source."""
+def compile_for(kernel: ir.Kernel) -> Compiled:
     lowered = metal.lower(kernel)
     module = metal.emit(lowered)
     warnings = tuple(
@@ -30,7 +30,8 @@ def compile_for(kernel: ir.Kernel) -> tuple[int, tuple[str, ...], str, str]:
         if f.spills
     )
     shared_bytes = max((f.scratch_bytes for f in module.functions if not f.spills), default=0)
-    return shared_bytes, warnings, ir.format_kernel(lowered.scheduled), module.source
+    listings = ir.format_kernel(kernel), ir.format_kernel(lowered.scheduled), module.source, ""
+    return Compiled("metal", 0, shared_bytes, 0, warnings, *listings)
 
 
 class Metal:

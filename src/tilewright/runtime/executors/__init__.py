@@ -1,0 +1,60 @@
+"""Executors: each compiles and runs kernels on one kind of device. This module has what they share."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tilewright import ir
+from tilewright.backends.launching import Launcher
+from tilewright.runtime.arguments import Array
+
+Program = Callable[[Sequence[ir.Number], Sequence[Array]], Launcher]  # takes slots and arrays like a call's
+
+
+class Executor(Protocol):
+    """One way to run kernels on one device."""
+
+    sm_count: int
+
+    def load(self, kernel: ir.Kernel) -> Program: ...
+
+    def synchronize(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A kernel compiled for an architecture. With several launches, each figure is the greatest."""
+
+    target: str
+    registers: int
+    shared_bytes: int
+    spills: int
+    """Bytes that each thread stores to local memory for want of registers."""
+    warnings: tuple[str, ...]
+    """What the assembler says it had to slow down, such as MMAs that it serialised."""
+    ir: str = field(repr=False)
+    scheduled_ir: str = field(repr=False)
+    source: str = field(repr=False)
+    ptx: str = field(repr=False)
+
+
+# Every launch asks. The dict behind os.environ answers ten times sooner than os.environ does.
+debug_setting: Callable[[], object] = (
+    functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey("TILEWRIGHT_DEBUG"))
+    if "_data" in getattr(os.environ, "__dict__", ())
+    else functools.partial(os.getenv, "TILEWRIGHT_DEBUG")
+)
+
+
+def is_debugging() -> bool:
+    return os.environ.get("TILEWRIGHT_DEBUG", "") not in ("", "0")
+
+
+def written_arguments(kernel: ir.Kernel) -> list[int]:
+    """The places, among a call's arrays, of those that the kernel writes."""
+    tensors = ir.tensors_touched(kernel.body.ops, written=True)
+    return sorted({tensor.definition.attrs["index"] for tensor in tensors} - {None})
