@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 SECONDS = 10.0
 _MEMORY = 1 << 29
-_MOST_ADDED_CHARACTERS = 1 << 20
+_MAX_ADDED_CHARACTERS = 1 << 20
 
 
 def render(template: str, **variables: object) -> str:
@@ -55,7 +55,7 @@ def _main() -> None:
     jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
     try:
         text = jinja.from_string(template).render(add_generation_prompt=True, **variables)
-        if len(text) > len(request) + _MOST_ADDED_CHARACTERS:
+        if len(text) > len(request) + _MAX_ADDED_CHARACTERS:
             _refuse(f"it wrote {len(text):,} characters")
         sys.stdout.buffer.write(text.encode())
     except Exception as error:

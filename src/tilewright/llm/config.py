@@ -14,19 +14,19 @@ from tilewright.llm.gguf import Gguf
 Number = TypeVar("Number", int, float)
 
 ARCHITECTURES = ("qwen3", "llama")
-_WIDEST_HEAD = 256
+_MAX_HEAD_SIZE = 256
 
 
 @dataclass(frozen=True)
 class Rope:
     base: float
-    factor: float = 1.0  # how many times slower a stretched pair turns
+    factor: float = 1.0  # divides the frequencies that are interpolated
     magnitude: float = 1.0
-    # For YaRN: a pair that turns over `fast` times in the original context is not stretched, and one that
-    # turns under `slow` times is stretched in full.
+    # YaRN keeps a frequency that makes over `beta_fast` rotations in the original context, and interpolates
+    # in full one that makes under `beta_slow`.
     original_context: int | None = None
-    fast: float = 32.0
-    slow: float = 1.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
 
     def frequencies(self, width: int) -> Tensor:
         pairs = torch.arange(width // 2, dtype=torch.float64)
@@ -34,8 +34,8 @@ class Rope:
         if self.original_context is None:
             return plain / self.factor
         low, high = (
-            width * math.log(self.original_context / (2 * math.pi * turns)) / (2 * math.log(self.base))
-            for turns in (self.fast, self.slow)
+            width * math.log(self.original_context / (2 * math.pi * rotations)) / (2 * math.log(self.base))
+            for rotations in (self.beta_fast, self.beta_slow)
         )
         low, high = max(math.floor(low), 0), min(math.ceil(high), width - 1)
         return plain.lerp(plain / self.factor, ((pairs - low) / max(high - low, 1e-3)).clamp(0, 1))
@@ -85,8 +85,8 @@ def read_config(file: Gguf) -> Config:
     size = positive("attention.key_length", int, rows("blk.0.attn_q.weight") // heads)
     if heads % kv_heads:
         raise file.error(f"{heads} query heads cannot share {kv_heads} key heads equally")
-    if size % 2 or size > _WIDEST_HEAD:
-        raise file.error(f"the head size must be even and at most {_WIDEST_HEAD}, not {size}")
+    if size % 2 or size > _MAX_HEAD_SIZE:
+        raise file.error(f"the head size must be even and at most {_MAX_HEAD_SIZE}, not {size}")
     for name in ("attention.value_length", "rope.dimension_count"):
         if (found := positive(name, int, size)) != size:
             raise file.error(f"{key(name)} is {found}; only the head size, {size}, is supported")
@@ -108,8 +108,8 @@ def read_config(file: Gguf) -> Config:
             rope,
             magnitude=rope.magnitude * (1 + 0.1 * math.log(max(rope.factor, 1))),
             original_context=positive("rope.scaling.original_context_length", int, context),
-            fast=positive("rope.scaling.yarn_beta_fast", float, rope.fast),
-            slow=positive("rope.scaling.yarn_beta_slow", float, rope.slow),
+            beta_fast=positive("rope.scaling.yarn_beta_fast", float, rope.beta_fast),
+            beta_slow=positive("rope.scaling.yarn_beta_slow", float, rope.beta_slow),
         )
     return Config(
         architecture,

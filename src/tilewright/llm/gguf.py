@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 DENSE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _FORMAT_OF_TYPE = {0: "f32", 1: "f16", 30: "bf16", 41: "q1_0", 142: "pq2_0"}
-_DISPUTED_TYPE, _ITS_MEANINGS = 42, ("q2_0", "pq2_0", "tq2_0_g128")
+_AMBIGUOUS_TYPE, _TYPE_42_FORMATS = 42, ("q2_0", "pq2_0", "tq2_0_g128")
 _COMMON_TYPES = {
     2: "Q4_0",
     8: "Q8_0",
@@ -35,7 +35,7 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 
 # Several times what the largest vocabularies need. They bound the time and memory that any file can take.
-_MOST_ENTRIES, _MOST_STRINGS, _MOST_HEADER_BYTES = 1 << 16, 1 << 21, 128 * tw.MB
+_MAX_ENTRIES, _MAX_STRINGS, _MAX_HEADER_BYTES = 1 << 16, 1 << 21, 128 * tw.MB
 _SAMPLED_BLOCKS = 1024
 
 
@@ -58,12 +58,12 @@ class Gguf:
         self.path = path
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, TensorInfo] = {}
-        self._map, self._at, self._strings_left = self._opened(), 4, _MOST_STRINGS
+        self._map, self._offset, self._strings_left = self._opened(), 4, _MAX_STRINGS
         if self._map[:4] != b"GGUF":
             raise self.error("this is not a GGUF file, which starts with the letters GGUF")
         if (version := self._number("I", "the version")) not in (2, 3):
             raise self.error(f"GGUF version {version} is unknown; little-endian versions 2 and 3 are read")
-        tensors, keys = self._count("tensors", _MOST_ENTRIES), self._count("metadata keys", _MOST_ENTRIES)
+        tensors, keys = self._count("tensors", _MAX_ENTRIES), self._count("metadata keys", _MAX_ENTRIES)
         for _ in range(keys):
             if (key := self._string("a metadata key")) in self.metadata:
                 raise self.error(f"the key {key!r:.80} occurs twice")
@@ -100,28 +100,28 @@ class Gguf:
             raise self.error(f"cannot be read: {error.strerror}") from None
 
     def _skip(self, size: int, what: str) -> int:
-        start, self._at = self._at, self._at + size
-        if self._at > len(self._map):
-            raise self._cut_short(what, self._at)
-        if self._at > _MOST_HEADER_BYTES:
-            raise self.error(f"{what} takes the header past {_MOST_HEADER_BYTES:,} bytes")
+        start, self._offset = self._offset, self._offset + size
+        if self._offset > len(self._map):
+            raise self._truncated(what, self._offset)
+        if self._offset > _MAX_HEADER_BYTES:
+            raise self.error(f"{what} takes the header past {_MAX_HEADER_BYTES:,} bytes")
         return start
 
-    def _cut_short(self, what: str, end: int) -> tw.ArgumentError:
+    def _truncated(self, what: str, end: int) -> tw.ArgumentError:
         return self.error(f"truncated or damaged: {what} ends at byte {end:,} of {len(self._map):,}")
 
     def _number(self, code: str, what: str) -> Any:
         return struct.unpack_from("<" + code, self._map, self._skip(struct.calcsize("<" + code), what))[0]
 
-    def _count(self, what: str, most: int) -> int:
+    def _count(self, what: str, limit: int) -> int:
         count: int = self._number("Q", f"the number of {what}")
-        if count > most:
-            raise self.error(f"damaged: it claims {count:,} {what}, and the limit is {most:,}")
+        if count > limit:
+            raise self.error(f"damaged: it claims {count:,} {what}, and the limit is {limit:,}")
         return count
 
     def _string(self, what: str) -> str:
         start = self._skip(self._number("Q", what), what)
-        return self._map[start : self._at].decode(errors="replace")
+        return self._map[start : self._offset].decode(errors="replace")
 
     def _value(self, what: str) -> Any:
         kind = self._number("I", what)
@@ -148,7 +148,7 @@ class Gguf:
             raise self.error(f"damaged: {what} has {rank:,} axes")
         shape = tuple(reversed([self._number("Q", what) for _ in range(rank)]))
         kind, offset = self._number("I", what), self._number("Q", what)
-        if kind not in (*_FORMAT_OF_TYPE, _DISPUTED_TYPE):
+        if kind not in (*_FORMAT_OF_TYPE, _AMBIGUOUS_TYPE):
             known = ", ".join(map(str.upper, [*DENSE, *FORMATS]))
             raise self.error(f"{what} has type {_COMMON_TYPES.get(kind, kind)}; only {known} are read")
         if 0 in shape:
@@ -159,16 +159,18 @@ class Gguf:
         alignment = self.get("general.alignment", int, 32)
         if alignment < 4 or alignment.bit_count() != 1:
             raise self.error(f"general.alignment must be a power of two from 4 up, not {alignment}")
-        base = self._at + -self._at % alignment
+        base = self._offset + -self._offset % alignment
         entries = sorted(entry._replace(start=base + entry.start) for entry in entries)
         ends = [end for _, end in pairwise([*(entry.start for entry in entries), len(self._map)])]
         for entry in entries:
             if entry.start >= len(self._map):
-                raise self._cut_short(f"the first byte of the tensor {entry.name!r:.80}", entry.start + 1)
-        disputed = [
-            (entry, end) for entry, end in zip(entries, ends, strict=True) if entry.kind == _DISPUTED_TYPE
+                raise self._truncated(f"the first byte of the tensor {entry.name!r:.80}", entry.start + 1)
+        ambiguous = [
+            (entry, end) for entry, end in zip(entries, ends, strict=True) if entry.kind == _AMBIGUOUS_TYPE
         ]
-        formats = _FORMAT_OF_TYPE | ({_DISPUTED_TYPE: self._meaning(disputed, alignment)} if disputed else {})
+        formats = _FORMAT_OF_TYPE | (
+            {_AMBIGUOUS_TYPE: self._resolve_type_42(ambiguous, alignment)} if ambiguous else {}
+        )
         for entry, end in zip(entries, ends, strict=True):
             info, what = entry.read_as(formats[entry.kind]), f"the tensor {entry.name!r:.80}"
             if entry.name in self.tensors:
@@ -176,23 +178,23 @@ class Gguf:
             if not _has_whole_blocks(info):
                 raise self.error(f"{what} has rows of {info.shape[-1]:,}, which {info.format} cannot hold")
             if info.start + info.nbytes > len(self._map):
-                raise self._cut_short(what, info.start + info.nbytes)
+                raise self._truncated(what, info.start + info.nbytes)
             if info.start % alignment or info.start + info.nbytes > end:
                 raise self.error(f"damaged: {what} is misaligned, or overlaps the next")
             self.tensors[entry.name] = info
 
-    def _meaning(self, disputed: Sequence[tuple[_Entry, int]], alignment: int) -> str:
+    def _resolve_type_42(self, ambiguous: Sequence[tuple[_Entry, int]], alignment: int) -> str:
         """Which of three formats this file's type 42 is. Each tensor comes with where the next begins."""
 
         def fills(info: TensorInfo, end: int) -> bool:
             return _has_whole_blocks(info) and 0 <= end - info.start - info.nbytes < alignment
 
-        left = [name for name in _ITS_MEANINGS if all(fills(x.read_as(name), end) for x, end in disputed)]
+        left = [name for name in _TYPE_42_FORMATS if all(fills(x.read_as(name), end) for x, end in ambiguous)]
         if not left:
             raise self.error("truncated or damaged: the tensors of type 42 have the sizes of no known format")
         if len(left) > 1:
             # Read the wrong way, a scale's bits pass for codes, and some of those are 3.
-            ternary = [name for name in left if all(self._is_ternary(x.read_as(name)) for x, _ in disputed)]
+            ternary = [name for name in left if all(self._is_ternary(x.read_as(name)) for x, _ in ambiguous)]
             left = ternary or left
         if "tq2_0_g128" in left and any(key.startswith("llm.") for key in self.metadata):
             return "tq2_0_g128"

@@ -12,7 +12,7 @@ from torch import Tensor
 import tilewright as tw
 from tilewright import ops
 
-_FEW = 128  # a kernel for more takes seconds to compile
+_MAX_TOPK = 128  # a kernel for more takes seconds to compile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class Sampling:
 
 
 class Sampler:
-    """Each place in the sequence has its own random number, made on the CPU, so all devices draw alike."""
+    """Each position in the sequence has its own random number, made on the CPU, so all devices draw alike."""
 
     def __init__(self, sampling: Sampling, device: torch.device) -> None:
         self._sampling = sampling
@@ -47,20 +47,22 @@ class Sampler:
         )
         self._draws = torch.empty(0, device=device)
 
-    def reserve(self, places: int) -> None:
-        if (more := places - len(self._draws)) > 0:
+    def reserve(self, positions: int) -> None:
+        if (more := positions - len(self._draws)) > 0:
             fresh = torch.rand(more, generator=self._generator)
             self._draws = torch.cat([self._draws, fresh.to(self._draws.device)])
 
-    def choose(self, logits: Tensor, place: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, position: Tensor) -> Tensor:
         """From one row of logits to one token. Nothing here waits for the device."""
         temperature, top_k, top_p = self._sampling.temperature, self._sampling.top_k, self._sampling.top_p
         if temperature == 0:
             return ops.argmax(logits, 1)
         k = min(top_k or logits.shape[1], logits.shape[1])
-        values, tokens = ops.topk(logits[0], k) if k <= _FEW else logits[0].sort(stable=True, descending=True)
+        values, tokens = (
+            ops.topk(logits[0], k) if k <= _MAX_TOPK else logits[0].sort(stable=True, descending=True)
+        )
         weights = ((values[:k] - values[0]) * min(1 / temperature, torch.finfo(torch.float32).max)).exp()
-        # Integers add up alike in any order, and a GPU's order varies.
-        totals = (weights * 2.0**40).long().cumsum(0)
-        kept = totals[torch.searchsorted(totals, (totals[-1:] * top_p).long()).clamp(max=k - 1)]
-        return tokens[torch.searchsorted(totals, (kept * self._draws[place]).long()).clamp(max=k - 1)]
+        # A GPU's order of summation varies, so the sum is in fixed point, where order does not matter.
+        cdf = (weights * 2.0**40).long().cumsum(0)
+        kept = cdf[torch.searchsorted(cdf, (cdf[-1:] * top_p).long()).clamp(max=k - 1)]
+        return tokens[torch.searchsorted(cdf, (kept * self._draws[position]).long()).clamp(max=k - 1)]

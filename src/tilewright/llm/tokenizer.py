@@ -18,7 +18,7 @@ from tilewright.llm.gguf import Gguf
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 # These bound the work of building a tokenizer. Real vocabularies stay well under them.
-_MOST_SQUARED_LENGTHS, _MOST_SPECIAL_CHARACTERS = 1 << 26, 1 << 18
+_MAX_SQUARED_LENGTHS, _MAX_SPECIAL_CHARACTERS = 1 << 26, 1 << 18
 _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 
 # How text is cut into words before any merge, by the name in `tokenizer.ggml.pre`.
@@ -42,7 +42,7 @@ class Tokenizer:
     def __init__(self, file: Gguf) -> None:
         self._file = file
         self._tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
-        if not 0 < sum(len(text) ** 2 for text in self._tokens) <= _MOST_SQUARED_LENGTHS:
+        if not 0 < sum(len(text) ** 2 for text in self._tokens) <= _MAX_SQUARED_LENGTHS:
             raise file.error("damaged: there are no tokens, or they are absurdly long")
         self._kinds = self._for_each_token("token_type", _NORMAL)
         kind = file.get("tokenizer.ggml.model", str)
@@ -53,7 +53,7 @@ class Tokenizer:
         self._words = self._byte_level() if self._is_byte_level else self._sentence_piece()
         self._controls = self._of_kinds(_CONTROL, _UNKNOWN)
         self._whole = self._controls | self._of_kinds(_USER_DEFINED)
-        if sum(map(len, self._whole)) > _MOST_SPECIAL_CHARACTERS:
+        if sum(map(len, self._whole)) > _MAX_SPECIAL_CHARACTERS:
             raise file.error(f"damaged: there are {len(self._whole):,} special tokens")
         self._first, self._last = self._named("bos"), self._named("eos")
         usually = not self._is_byte_level or file.metadata.get("tokenizer.ggml.pre") == "llama-bpe"

@@ -24,7 +24,7 @@ class Transformer:
 
     @property
     def device(self) -> torch.device:
-        return self.weights.final_gains.device
+        return self.weights.output_norm.device
 
     def new_cache(self) -> Cache:
         dtype = torch.float32 if self.exact else torch.float16
@@ -46,18 +46,18 @@ class Transformer:
         table, product = self.weights.embedding, self._product
         x = ops.lowbit_embedding(tokens, table) if isinstance(table, ops.LowBit) else table[tokens].float()
         for i, layer in enumerate(self.weights.layers):
-            parts = [product(x, part, norm=layer.attention_gains) for part in layer.qkv]
+            parts = [product(x, part, norm=layer.attn_norm) for part in layer.qkv]
             qkv = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             qkv = qkv.view(len(x), -1, self.config.head_size)
-            heads = cache.attend(i, qkv, (layer.q_gains, layer.k_gains), self.fused_attention)
+            heads = cache.attend(i, qkv, (layer.q_norm, layer.k_norm), self.fused_attention)
             x = product(heads.flatten(1), layer.output, residual=x)
-            wide = product(x, layer.up, norm=layer.feed_forward_gains, gate=layer.gate)
+            wide = product(x, layer.up, norm=layer.ffn_norm, gate=layer.gate)
             x = product(wide, layer.down, residual=x)
         cache.move_position(len(tokens))
         return x
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._product(states, self.weights.head, norm=self.weights.final_gains)
+        return self._product(states, self.weights.head, norm=self.weights.output_norm)
 
     def _product(
         self,

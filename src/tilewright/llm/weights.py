@@ -16,12 +16,12 @@ Matrix = Tensor | LowBit
 
 
 class Layer(NamedTuple):
-    attention_gains: Tensor
+    attn_norm: Tensor
     qkv: tuple[Matrix, ...]  # one matrix, unless the three differ in format
-    q_gains: Tensor | None
-    k_gains: Tensor | None
+    q_norm: Tensor | None
+    k_norm: Tensor | None
     output: Matrix
-    feed_forward_gains: Tensor
+    ffn_norm: Tensor
     gate: Matrix
     up: Matrix
     down: Matrix
@@ -30,7 +30,7 @@ class Layer(NamedTuple):
 class Weights(NamedTuple):
     embedding: Matrix
     layers: list[Layer]
-    final_gains: Tensor
+    output_norm: Tensor
     head: Matrix
     frequencies: Tensor  # of RoPE, in float64 on the CPU
 
@@ -42,27 +42,27 @@ def assemble(
     tied: bool,
 ) -> Weights:
     """Asks for each tensor by its name and sizes."""
-    hidden, wide, size = config.hidden, config.feed_forward, config.head_size
+    hidden, ffn, head_size = config.hidden, config.feed_forward, config.head_size
     heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
 
     def layer(prefix: str) -> Layer:
-        has_gains = config.architecture == "qwen3"
+        has_qk_norm = config.architecture == "qwen3"
         return Layer(
             vector(f"{prefix}.attn_norm", hidden),
-            _joined([matrix(f"{prefix}.attn_{x}", count * size, hidden) for x, count in heads.items()]),
-            vector(f"{prefix}.attn_q_norm", size) if has_gains else None,
-            vector(f"{prefix}.attn_k_norm", size) if has_gains else None,
-            matrix(f"{prefix}.attn_output", hidden, config.heads * size),
+            _fused([matrix(f"{prefix}.attn_{x}", count * head_size, hidden) for x, count in heads.items()]),
+            vector(f"{prefix}.attn_q_norm", head_size) if has_qk_norm else None,
+            vector(f"{prefix}.attn_k_norm", head_size) if has_qk_norm else None,
+            matrix(f"{prefix}.attn_output", hidden, config.heads * head_size),
             vector(f"{prefix}.ffn_norm", hidden),
-            matrix(f"{prefix}.ffn_gate", wide, hidden),
-            matrix(f"{prefix}.ffn_up", wide, hidden),
-            matrix(f"{prefix}.ffn_down", hidden, wide),
+            matrix(f"{prefix}.ffn_gate", ffn, hidden),
+            matrix(f"{prefix}.ffn_up", ffn, hidden),
+            matrix(f"{prefix}.ffn_down", hidden, ffn),
         )
 
     embedding = matrix("token_embd", config.vocabulary, hidden)
     head = embedding if tied else matrix("output", config.vocabulary, hidden)
     layers = [layer(f"blk.{i}") for i in range(config.layers)]
-    return Weights(embedding, layers, vector("output_norm", hidden), head, config.rope.frequencies(size))
+    return Weights(embedding, layers, vector("output_norm", hidden), head, config.rope.frequencies(head_size))
 
 
 def read_weights(
@@ -99,9 +99,9 @@ def read_weights(
         return weight
 
     def vector(name: str, size: int) -> Tensor:
-        gains = read(name, size)
-        assert isinstance(gains, Tensor)
-        return gains.float()
+        weight = read(name, size)
+        assert isinstance(weight, Tensor)
+        return weight.float()
 
     weights = assemble(config, vector, read, tied="output.weight" not in unread)
     if "rope_freqs.weight" in unread:
@@ -119,7 +119,7 @@ def kind(matrix: Matrix) -> str | torch.dtype:
     return matrix.format if isinstance(matrix, LowBit) else matrix.dtype
 
 
-def _joined(parts: list[Matrix]) -> tuple[Matrix, ...]:
+def _fused(parts: list[Matrix]) -> tuple[Matrix, ...]:
     if len({kind(part) for part in parts}) > 1:
         return tuple(parts)
     packed = [part for part in parts if isinstance(part, LowBit)]
