@@ -139,6 +139,12 @@ def test_only_files_are_opened(tmp_path):
         ({}, {"blk.0.attn_q.bias": floats(torch.ones(32))}, "'blk.0.attn_q.bias' has no place"),
         ({}, {"rope_freqs.weight": floats(torch.zeros(4))}, "not positive"),
         ({"split.count": 2}, {}, "split over several files"),
+        ({"prism.hadamard.version": 1}, {}, "need a Hadamard transform"),
+        ({"qwen3.attention.causal": False}, {}, "'qwen3.attention.causal' may change"),
+        ({"qwen3.attention.scale": 0.5}, {}, "'qwen3.attention.scale' may change"),
+        ({"qwen3.rope.scaling.yarn_attn_factor": 0.9}, {}, "yarn_attn_factor' may change"),
+        ({"qwen3.expert_count": np.zeros(2, np.int32)}, {}, "'qwen3.expert_count' may change"),
+        ({"llm.final_logit_softcapping": 30.0}, {}, "'llm.final_logit_softcapping' may change"),
         ({"tokenizer.ggml.tokens": ["a" * 10000]}, {}, "absurdly long"),
         ({"tokenizer.ggml.model": "bert"}, {}, "the tokenizer is 'bert'"),
         ({"tokenizer.ggml.pre": "tekken"}, {}, "the pre-tokenizer is 'tekken'"),
@@ -151,6 +157,28 @@ def test_only_files_are_opened(tmp_path):
 def test_a_model_that_cannot_be_run_is_refused(keys, tensors, cause, parts, tmp_path):
     with pytest.raises(tw.ArgumentError, match=cause):
         llm.load(written(tmp_path, parts[0] | keys, parts[1] | tensors), device="cpu").encode("hi")
+
+
+def test_keys_that_change_nothing_are_accepted(parts, tmp_path):
+    keys = {
+        "general.name": "small",
+        "quantize.imatrix.file": "x",
+        "uploader.converted_at": "noon",
+        "llm.block_count": 1,
+        "qwen3.vocab_size": 260,
+        "qwen3.expert_count": 0,
+        "qwen3.attention.causal": True,
+        "qwen3.attention.sliding_window": 0,
+        "qwen3.rope.scaling.finetuned": True,
+    }
+    plain, other = (llm.load(written(tmp_path, parts[0] | x, parts[1]), device="cpu") for x in ({}, keys))
+    assert other.config == plain.config and other.encode("hi") == plain.encode("hi")
+
+
+def test_a_sliding_window_bounds_the_context(parts, tmp_path):
+    path = written(tmp_path, parts[0] | {"qwen3.attention.sliding_window": 8}, parts[1])
+    with pytest.raises(tw.ArgumentError, match="the prompt has 9 tokens, and the context holds 8"):
+        llm.load(path, device="cpu").logits([1] * 9)
 
 
 def test_a_large_tensor_is_mapped_and_not_read(tmp_path):

@@ -15,6 +15,16 @@ Number = TypeVar("Number", int, float)
 
 ARCHITECTURES = ("qwen3", "llama")
 _MAX_HEAD_SIZE = 256
+# Keys that do not change the logits: with this value, or with any if it is None.
+_HARMLESS_KEYS: dict[str, float | None] = {
+    **dict.fromkeys(["vocab_size", "tensor_data_layout", "pooling_type", "rope.scaling.finetuned"]),
+    # These are read if the type of scaling uses them.
+    **dict.fromkeys(["rope.scale_linear", "rope.scaling.factor", "rope.scaling.original_context_length"]),
+    **dict.fromkeys(["rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"]),
+    **dict.fromkeys(["expert_count", "expert_used_count", "attention.max_alibi_bias"], 0),
+    **dict.fromkeys(["attention.clamp_kqv", "attn_logit_softcapping", "final_logit_softcapping"], 0),
+    **dict.fromkeys(["attention.causal", "embedding_scale", "residual_scale", "logit_scale"], 1),
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,11 @@ def read_config(file: Gguf) -> Config:
         )
     if file.get("split.count", int, 1) > 1:
         raise file.error("the model is split over several files; llama-gguf-split --merge joins them")
+    if found := next((key for key in file.metadata if "hadamard" in key), None):
+        raise file.error(
+            f"the weights need a Hadamard transform of the activations ({found!r:.80}), "
+            "which is not supported"
+        )
 
     def key(name: str) -> str:
         """OxiBonsai writes `llm` where others write the architecture."""
@@ -111,7 +126,10 @@ def read_config(file: Gguf) -> Config:
             beta_fast=positive("rope.scaling.yarn_beta_fast", float, rope.beta_fast),
             beta_slow=positive("rope.scaling.yarn_beta_slow", float, rope.beta_slow),
         )
-    return Config(
+    # Until a sequence outgrows a sliding window, its attention is the usual one.
+    if file.get(key("attention.sliding_window"), int, 0):
+        context = min(context, positive("attention.sliding_window", int))
+    config = Config(
         architecture,
         layers=positive("block_count", int),
         hidden=positive("embedding_length", int),
@@ -124,3 +142,5 @@ def read_config(file: Gguf) -> Config:
         eps=positive("attention.layer_norm_rms_epsilon", float),
         rope=rope,
     )
+    file.refuse_unread([f"{architecture}.", "llm."], _HARMLESS_KEYS)
+    return config

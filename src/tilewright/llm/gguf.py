@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -58,6 +58,7 @@ class Gguf:
         self.path = path
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, TensorInfo] = {}
+        self._keys_read: set[str] = set()
         self._map, self._offset, self._strings_left = self._opened(), 4, _MAX_STRINGS
         if self._map[:4] != b"GGUF":
             raise self.error("this is not a GGUF file, which starts with the letters GGUF")
@@ -75,6 +76,7 @@ class Gguf:
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A value of the metadata, which must be there unless it has a default."""
+        self._keys_read.add(key)
         value = self.metadata.get(key, default)
         if value is None:
             raise self.error(f"the key {key} is missing")
@@ -83,6 +85,19 @@ class Gguf:
         if type(value) is not kind:
             raise self.error(f"the key {key} must hold {kind.__name__}, not {type(value).__name__}")
         return value
+
+    def refuse_unread(self, prefixes: Sequence[str], harmless: Mapping[str, float | None]) -> None:
+        """Refuses a key under these synonymous prefixes that `get` was not asked for, since it may matter.
+
+        `harmless` has names that may stay unread, each with its neutral value, or None if any value will do.
+        """
+        for key, value in self.metadata.items():
+            name = next((key.removeprefix(x) for x in prefixes if key.startswith(x)), None)
+            if name is None or any(x + name in self._keys_read for x in prefixes):
+                continue
+            if name in harmless and harmless[name] in (None, value if np.isscalar(value) else None):
+                continue
+            raise self.error(f"the key {key!r:.80} may change the model's output, and is not supported")
 
     def bytes_of(self, info: TensorInfo) -> torch.Tensor:
         return torch.frombuffer(self._map, dtype=torch.uint8, count=info.nbytes, offset=info.start)
