@@ -138,6 +138,22 @@ def byte_vocabulary():
     }
 
 
+def sentencepiece_vocabulary(template=None, extra=None, **keys):
+    """264 tokens, and the `extra` ones, which map to their types. `keys` are those of tokenizer.ggml."""
+    types = {"<unk>": 2, "<s>": 3, "</s>": 3} | {f"<0x{x:02X}>": 6 for x in range(256)}
+    types |= dict.fromkeys(["▁", "h", "i", "hi", "▁hi"], 1) | (extra or {})
+    usual = {
+        "model": "llama",
+        "pre": "default",
+        "tokens": list(types),
+        "token_type": np.array(list(types.values()), np.int32),
+        "scores": np.zeros(len(types), np.float32),
+    }
+    return {"tokenizer.chat_template": template} | {
+        f"tokenizer.ggml.{k}": x for k, x in (usual | keys).items()
+    }
+
+
 YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 512}
 LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
 LLAMA3 = {
@@ -179,3 +195,18 @@ def random_model(*formats, architecture="qwen3", rope=YARN, **sizes):
         plain = rope["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         tensors["rope_freqs.weight"] = floats(plain / twin.model.rotary_emb.inv_freq)
     return metadata_of(config) | byte_vocabulary(), tensors, twin
+
+
+def scripted_model(vocabulary, reply):
+    """Metadata and tensors of a model that says the tokens named in `reply`, in a loop, after any other."""
+    names = vocabulary["tokenizer.ggml.tokens"]
+    metadata, tensors, twin = random_model("f32", vocab_size=len(names), num_hidden_layers=1)
+    embedding, head = torch.zeros(2, *twin.lm_head.weight.shape)
+    embedding[:, 0] = 1
+    for i, name in enumerate(reply):
+        embedding[names.index(name)] = torch.eye(embedding.shape[1])[(i + 1) % len(reply)]
+        head[names.index(name), i] = 1
+    for name in ("blk.0.attn_output.weight", "blk.0.ffn_down.weight"):
+        tensors[name] = floats(torch.zeros(tensors[name].shape))
+    tensors |= {"token_embd.weight": floats(embedding), "output.weight": floats(head)}
+    return metadata | dict.fromkeys(byte_vocabulary()) | vocabulary, tensors

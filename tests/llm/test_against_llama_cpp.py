@@ -1,6 +1,7 @@
 """llama.cpp writes a Q1_0 file, and runs it. It also judges the tokenizers."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -9,9 +10,10 @@ import pytest
 import tokenizers
 import torch
 
-from gguf_files import LLAMA3, YARN, random_model, written
+from gguf_files import LLAMA3, YARN, random_model, scripted_model, sentencepiece_vocabulary, written
 from tilewright import llm, ops
 from tilewright.llm.gguf import Gguf
+from tilewright.llm.vocabulary import _EOG_NAMES
 
 PROGRAMS = "llama-quantize", "llama-debug", "llama-tokenize"
 pytestmark = pytest.mark.skipif(
@@ -26,7 +28,7 @@ def run(*words):
         list(map(str, words)), capture_output=True, text=True, errors="replace", timeout=120
     )
     assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
+    return done
 
 
 @pytest.mark.parametrize(
@@ -57,31 +59,31 @@ def test_we_quantise_to_the_same_bytes(tmp_path):
         assert torch.equal(ours.flatten(), packed.bytes_of(info).flatten()), name
 
 
-def trained(cut):
-    """Tokens and merges learnt from the text, with no cuts in it, so that every cut changes the result."""
+def trained(pre):
+    """Tokens and merges learnt from the unsplit text, so that every split changes the result."""
     words = tokenizers.Tokenizer(tokenizers.models.BPE())
-    if cut:
+    if pre:
         words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet() if cut else []
-    text = TEXT if cut else TEXT.replace(" ", "\N{LOWER ONE EIGHTH BLOCK}").replace("🌍", "")
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet() if pre else []
+    text = TEXT if pre else TEXT.replace(" ", "\N{LOWER ONE EIGHTH BLOCK}").replace("🌍", "")
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=450, initial_alphabet=alphabet, show_progress=False)
     words.train_from_iterator([text[i : i + 4] for i in range(len(text))], trainer)
     model = json.loads(words.to_str())["model"]
     return sorted(model["vocab"], key=model["vocab"].get), [" ".join(pair) for pair in model["merges"]]
 
 
-@pytest.mark.parametrize("cut", ["gpt-2", "smollm", "qwen2", "llama-bpe", None])
-def test_tokens(cut, tmp_path):
-    pieces, merges = trained(cut)
-    spare = [] if cut else [f"<0x{x:02X}>" for x in range(256)]
+@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "qwen2", "llama-bpe", None])
+def test_tokens(pre, tmp_path):
+    pieces, merges = trained(pre)
+    spare = [] if pre else [f"<0x{x:02X}>" for x in range(256)]
     tokens = ["<unk>", "<s>", "</s>", *spare, *pieces]
     vocabulary = {
-        "model": "gpt2" if cut else "llama",
-        "pre": cut,
+        "model": "gpt2" if pre else "llama",
+        "pre": pre,
         "tokens": tokens,
         "token_type": np.array([2, 3, 3] + [6] * len(spare) + [1] * len(pieces), np.int32),
-        "merges": merges if cut else None,
-        "scores": None if cut else -np.arange(len(tokens), dtype=np.float32),
+        "merges": merges if pre else None,
+        "scores": None if pre else -np.arange(len(tokens), dtype=np.float32),
         "bos_token_id": 1,
         "eos_token_id": 2,
         "add_bos_token": None,
@@ -91,7 +93,46 @@ def test_tokens(cut, tmp_path):
         tmp_path, metadata | {f"tokenizer.ggml.{key}": x for key, x in vocabulary.items()}, tensors
     )
     text = f"{TEXT}</s>The tea"
-    expected = json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--log-disable"))
+    expected = json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--log-disable").stdout)
     tokenizer = llm.load(path, device="cpu").tokenizer
     assert tokenizer.encode(text) == expected
-    assert tokenizer.decode(expected) == (f"{TEXT}The tea" if cut else f" {TEXT} The tea")
+    assert tokenizer.decode(expected) == (f"{TEXT}The tea" if pre else f"{TEXT} The tea")
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"add_space_prefix": False}, {"add_bos_token": False}, {"add_eos_token": True}], ids=str
+)
+def test_what_sentencepiece_adds(keys, tmp_path):
+    vocabulary = sentencepiece_vocabulary(None, {"<think>": 4, "<|im_end|>": 4}, **keys)
+    path, text = written(tmp_path, *scripted_model(vocabulary, [])), " hi</s>hi<think> hi<|im_end|></s>\nhi"
+    expected = json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--log-disable").stdout)
+    assert llm.load(path, device="cpu").encode(text) == expected
+
+
+# Of each kind of FIM token, llama.cpp takes only one from a vocabulary.
+FIM = [
+    ["<|fim_pad|>", "<|fim_repo|>", "<|file_sep|>"],
+    ["<fim-pad>", "<|repo_name|>"],
+    ["<fim_pad>", "<fim-repo>"],
+    ["<PAD>", "<REPO>"],
+    ["[PAD]", "<reponame>"],
+]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        sorted(_EOG_NAMES.difference(*FIM)),
+        ["<|end|>", "<|call|>", "<|im_start|>", "<|fim_prefix|>"],
+        ["<|end|>", "<|call|>", "<|return|>"],
+        ["<|end|>", "<|calls|>", "<|flush|>"],
+        *FIM,
+    ],
+    ids=lambda names: names[-1],
+)
+def test_tokens_that_end_a_reply(names, tmp_path):
+    vocabulary = sentencepiece_vocabulary(None, dict.fromkeys([*names, "<over>"], 3), eos_token_id=0)
+    path = written(tmp_path, *scripted_model(vocabulary, []))
+    log = run("llama-tokenize", "-m", path, "-p", "hi").stderr
+    expected = {int(token) for token in re.findall(r"EOG token += (\d+)", log)}
+    assert llm.load(path, device="cpu").tokenizer.stops == expected

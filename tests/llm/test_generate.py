@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from gguf_files import random_model, written
+from gguf_files import random_model, scripted_model, sentencepiece_vocabulary, written
 from tilewright import cli, llm
 
 
@@ -46,6 +46,19 @@ def test_a_reply_ends_with_the_turn(path, parts, tmp_path, device):
         written(tmp_path, parts[0] | {"tokenizer.ggml.eot_token_id": tokens[-1]}, parts[1]), device=device
     )
     assert "".join(ending.generate("hi")) == model.tokenizer.decode(tokens[: tokens.index(tokens[-1])])
+
+
+@pytest.mark.parametrize(("raw", "expected"), [(False, "hih"), (True, " hih")])
+def test_a_reply_keeps_a_leading_space_only_after_text(raw, expected, tmp_path, capsys):
+    template = "{% for m in messages %}{{ m.content }}<|over|>{% endfor %}"
+    vocabulary = sentencepiece_vocabulary(template, {"<|over|>": 3, "<|more|>": 3})
+    path = written(tmp_path, *scripted_model(vocabulary, ["▁hi", "<|more|>", "h", "<|over|>"]))
+    model = llm.load(path, device="cpu")
+    assert "".join(model.generate(model.encode("i h i", raw=raw))) == expected
+    assert command(capsys, path, "--prompt=i h i", "--device=cpu", *["--raw"] * raw)[:2] == (
+        0,
+        expected + "\n",
+    )
 
 
 def test_the_context_bounds_prompt_and_reply(parts, tmp_path, device):

@@ -148,6 +148,17 @@ def test_only_files_are_opened(tmp_path):
         ({"tokenizer.ggml.tokens": ["a" * 10000]}, {}, "absurdly long"),
         ({"tokenizer.ggml.model": "bert"}, {}, "the tokenizer is 'bert'"),
         ({"tokenizer.ggml.pre": "tekken"}, {}, "the pre-tokenizer is 'tekken'"),
+        ({"tokenizer.ggml.pre": None}, {}, "tokenizer.ggml.pre is missing"),
+        ({"tokenizer.ggml.add_bos_token": True}, {}, "bos_token_id is missing"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, {}, "normalizer.lowercase' may change"),
+        ({"tokenizer.ggml.suppress_tokens": np.ones(3, np.int32)}, {}, "suppress_tokens' may change"),
+        ({"tokenizer.ggml.metaspace.prepend_scheme": "last"}, {}, "scheme 'last' is unknown"),
+        ({"tokenizer.chat_template": "chatml"}, {}, "never reads the messages: chatml"),
+        (
+            {"tokenizer.chat_template": None, "tokenizer.chat_template.rag": "x"},
+            {},
+            "no chat template, .*rag",
+        ),
         ({"tokenizer.ggml.merges": ["x y"]}, {}, "names no tokens"),
         ({"tokenizer.ggml.eos_token_id": 260}, {}, "there are 260 tokens"),
         ({"tokenizer.ggml.token_type": np.ones(3, np.int32)}, {}, "3 entries for 260 tokens"),
@@ -170,6 +181,12 @@ def test_keys_that_change_nothing_are_accepted(parts, tmp_path):
         "qwen3.attention.causal": True,
         "qwen3.attention.sliding_window": 0,
         "qwen3.rope.scaling.finetuned": True,
+        "tokenizer.chat_template.tool_use": "{{ messages }}",
+        "tokenizer.ggml.add_space_prefix": False,
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.padding_token_id": 2**32 - 1,
+        "tokenizer.ggml.fim_pre_token_id": 5,
+        "tokenizer.ggml.normalizer.lowercase": False,
     }
     plain, other = (llm.load(written(tmp_path, parts[0] | x, parts[1]), device="cpu") for x in ({}, keys))
     assert other.config == plain.config and other.encode("hi") == plain.encode("hi")

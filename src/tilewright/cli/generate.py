@@ -36,19 +36,20 @@ def command(
     loaded = llm.load(model, device=device, exact=exact, progress=sys.stderr.isatty())
     tokens = loaded.encode(prompt, system=system, raw=raw)
     following = loaded.continuation(tokens, sampling, max_tokens=max_tokens)
+    stops = loaded.tokenizer.stops  # runs the template, which is not to be timed
     times, ending = [time.perf_counter()], ""
 
     def reply() -> Iterator[int]:
         nonlocal ending
         for token in following:
             times.append(time.perf_counter())
-            if token in loaded.tokenizer.stops:
+            if token in stops:
                 return
             yield token
         ending = " Stopped at --max-tokens." if len(times) > max_tokens else " The context is full."
 
     encoding = sys.stdout.encoding or "utf-8"
-    for text in loaded.tokenizer.stream(reply()):
+    for text in loaded.tokenizer.stream(reply(), after=tokens):
         shown = _CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
         print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
     print(flush=True)

@@ -1,7 +1,7 @@
-"""Runs a chat template, which is a program from a stranger's file.
+"""Runs a chat template, with what transformers gives one.
 
-Jinja's sandbox keeps it from Python, but not from looping for ever or filling memory. So this file runs
-as a script, in a process with limits.
+A template is a program from a stranger's file. Jinja's sandbox keeps it from Python, but not from looping
+for ever or filling memory. So this file runs as a script, in a process with limits.
 """
 
 import json
@@ -11,8 +11,15 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
-SECONDS = 10.0
-_MEMORY = 1 << 29
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, LoopControlExtension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+MAX_SECONDS = 10.0
+_MAX_BYTES = 1 << 29
 _MAX_ADDED_CHARACTERS = 1 << 20
 
 
@@ -21,42 +28,88 @@ def render(template: str, **variables: object) -> str:
     request = json.dumps([template, variables]).encode()
     try:
         done = subprocess.run(
-            [sys.executable, "-P", __file__], input=request, capture_output=True, timeout=SECONDS
+            [sys.executable, "-P", __file__], input=request, capture_output=True, timeout=MAX_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise ValueError(f"it ran for over {SECONDS:g} seconds") from None
+        raise ValueError(f"it ran for over {MAX_SECONDS:g} seconds") from None
     if done.returncode:
         raise ValueError(done.stderr.decode(errors="replace").strip() or f"status {done.returncode}")
     return done.stdout.decode()
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _to_json(value: object, **options: Any) -> str:
+def _tojson(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter escapes for HTML, which is not what models were trained on."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for a training loss. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = parser.stream.expect("name:generation").lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(Namespace):
+    """Python and Jinja call attributes such as `__html__` outside the sandbox, so a template sets none."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold {name}")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """Calls `dict`, whose unbound methods would let a template change any dictionary."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
 
 
 def _main() -> None:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
     with suppress(ImportError, ValueError, OSError):  # not every system has this limit
         import resource
 
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
+        resource.setrlimit(resource.RLIMIT_AS, (_MAX_BYTES, _MAX_BYTES))
     request = sys.stdin.buffer.read()
     template, variables = json.loads(request)
     jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, LoopControlExtension]
     )
-    jinja.filters["tojson"] = _to_json
-    jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    jinja.filters["tojson"] = _tojson
+    jinja.globals.update(
+        raise_exception=_raise_exception,
+        strftime_now=lambda format: datetime.now().strftime(format),
+        namespace=_Namespace,
+        dict=_Dict(),
+    )
     try:
-        text = jinja.from_string(template).render(add_generation_prompt=True, **variables)
+        text = jinja.from_string(template).render({"tools": None, "documents": None} | variables)
         if len(text) > len(request) + _MAX_ADDED_CHARACTERS:
-            _refuse(f"it wrote {len(text):,} characters")
+            raise ValueError(f"it wrote {len(text):,} characters")
+        if "messages" not in template:  # some files hold only the name of one of llama.cpp's templates
+            raise ValueError(f"it never reads the messages: {template}")
         sys.stdout.buffer.write(text.encode())
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {str(error)!r:.200}")

@@ -74,9 +74,9 @@ def read_config(file: Gguf) -> Config:
         )
     if file.get("split.count", int, 1) > 1:
         raise file.error("the model is split over several files; llama-gguf-split --merge joins them")
-    if found := next((key for key in file.metadata if "hadamard" in key), None):
+    if marker := next((key for key in file.metadata if "hadamard" in key), None):
         raise file.error(
-            f"the weights need a Hadamard transform of the activations ({found!r:.80}), "
+            f"the weights need a Hadamard transform of the activations ({marker!r:.80}), "
             "which is not supported"
         )
 

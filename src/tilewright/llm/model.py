@@ -67,7 +67,7 @@ class Model:
         """A user's turn in a chat; or, if `raw` or the file has no template, text to be continued."""
         if system is not None and raw:
             raise tw.ArgumentError("a raw prompt has no system message")
-        if raw or (system is None and not self.tokenizer.template):
+        if raw or (system is None and not self.tokenizer.is_chat):
             return self.tokenizer.encode(prompt)
         return self.tokenizer.encode_chat(prompt, system)
 
@@ -76,9 +76,9 @@ class Model:
     ) -> Iterator[str]:
         """The reply, piece by piece, until the model ends its turn or the context is full."""
         tokenizer = self.tokenizer
-        tokens = self.encode(prompt) if isinstance(prompt, str) else prompt
+        tokens = self.encode(prompt) if isinstance(prompt, str) else self._checked(prompt).tolist()
         reply = self.continuation(tokens, sampling, max_tokens=max_tokens)
-        return tokenizer.stream(takewhile(lambda token: token not in tokenizer.stops, reply))
+        return tokenizer.stream(takewhile(lambda token: token not in tokenizer.stops, reply), after=tokens)
 
     def continuation(
         self, tokens: Sequence[int], sampling: Sampling = _GREEDY, *, max_tokens: int = 256

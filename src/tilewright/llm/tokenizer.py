@@ -1,30 +1,35 @@
-"""Builds a tokenizer from a GGUF file's vocabulary."""
+"""From text to tokens and back, by a GGUF file's vocabulary and chat template."""
 
 from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 
-import numpy as np
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
 import tilewright as tw
 from tilewright.llm import chat
 from tilewright.llm.gguf import Gguf
+from tilewright.llm.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, Vocabulary
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-# These bound the work of building a tokenizer. Real vocabularies stay well under them.
-_MAX_SQUARED_LENGTHS, _MAX_SPECIAL_CHARACTERS = 1 << 26, 1 << 18
-_ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_METASPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+# Keys that do not change a prompt or a reply: with this value, or with any if it is None.
+_HARMLESS_KEYS: dict[str, float | None] = {
+    **dict.fromkeys(["pre", "merges", "scores"]),  # each is read by the tokenizer that uses it
+    **dict.fromkeys(["token_type_count", "add_sep_token", "clean_spaces"]),
+    **dict.fromkeys(f"{x}_token_id" for x in ("fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle")),
+    **dict.fromkeys(["add_padding_token", "add_unknown_token", "remove_extra_whitespaces"], False),
+    **dict.fromkeys(["normalizer.lowercase", "normalizer.strip_accents"], False),
+}
 
-# How text is cut into words before any merge, by the name in `tokenizer.ggml.pre`.
+# How text is split into words before any merge, by the name in `tokenizer.ggml.pre`.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _QWEN2 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
-_CUTS = {
+_PRE_TOKENIZERS = {
     "gpt-2": [_GPT2],
     "smollm": [r"\p{N}", _GPT2],
     "qwen2": [_QWEN2],
@@ -41,147 +46,160 @@ _BYTE_OF = {chr(x): x for x in _VISIBLE} | {
 class Tokenizer:
     def __init__(self, file: Gguf) -> None:
         self._file = file
-        self._tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
-        if not 0 < sum(len(text) ** 2 for text in self._tokens) <= _MAX_SQUARED_LENGTHS:
-            raise file.error("damaged: there are no tokens, or they are absurdly long")
-        self._kinds = self._for_each_token("token_type", _NORMAL)
-        kind = file.get("tokenizer.ggml.model", str)
-        if kind not in ("gpt2", "llama"):
-            raise file.error(f"the tokenizer is {kind!r:.80}; only gpt2 and llama are supported")
-        self._is_byte_level = kind == "gpt2"
-        self._adds_space = not self._is_byte_level and file.get("tokenizer.ggml.add_space_prefix", bool, True)
-        self._words = self._byte_level() if self._is_byte_level else self._sentence_piece()
-        self._controls = self._of_kinds(_CONTROL, _UNKNOWN)
-        self._whole = self._controls | self._of_kinds(_USER_DEFINED)
-        if sum(map(len, self._whole)) > _MAX_SPECIAL_CHARACTERS:
-            raise file.error(f"damaged: there are {len(self._whole):,} special tokens")
-        self._first, self._last = self._named("bos"), self._named("eos")
-        usually = not self._is_byte_level or file.metadata.get("tokenizer.ggml.pre") == "llama-bpe"
-        self._adds_first = file.get("tokenizer.ggml.add_bos_token", bool, usually)
-        ends = [self._last, self._named("eot"), self._named("eom"), *map(self._controls.get, _ENDS_OF_TURN)]
-        self.stops = {token for token in ends if token is not None}
+        if (model := file.get("tokenizer.ggml.model", str)) not in ("gpt2", "llama"):
+            raise file.error(f"the tokenizer is {model!r:.80}; only gpt2 and llama are supported")
+        self._is_byte_level = model == "gpt2"
         self.template = file.get("tokenizer.chat_template", str, "")
+        self._named_templates = [key for key in file.metadata if key.startswith("tokenizer.chat_template.")]
+        self._vocabulary = vocabulary = Vocabulary(file, model == "llama", self.template)
+
+        pre = file.get("tokenizer.ggml.pre", str) if self._is_byte_level else None
+        self._bpe = _sentencepiece(vocabulary) if pre is None else _byte_level_bpe(file, vocabulary, pre)
+        if file.get("tokenizer.ggml.normalizer.nfc", bool, pre == "qwen2"):
+            self._bpe.normalizer = normalizers.NFC()
+        self._add_space = file.get("tokenizer.ggml.add_space_prefix", bool, True) and not self._is_byte_level
+        self._prepend_scheme = file.get("tokenizer.ggml.metaspace.prepend_scheme", str, "always")
+        if self._prepend_scheme not in ("always", "first", "never"):
+            raise file.error(f"the prepend scheme {self._prepend_scheme!r:.80} is unknown")
+        self._add_space &= self._prepend_scheme != "never"
+
+        def added(name: str, token: int | None, default: bool) -> list[int]:
+            if not file.get(f"tokenizer.ggml.add_{name}_token", bool, default):
+                return []
+            if token is None:
+                raise file.error(f"the key tokenizer.ggml.{name}_token_id is missing, and prompts need it")
+            return [token]
+
+        self._added_bos = added("bos", vocabulary.bos, model == "llama" or pre == "llama-bpe")
+        self._added_eos = added("eos", vocabulary.eos, False)
+        file.refuse_unread(["tokenizer.ggml."], _HARMLESS_KEYS)
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return len(self._vocabulary.tokens)
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.template or self._named_templates)
+
+    @cached_property
+    def stops(self) -> set[int]:
+        """The tokens that end a reply: those that the vocabulary marks, and the template's own."""
+        vocabulary = self._vocabulary
+        turns = [("user", "FirstQuestion"), ("assistant", "TheReply"), ("user", "NextQuestion")]
+        # A template that cannot write a reply has no end for one, and must not fail a raw prompt.
+        with suppress(tw.ArgumentError):
+            for count in (2, 3):  # in some chats, only the start of the next turn ends a reply
+                text = self._render(turns[:count], add_generation_prompt=False)
+                ending = text.partition("TheReply")[2].partition("NextQuestion")[0].strip()
+                found = _any_of(vocabulary.control).search(ending)
+                if (name := found[0] if found else ending) in vocabulary.special:
+                    return vocabulary.eog | {vocabulary.special[name]}
+        return vocabulary.eog
 
     def encode(self, text: str) -> list[int]:
         """A control token's name, such as <|im_end|>, stands for that token."""
         tokens = self._encode(_checked(text), {})
-        if self._adds_first and self._first is not None and tokens[:1] != [self._first]:
-            return [self._first, *tokens]
-        return tokens
+        return (tokens if tokens[:1] == self._added_bos else self._added_bos + tokens) + self._added_eos
 
     def encode_chat(self, prompt: str, system: str | None = None) -> list[int]:
         """A user's turn, by the file's template. Here a control token's name is only text."""
-        if not self.template:
-            raise self._file.error("there is no chat template")
-        turns = (
-            {"user": _checked(prompt)}
-            if system is None
-            else {"system": _checked(system), "user": _checked(prompt)}
-        )
+        turns = {} if system is None else {"system": _checked(system)}
+        turns["user"] = _checked(prompt)
         # Private-use characters stand in for such names while the template runs.
-        taken = set("".join([self.template, *turns.values(), *self._whole]))
+        taken = set("".join([self.template, *turns.values(), *self._vocabulary.special]))
         spare = (x for x in range(0xF0000, 0x110000) if chr(x) not in taken)
-        names = _any_of(self._controls)
-        stand_ins = dict(
+        names = _any_of(self._vocabulary.control)
+        placeholders = dict(
             zip({x for text in turns.values() for x in names.findall(text)}, spare, strict=False)
         )
-        messages = [
-            {"role": role, "content": names.sub(lambda found: chr(stand_ins[found[0]]), text)}
-            for role, text in turns.items()
-        ]
-        first, last = ("" if x is None else self._tokens[x] for x in (self._first, self._last))
-        try:
-            text = chat.render(self.template, messages=messages, bos_token=first, eos_token=last)
-        except ValueError as error:
-            raise self._file.error(f"the chat template failed: {error}") from None
-        return self._encode(text, {code: name for name, code in stand_ins.items()})
+        escaped = [(role, names.sub(lambda x: chr(placeholders[x[0]]), text)) for role, text in turns.items()]
+        text = self._render(escaped, add_generation_prompt=True)
+        tokens = self._encode(text, {code: name for name, code in placeholders.items()})
+        return tokens if self._vocabulary.bos in tokens else self._added_bos + tokens
 
-    def decode(self, tokens: Iterable[int]) -> str:
-        return "".join(self.stream(tokens))
+    def decode(self, tokens: Iterable[int], *, after: Sequence[int] = ()) -> str:
+        return "".join(self.stream(tokens, after=after))
 
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The text, in whole characters, piece by piece. Control tokens give none."""
+    def stream(self, tokens: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
+        """The text, in whole characters, piece by piece. Control tokens give none.
+
+        SentencePiece's leading space is dropped, unless the tokens continue a text that `after` ends with.
+        """
+        starts_text = len(after) == 0 or after[-1] in self._vocabulary.special.values()
+        prefix = b" " if self._add_space and starts_text else b""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        for token in tokens:
-            if text := decoder.decode(self._bytes(token)):
+        for piece in filter(None, map(self._bytes, tokens)):
+            if text := decoder.decode(piece.removeprefix(prefix)):
                 yield text
+            prefix = b""
         if text := decoder.decode(b"", final=True):
             yield text
 
     def _bytes(self, token: int) -> bytes:
-        if not 0 <= token < len(self) or self._kinds[token] in (_CONTROL, _UNUSED):
+        if not 0 <= token < len(self) or (token_type := self._vocabulary.types[token]) in (CONTROL, UNUSED):
             return b""  # an embedding may have more rows than there are tokens
-        text, kind = self._tokens[token], self._kinds[token]
-        if kind == _BYTE and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", text):
+        text = self._vocabulary.tokens[token]
+        if token_type == BYTE and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", text):
             return bytes.fromhex(text[3:5])
-        if kind == _NORMAL and self._is_byte_level and all(x in _BYTE_OF for x in text):
+        if token_type == NORMAL and self._is_byte_level and all(x in _BYTE_OF for x in text):
             return bytes(_BYTE_OF[x] for x in text)
-        return (text if self._is_byte_level else text.replace(_SPACE, " ")).encode()
+        return (text if self._is_byte_level else text.replace(_METASPACE, " ")).encode()
 
-    def _encode(self, text: str, stand_ins: dict[int, str]) -> list[int]:
+    def _encode(self, text: str, placeholders: dict[int, str]) -> list[int]:
         tokens = []
-        for i, piece in enumerate(_any_of(self._whole).split(text)):
+        for i, piece in enumerate(_any_of(self._vocabulary.special).split(text)):
             if i % 2:
-                tokens.append(self._whole[piece])
+                tokens.append(self._vocabulary.special[piece])
             elif piece:
-                tokens += self._words.encode(" " * self._adds_space + piece.translate(stand_ins)).ids
+                if self._add_space and (self._prepend_scheme == "always" or (i == 0 and piece[0] != " ")):
+                    piece = " " + piece
+                tokens += self._bpe.encode(piece.translate(placeholders)).ids
         return tokens
 
-    def _byte_level(self) -> tokenizers.Tokenizer:
-        if (cut := self._file.get("tokenizer.ggml.pre", str, "gpt-2")) not in _CUTS:
-            raise self._file.error(f"the pre-tokenizer is {cut!r:.80}; only {', '.join(_CUTS)} are supported")
-        vocabulary = {text: i for i, text in enumerate(self._tokens)}
-        merges = [merge.partition(" ")[::2] for merge in self._file.get("tokenizer.ggml.merges", list)]
-        for left, right in merges:
-            if not {left, right, left + right} <= vocabulary.keys():
-                raise self._file.error(
-                    f"damaged: the merge of {left!r:.80} and {right!r:.80} names no tokens"
-                )
-        words = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=cut == "llama-bpe"))
-        cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in _CUTS[cut]]
-        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        words.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
-        if cut == "qwen2":
-            words.normalizer = normalizers.NFC()
-        return words
-
-    def _sentence_piece(self) -> tokenizers.Tokenizer:
-        """Such a file lists no merges: any two pieces that make a third merge, the highest score first."""
-        pieces, scores = self._of_kinds(_NORMAL), self._for_each_token("scores", 0)
-        merges = [
-            (text[:i], text[i:])
-            for text in sorted(pieces, key=lambda text: -scores[pieces[text]])
-            for i in range(1, len(text))
-            if text[:i] in pieces and text[i:] in pieces
-        ]
-        vocabulary, unknown = (
-            self._of_kinds(_NORMAL, _BYTE, _UNKNOWN),
-            next(iter(self._of_kinds(_UNKNOWN)), None),
-        )
-        words = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-        words.normalizer = normalizers.Replace(" ", _SPACE)
-        return words
-
-    def _for_each_token(self, name: str, default: int) -> list[Any]:
-        values = self._file.get(f"tokenizer.ggml.{name}", np.ndarray, np.full(len(self), default))
-        if len(values) != len(self):
-            raise self._file.error(
-                f"tokenizer.ggml.{name} has {len(values):,} entries for {len(self):,} tokens"
+    def _render(self, turns: list[tuple[str, str]], add_generation_prompt: bool) -> str:
+        if not self.template:
+            others = f", only {', '.join(self._named_templates)!r:.200}" if self._named_templates else ""
+            raise self._file.error(f"there is no chat template{others}")
+        messages = [{"role": role, "content": text} for role, text in turns]
+        try:
+            return chat.render(
+                self.template,
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+                **self._vocabulary.template_variables,
             )
-        return list(values.tolist())
+        except ValueError as error:
+            raise self._file.error(f"the chat template failed: {error}") from None
 
-    def _of_kinds(self, *kinds: int) -> dict[str, int]:
-        return {text: i for i, text in enumerate(self._tokens) if text and self._kinds[i] in kinds}
 
-    def _named(self, name: str) -> int | None:
-        if (key := f"tokenizer.ggml.{name}_token_id") not in self._file.metadata:
-            return None
-        if not 0 <= (token := self._file.get(key, int)) < len(self):
-            raise self._file.error(f"{key} is {token:,}, and there are {len(self):,} tokens")
-        return token
+def _byte_level_bpe(file: Gguf, vocabulary: Vocabulary, pre: str) -> tokenizers.Tokenizer:
+    if pre not in _PRE_TOKENIZERS:
+        raise file.error(f"the pre-tokenizer is {pre!r:.80}; only {', '.join(_PRE_TOKENIZERS)} are supported")
+    ids = {text: i for i, text in enumerate(vocabulary.tokens)}
+    merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list)]
+    for left, right in merges:
+        if not {left, right, left + right} <= ids.keys():
+            raise file.error(f"damaged: the merge of {left!r:.80} and {right!r:.80} names no tokens")
+    bpe = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre == "llama-bpe"))
+    splits = [pre_tokenizers.Split(tokenizers.Regex(x), "isolated") for x in _PRE_TOKENIZERS[pre]]
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([*splits, byte_level])
+    return bpe
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    """Such a file lists no merges: any two pieces that make a third merge, the highest score first."""
+    pieces, scores = vocabulary.of_types(NORMAL), vocabulary.per_token("scores", 0)
+    merges = [
+        (text[:i], text[i:])
+        for text in sorted(pieces, key=lambda text: -scores[pieces[text]])
+        for i in range(1, len(text))
+        if text[:i] in pieces and text[i:] in pieces
+    ]
+    ids, unknown = vocabulary.of_types(NORMAL, BYTE, UNKNOWN), next(iter(vocabulary.of_types(UNKNOWN)), None)
+    bpe = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    bpe.pre_tokenizer = pre_tokenizers.Metaspace(_METASPACE, prepend_scheme="never", split=False)
+    return bpe
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
