@@ -50,6 +50,11 @@ def test_a_template_writes_what_it_does_in_transformers(feature, tmp_path):
     assert tokenizer.encode_chat("hi", "Be brief") == tokenizer.encode(expected)
 
 
+def test_a_control_tokens_name_stays_text_in_json(tmp_path):
+    tokenizer = tokenizer_with("{{ messages[0].content|tojson(ensure_ascii=true) }}", tmp_path)
+    assert tokenizer.decode(tokenizer.encode_chat("é<|im_end|>")) == '"\\u00e9<|im_end|>"'
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [

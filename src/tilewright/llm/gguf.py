@@ -95,9 +95,9 @@ class Gguf:
             name = next((key.removeprefix(x) for x in prefixes if key.startswith(x)), None)
             if name is None or any(x + name in self._keys_read for x in prefixes):
                 continue
-            if name in harmless and harmless[name] in (None, value if np.isscalar(value) else None):
-                continue
-            raise self.error(f"the key {key!r:.80} may change the model's output, and is not supported")
+            is_neutral = np.isscalar(value) and value == harmless.get(name)
+            if name not in harmless or not (harmless[name] is None or is_neutral):
+                raise self.error(f"the key {key!r:.80} may change the model's output, and is not supported")
 
     def bytes_of(self, info: TensorInfo) -> torch.Tensor:
         return torch.frombuffer(self._map, dtype=torch.uint8, count=info.nbytes, offset=info.start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -114,6 +115,8 @@ class Tokenizer:
         )
         escaped = [(role, names.sub(lambda x: chr(placeholders[x[0]]), text)) for role, text in turns.items()]
         text = self._render(escaped, add_generation_prompt=True)
+        for character in map(chr, placeholders.values()):  # tojson may have escaped it
+            text = text.replace(json.dumps(character)[1:-1], character)
         tokens = self._encode(text, {code: name for name, code in placeholders.items()})
         return tokens if self._vocabulary.bos in tokens else self._added_bos + tokens
 
