@@ -12,6 +12,7 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.frontend import syntax
+from tilewright.pickling import FunctionLike
 
 
 class Source:
@@ -77,7 +78,7 @@ def _lambdas_in(text: str) -> list[ast.Lambda]:
     return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Lambda)]
 
 
-class Helper:
+class Helper(FunctionLike):
     """A function marked `@tw.inline`. Outside a kernel it is the plain function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

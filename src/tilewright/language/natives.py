@@ -11,9 +11,10 @@ from tilewright import ir
 from tilewright.language.arrays import Operand, Tile, as_tile
 from tilewright.language.context import builder, fail
 from tilewright.language.extents import broadcast
+from tilewright.pickling import FunctionLike, Recipe
 
 
-class NativeFunction:
+class NativeFunction(FunctionLike):
     """A function with a body for each target. Outside a kernel, its `twin` computes the same in Python."""
 
     def __init__(self, twin: Callable[..., Any], signature: list[ir.DType], bodies: dict[str, str]) -> None:
@@ -34,6 +35,9 @@ class NativeFunction:
         values, shape, extents = broadcast(tiles)
         type = ir.tile_type(self._returns, shape)
         return Tile(builder().emit("native", values, type, function=self._function), extents)
+
+    def _recipe(self, function: object) -> Recipe:
+        return NativeFunction, (function, [*self._takes, self._returns], dict(self._function.bodies))
 
     def _checked(self, arguments: tuple[Operand, ...]) -> list[ir.DType]:
         if len(arguments) != len(self._takes):

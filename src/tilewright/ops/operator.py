@@ -76,6 +76,9 @@ def custom_op(
 
         operator = planned(call)
         vars(operator).update(register_fake=definition.register_fake, register_autograd=register_autograd)
+        if getattr(inspect.getmodule(body), body.__qualname__, None) is body:
+            # The function keeps its name, so pickle must find the operator under another.
+            vars(body)[short_name], operator.__qualname__ = operator, f"{body.__qualname__}.{short_name}"
         return cast(Operator[Parameters, Result], operator)
 
     return register

@@ -17,6 +17,7 @@ from typing import Any, TypeVar, cast, overload
 
 from tilewright import frontend, ir
 from tilewright.backends.launching import Launcher, Sized
+from tilewright.pickling import FunctionLike, Recipe
 from tilewright.runtime import executors, overlaps, repeats, targets
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.binding import Call, Signature
@@ -39,7 +40,7 @@ interceptors: list[Interceptor] = []
 _kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
-class Kernel:
+class Kernel(FunctionLike):
     """A function marked `@tw.jit`. Calling it runs it where its tensors live."""
 
     def __init__(self, variants: Variants, target: str | None = None) -> None:
@@ -125,6 +126,9 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self._function.__name__}>"
+
+    def _recipe(self, function: object) -> Recipe:
+        return _unpickled, (type(self), function, self._variants.options, self._target)
 
     def _error(self, message: str, kind: type[ir.Error] = ir.ArgumentError, hint: str = "") -> ir.Error:
         source = self._variants.function.source
@@ -217,6 +221,10 @@ class Kernel:
         if not kind and any(array.loan is not None for array in call.arrays):
             executor.synchronize()  # the library that lent the array does not know our stream
         return plan
+
+
+def _unpickled(kind: type[Kernel], function: Callable[..., None], options: ir.Options, *rest: Any) -> Kernel:
+    return kind(Variants(frontend.Helper(function), options), *rest)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright import ir
+from tilewright.pickling import Recipe
 from tilewright.runtime import executors, records, repeats
 from tilewright.runtime.binding import Call, Signature
 from tilewright.runtime.executors.cuda import Cuda
@@ -66,6 +67,10 @@ class Tuned(Kernel):
         if not isinstance(plain, Tuned):
             plain = self._retargeted[target] = Tuned(self._variants, target, self._candidates, self._settings)
         return plain
+
+    def _recipe(self, function: object) -> Recipe:
+        make, arguments = super()._recipe(function)
+        return make, (*arguments, self._candidates, self._settings)
 
     def _read_signature(self) -> None:
         super()._read_signature()
