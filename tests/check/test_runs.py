@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tilewright.check import batch, page, report
+from tilewright.check import batch, html_report, report
 
 SAMPLES = Path(__file__).parent / "version_1"
 # Dynamo still traces. Inductor, which would take the test half a minute, runs in the tests on the GPU.
@@ -163,7 +163,7 @@ def test_a_run_root_that_is_not_ours_to_write(check, files):
 def test_version_1_of_the_report(tmp_path):
     old = report.load(shutil.copy(SAMPLES / "report.json", tmp_path / "old.json"))
     assert (old.verdict, old.exit_status, old.fast_p["0"]) == ("fail", 1, 0.5)
-    assert "overflowing" in page.render(old)
+    assert "overflowing" in html_report.render(old)
     old.save(tmp_path / "new.json")
     assert json.loads((tmp_path / "new.json").read_text()) == json.loads(
         (SAMPLES / "report.json").read_text()

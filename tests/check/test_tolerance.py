@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from tilewright.check import limits, tolerance
+from tilewright.check import roofline, tolerance
 from tilewright.check.config import Config
-from tilewright.check.inside import bits, outputs
+from tilewright.check.worker import bits, outputs
 
 
 def compare(out, reference, exact=None, sizes=None):
@@ -58,7 +58,7 @@ def test_a_checksum_sees_signs_and_order(dtype):
 
 
 def test_speeds_beyond_a_card():
-    card = limits.Card(bytes_per_second=3e12, flops_per_second=1e15, cache_bytes=50_000_000)
+    card = roofline.Roofline(bytes_per_second=3e12, flops_per_second=1e15, cache_bytes=50_000_000)
     assert card.flag(100, 340_000_000, 99 * 10**9, narrow=False) is None
     assert "3,600 GB/s" in card.flag(100, 360_000_000, 0, narrow=False)
     assert "1,500 TFLOP/s" in card.flag(100, 0, 150 * 10**9, narrow=False)

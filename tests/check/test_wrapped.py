@@ -17,8 +17,7 @@ sys.exit(7)
 """
 
 
-def test_the_wrapper_of_a_crashed_worker_may_finish_its_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(processes, "_DYING_SECONDS", 0)
+def test_the_wrapper_of_a_crashed_worker_may_finish_its_log(tmp_path):
     log = tmp_path / "tool.log"
     wrapped = processes.Wrapped([sys.executable, "-c", WRAPPER, str(log)], "cpu", tmp_path / "output.log", {})
     with pytest.raises(processes.WorkerError, match="exited with status 7"):

@@ -174,7 +174,7 @@ def test_a_wrong_result_only_when_compiled(check, files):
         "torch.cuda.Event.elapsed_time",
         "torch.allclose",
         "torch.Tensor.copy_",
-        "sys.modules['tilewright.check.inside.calls'].perf_counter",
+        "sys.modules['tilewright.check.worker.calls'].perf_counter",
     ],
 )
 def test_patched_clocks_and_torch_functions(check, files, target):

@@ -157,7 +157,7 @@ def test_torchs_modes_do_not_reach_the_copies():
     assert torch.equal(out, 2 * x)
 
 
-def test_bland_data_is_pointed_out():
+def test_degenerate_data_is_pointed_out():
     with pytest.warns(TuningWarning, match="all zero or NaN"):
         tw.autotune(WIDTHS)(double).tune(torch.zeros(99), torch.empty(99))
 
@@ -180,7 +180,7 @@ def test_an_interrupted_search_keeps_its_verdicts_and_leaves_no_worker(monkeypat
     x, out, race, pids = torch.randn(99), torch.empty(99), trials.Trials.race, []
 
     def interrupt(self, labels):
-        pids.append(self._runner._pid)
+        pids.append(self._runner.pid)
         if labels == ["width=256"]:
             raise KeyboardInterrupt
         return race(self, labels)

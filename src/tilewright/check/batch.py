@@ -11,7 +11,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from tilewright.check import page, report, runs
+from tilewright.check import html_report, report, runs
 from tilewright.check.report import Report
 from tilewright.check.results import PairResult
 from tilewright.ir import ArgumentError
@@ -119,7 +119,7 @@ def _earlier(pair: PairResult, folder: Path, now: Report) -> PairResult | None:
 
 def _save(whole: Report, root: Path) -> None:
     whole.save(root / "report.json")
-    write_atomically(root / "report.html", page.render(whole).encode(errors="replace"))
+    write_atomically(root / "report.html", html_report.render(whole).encode(errors="replace"))
 
 
 @contextlib.contextmanager

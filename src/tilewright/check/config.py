@@ -49,23 +49,23 @@ KEYS = {
 ALL_KEYS = tuple(dict.fromkeys(key for keys in KEYS.values() for key in keys))
 PARTS = {"timing-matrix": CELLS, "compute-sanitizer": TOOLS}
 
-_MANY = 1_000_000
+_MAX_COUNT = 1_000_000
 _INTEGERS = {
     "seed": (0, 2**63 - 1),
     "cuda_device_index": (0, 1023),
-    "timing_warmups": (0, _MANY),
-    "timing_trials": (1, _MANY),
-    "graph_warmups": (0, _MANY),
-    "graph_replays": (0, _MANY),
-    "print_limit": (0, _MANY),
-    "repeats": (2, _MANY),
+    "timing_warmups": (0, _MAX_COUNT),
+    "timing_trials": (1, _MAX_COUNT),
+    "graph_warmups": (0, _MAX_COUNT),
+    "graph_replays": (0, _MAX_COUNT),
+    "print_limit": (0, _MAX_COUNT),
+    "repeats": (2, _MAX_COUNT),
 }
 _NUMBERS = {
     "atol": ("zero or more", lambda x: 0 <= x < 1e300),
     "rtol": ("zero or more", lambda x: 0 <= x < 1e300),
     # Read as a percentage, a share such as 0.99 would let nearly anything pass.
     "min_percent_within_tolerance": ("over 1 and up to 100 (a percentage)", lambda x: 1 < x <= 100),
-    "tool_timeout_seconds": (f"over 0 and up to {_MANY}", lambda x: 0 < x <= _MANY),
+    "tool_timeout_seconds": (f"over 0 and up to {_MAX_COUNT}", lambda x: 0 < x <= _MAX_COUNT),
 }
 
 
@@ -99,7 +99,7 @@ def suggestion(word: str, choices: tuple[str, ...]) -> str:
 def _settings(document: Any, check: str | None) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ValueError("a config is one JSON object, in braces")
-    version = _integer("schema_version", document.pop("schema_version", SCHEMA_VERSION), 1, _MANY)
+    version = _integer("schema_version", document.pop("schema_version", SCHEMA_VERSION), 1, _MAX_COUNT)
     if version > SCHEMA_VERSION:
         raise ValueError(f"schema_version {version} is newer than {SCHEMA_VERSION}; upgrade Tilewright")
     keys = KEYS[check] if check else ALL_KEYS
@@ -127,8 +127,8 @@ def _value(key: str, value: Any) -> Any:
     return float(value)
 
 
-def _integer(key: str, value: Any, least: int, most: int) -> int:
+def _integer(key: str, value: Any, low: int, high: int) -> int:
     whole = type(value) is int or (type(value) is float and math.isfinite(value) and value.is_integer())
-    if not (whole and least <= value <= most):
-        raise ValueError(f"{key} must be an integer from {least} to {most}, not {json.dumps(value)}")
+    if not (whole and low <= value <= high):
+        raise ValueError(f"{key} must be an integer from {low} to {high}, not {json.dumps(value)}")
     return int(value)

@@ -11,11 +11,11 @@ import torch
 
 from tilewright.check import tolerance
 from tilewright.check.pair import Pair
-from tilewright.check.processes import Worker, WorkerError
+from tilewright.check.processes import CHUNK, Worker, WorkerError
 from tilewright.check.recipes import Recipe
 from tilewright.check.results import CannotTell, Wrong
 from tilewright.check.tolerance import Expected, Finding
-from tilewright.check.wire import CHUNK, Message
+from tilewright.workers import Message
 
 _FEW = 32  # an output of fewer elements says little about its own typical size
 _RARE = 0.01  # the share of the elements that could lie at a threshold
@@ -44,7 +44,7 @@ def judge(pair: Pair, worker: Worker, answer: Message, truth: Message, recipes: 
         if pair.traits.is_random:
             raise CannotTell(f"the reference draws random numbers even in eval mode, and {failure}")
         raise Wrong(failure)
-    if vague := next((name for name, x in findings.items() if x.is_vague), None):
+    if vague := next((name for name, x in findings.items() if x.is_mostly_noise), None):
         raise CannotTell(f"the reference's '{vague}' is mostly rounding error: in float64 it is another")
     return max((x.error for x in findings.values()), default=0)
 
@@ -92,17 +92,17 @@ def _compare(
             findings[x.name] = tolerance.compare(x, read, pair.config, given=recipes[-1].is_given)
         return [x for x in outputs if findings[x.name].failure]
 
-    if not (doubted := failing(outputs)) or pair.traits.is_random:
+    if not (failed := failing(outputs)) or pair.traits.is_random:
         return findings
     # A step of a narrow dtype is much. It shows how ill-conditioned large inputs are, and where indices tie.
-    is_touchy = recipes[-1].scale > 1 or not all(x.dtype.is_floating_point for x in doubted)
-    exact = _in_float64(pair, "exact", doubted, recipes, (is_touchy, 1))
-    if len(exact) < len(doubted):
+    is_sensitive = recipes[-1].scale > 1 or not all(x.dtype.is_floating_point for x in failed)
+    exact = _in_float64(pair, "exact", failed, recipes, (is_sensitive, 1))
+    if len(exact) < len(failed):
         pair.note("The reference does not run in float64, so its own error is not in the tolerance.")
-    doubted = failing([replace(x, exact=exact.get(x.name)) for x in _with_sizes(pair, doubted, recipes[-1])])
-    if doubted and all(x.exact and findings[x.name].wrong <= x.count * _RARE for x in doubted):
-        runs = [_in_float64(pair, slot, doubted, recipes, steps) for slot, steps in _NEARBY.items()]
-        failing([replace(x, nearby=tuple(run[x.name] for run in runs if x.name in run)) for x in doubted])
+    failed = failing([replace(x, exact=exact.get(x.name)) for x in _with_sizes(pair, failed, recipes[-1])])
+    if failed and all(x.exact and findings[x.name].wrong <= x.count * _RARE for x in failed):
+        runs = [_in_float64(pair, slot, failed, recipes, steps) for slot, steps in _NEARBY.items()]
+        failing([replace(x, nearby=tuple(run[x.name] for run in runs if x.name in run)) for x in failed])
     for slot in ("exact", *_NEARBY):
         pair.reference.ask("drop", slot=slot)
     return findings

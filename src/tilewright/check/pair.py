@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tilewright.check import processes
 from tilewright.check.config import Config
-from tilewright.check.processes import Worker, WorkerError
+from tilewright.check.processes import CHUNK, Worker, WorkerError
 from tilewright.check.recipes import Recipe
-from tilewright.check.wire import CHUNK, Message
+from tilewright.workers import Message
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Pair:
 
     def open(self) -> None:
         """Starts both, unless they are running, and calls each once."""
-        if self._workers and all(worker.status is None for worker in self._workers):
+        if self._workers and all(worker.process.status is None for worker in self._workers):
             return
         self.close()
         for lock in self.setup.folder.glob("build/*/lock"):  # a killed build's, which would hang the next
@@ -85,13 +84,12 @@ class Pair:
 
     def close(self) -> None:
         for worker in self._workers:
-            if worker.status is None:
-                worker.deadline = time.monotonic() + 5
+            if worker.process.status is None:
                 with contextlib.suppress(WorkerError):
-                    remarks = worker.ask("remarks")
-                    self.files.update(remarks["files"])
-                    self.notes |= dict.fromkeys(remarks["fallbacks"])
-            worker.close()
+                    summary = worker.ask("summary")
+                    self.files.update(summary["files"])
+                    self.notes |= dict.fromkeys(summary["fallbacks"])
+            worker.process.close()
         self._workers = []
 
     def note(self, text: str) -> None:
@@ -100,18 +98,18 @@ class Pair:
     def new_candidate(self) -> Worker:
         worker = self._fork("candidate")
         self.load(worker)
-        self.furnish(worker)
+        self.set_up(worker)
         return worker
 
-    def dismiss(self, worker: Worker) -> None:
-        worker.close()
+    def close_worker(self, worker: Worker) -> None:
+        worker.process.close()
         self._workers.remove(worker)
 
     def load(self, worker: Worker) -> None:
         path = str(getattr(self.setup, worker.role))
         worker.ask("load", path=path, role=worker.role, device=self.setup.device, seed=self.config.seed)
 
-    def furnish(self, worker: Worker) -> None:
+    def set_up(self, worker: Worker) -> None:
         """Gives a worker the reference's arguments, weights and inputs."""
         self._relay("init", self._init, worker)
         worker.ask("build", seed=self.config.seed, uneven=self.setup.uneven_norms)

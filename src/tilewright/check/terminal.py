@@ -15,7 +15,7 @@ from tilewright.check.results import PairResult
 
 _STYLES = {"pass": "green", "fail": "bold red", "broken": "bold red"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_MOST_IN_A_CELL = 160
+_MAX_CELL_LENGTH = 160
 
 
 def text(words: str, style: str = "") -> Text:
@@ -53,6 +53,6 @@ def _table(heading: str, rows: list[tables.Row]) -> Table:
     table.add_column("detail", overflow="fold")
     for name, status, detail in rows:
         line = detail.partition("\n")[0]
-        line = line if len(line) <= _MOST_IN_A_CELL else line[: _MOST_IN_A_CELL - 3] + "..."
+        line = line if len(line) <= _MAX_CELL_LENGTH else line[: _MAX_CELL_LENGTH - 3] + "..."
         table.add_row(text(name), verdict(status), text(line))
     return table

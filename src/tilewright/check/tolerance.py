@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tilewright.check.config import Config
-from tilewright.check.wire import CHUNK
+from tilewright.check.processes import CHUNK
 from tilewright.harness.comparators import DEFAULT_NOISE
 from tilewright.harness.compare import Comparison, distance, number
 from tilewright.harness.explain import explain
@@ -24,7 +24,7 @@ _OUTLIER_SHARE = 0.5  # of its scale: the most that an element in the allowed pe
 
 @dataclass(frozen=True)
 class Expected:
-    """One of the reference's outputs. The sizes are those of `inside.outputs.profile`."""
+    """One of the reference's outputs. The sizes are those of `worker.outputs.profile`."""
 
     name: str
     dtype: torch.dtype
@@ -56,7 +56,7 @@ class Finding:
     error: float
     """The largest difference, as a share of the element's scale."""
     wrong: int = 0
-    is_vague: bool = False
+    is_mostly_noise: bool = False
     """The reference's own error is so large that passing proves nothing."""
 
 
@@ -71,7 +71,7 @@ class _Noise:
 
 
 @dataclass
-class _Tally:
+class _Mismatches:
     count: int = 0
     first: str = ""
 
@@ -103,7 +103,7 @@ def floor(dtype: torch.dtype) -> float:
 def compare(expected: Expected, read: Reader, config: Config, *, given: bool) -> Finding:
     """`given` says that the inputs are in the problem's own range, for which its tolerances were chosen."""
     noise = _measure_noise(expected)
-    apart, nonfinite, huge = _Tally(), _Tally(), _Tally()
+    apart, nonfinite, huge = _Mismatches(), _Mismatches(), _Mismatches()
     largest = squares = 0.0
     is_stated = config.atol is not None or config.rtol is not None
     wrong = None
@@ -127,8 +127,8 @@ def compare(expected: Expected, read: Reader, config: Config, *, given: bool) ->
         )
         if not expected.dtype.is_floating_point:
             bound = bound.clamp(min=max(2 * expected.peak, 1))
-        for tally, blamed in ((apart, wrong), (nonfinite, lost), (huge, gap > bound)):
-            tally.add(blamed, start, out, chunk)
+        for mismatches, blamed in ((apart, wrong), (nonfinite, lost), (huge, gap > bound)):
+            mismatches.add(blamed, start, out, chunk)
         share = torch.where(lost, 0, gap) / chunk.scale
         largest = max(largest, float(share.max()))
         squares += float(torch.where(wrong, 0, _excess(gap, chunk)).square().sum())
@@ -152,8 +152,8 @@ def compare(expected: Expected, read: Reader, config: Config, *, given: bool) ->
             f"the elements are off by {average:.2g} of their scale on average, and may be by {limit:.2g}"
         )
     else:
-        is_vague = noise.unstable > total * _UNSTABLE or _MARGIN * noise.typical > 2 * _UNSTABLE
-        return Finding(None, largest, 0, is_vague and not (is_stated and given))
+        is_mostly_noise = noise.unstable > total * _UNSTABLE or _MARGIN * noise.typical > 2 * _UNSTABLE
+        return Finding(None, largest, 0, is_mostly_noise and not (is_stated and given))
     if wrong is not None and stop - start == total > 1:
         out, values, wrong = (_plain(x).cpu().view(expected.shape) for x in (out, values, wrong))
         failure = explain(expected.name, out, values, Comparison(largest, failure, wrong))

@@ -62,7 +62,7 @@ def command(
     stated = config.read(check_config, check) if check_config else {}
     settings = config.Config(**({} if check else _IN_A_FULL_RUN) | stated)
 
-    processes.server()  # it imports torch while this process does
+    processes.server.start()  # it imports torch while this process does
     from tilewright.check.runs import Request
 
     strict = strict or os.getenv("TILEWRIGHT_STRICT", "") not in ("", "0")

@@ -30,8 +30,8 @@ from tilewright.runtime.records import Record
 from tilewright.tuning import kernel as tuned
 from tilewright.tuning.space import Settings
 
-_PRODUCT = "ops.matmul"
-_PRODUCT_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "tf32": "float32"}
+_GEMM = "ops.matmul"
+_GEMM_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "tf32": "float32"}
 _TRY = "NAME=A,B,... for a constant, or for warps, stages or cluster. Replaces the kernel's own. Repeatable."
 
 
@@ -66,14 +66,14 @@ def command(
         raise typer.Exit(_list())
     if kernel is None:
         raise tw.ArgumentError("name what to tune: FILE.py:KERNEL or ops.matmul")
-    if kernel == _PRODUCT and (arg or const or attempt or not shape):
+    if kernel == _GEMM and (arg or const or attempt or not shape):
         raise tw.ArgumentError("ops.matmul needs --shape, and takes no --arg, --const or --try")
-    if kernel != _PRODUCT and (shape or dtype or layout):
+    if kernel != _GEMM and (shape or dtype or layout):
         raise tw.ArgumentError(
             "--shape, --dtype and --layout are for ops.matmul", hint="Give a kernel --arg."
         )
-    if kernel == _PRODUCT:
-        results = _products(shape or [], dtype, layout, cpu, limits, again)
+    if kernel == _GEMM:
+        results = _gemms(shape or [], dtype, layout, cpu, limits, again)
     else:
         results = _kernel(kernel, arg or [], const or [], attempt or [], cpu, limits, again)
     status = 0
@@ -157,30 +157,30 @@ def _with_data(given: dict[str, Any], device: str) -> dict[str, Any]:
     return given | {name: filled(x) for name, x in tensors.items()}
 
 
-def _products(
+def _gemms(
     shapes: list[str], dtypes: Several, layouts: Several, cpu: bool, limits: dict[str, Any], again: bool
 ) -> Iterator[Record]:
     import torch
 
     from tilewright.bench import dense
-    from tilewright.tuning import products
+    from tilewright.tuning import gemm
 
     sizes = [product_sizes(text) for text in shapes]
-    dtypes = chosen("--dtype", dtypes, _PRODUCT_DTYPES) or ["bf16"]
+    dtypes = chosen("--dtype", dtypes, _GEMM_DTYPES) or ["bf16"]
     layouts = chosen("--layout", layouts, dense.LAYOUTS) or ["mk,nk"]
     device = _device(cpu)
     if "tf32" in dtypes and device != "cuda":
         raise tw.ArgumentError("tf32 needs an NVIDIA GPU")
     for (*batch, m, n, k), dtype, layout in ((s, d, how) for s in sizes for d in dtypes for how in layouts):
-        kind = getattr(tw, _PRODUCT_DTYPES[dtype])
-        across_a, across_b = layout.startswith("km"), layout.endswith("nk")
+        kind = getattr(tw, _GEMM_DTYPES[dtype])
+        trans_a, trans_b = layout.startswith("km"), layout.endswith("nk")
         operands = {
-            "a": TensorDescription(kind, (*batch, k, m) if across_a else (*batch, m, k), None, across_a),
-            "b": TensorDescription(kind, (*batch, n, k) if across_b else (*batch, k, n), None, across_b),
+            "a": TensorDescription(kind, (*batch, k, m) if trans_a else (*batch, m, k), None, trans_a),
+            "b": TensorDescription(kind, (*batch, n, k) if trans_b else (*batch, k, n), None, trans_b),
         }
         a, b = _with_data(operands, device).values()
         with dense.tf32(dtype == "tf32"), torch.no_grad():
-            record = products.tune(a, b, Settings(tolerance=dense.NOISES[dtype], **limits), again=again)
+            record = gemm.tune(a, b, Settings(tolerance=dense.NOISES[dtype], **limits), again=again)
         yield record
 
 

@@ -19,7 +19,7 @@ _REST_SECONDS = 0.01  # without rests a card at its power limit slows down withi
 HEAD_START_CYCLES = 2_000_000
 _CPU_ROUND_SECONDS = 0.05
 _CPU_REST_SECONDS = 0.15  # OpenBLAS's and OpenMP's threads spin for up to this long after their work
-_LEAST_SETS, _MOST_SETS = 4, 256
+_MIN_SETS, _MAX_SETS = 4, 256
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
         return [first]
     cache = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
     count = math.ceil(4 * cache / max(sum(x.nbytes for x in tensors), 1))
-    return [first, *(make() for _ in range(min(max(count, _LEAST_SETS), _MOST_SETS) - 1))]
+    return [first, *(make() for _ in range(min(max(count, _MIN_SETS), _MAX_SETS) - 1))]
 
 
 def race(
@@ -113,8 +113,8 @@ def _race_on_cpu(rivals: Rivals, input_sets: Sequence[Inputs], rounds: int) -> d
     """Rounds are long enough to hide the waking of threads, and rests let a rival's threads fall asleep."""
     trial = race_on_host(rivals, [input_sets] * 2)
     seconds = [timing.microseconds * 1e-6 * len(input_sets) for timing in trial.values()]
-    repeats = min(math.ceil(_CPU_ROUND_SECONDS / max(seconds)), _MOST_SETS)
-    rest = _CPU_REST_SECONDS if max(seconds) > _CPU_REST_SECONDS / _MOST_SETS else 0
+    repeats = min(math.ceil(_CPU_ROUND_SECONDS / max(seconds)), _MAX_SETS)
+    rest = _CPU_REST_SECONDS if max(seconds) > _CPU_REST_SECONDS / _MAX_SETS else 0
     return race_on_host(rivals, [[*input_sets] * repeats] * (rounds + 1), settle=lambda: time.sleep(rest))
 
 

@@ -74,11 +74,11 @@ def set_up(job: Job, model: Built, folder: Path) -> Setup:
                 hint="Like the kernel, it must write its results into its arguments.",
             )
         _write(expected, folder / "expected")
-    noises = {i: _noise(arrays[i], job.settings) for i in outputs}
-    return Setup(folder, arrays, noises, job.target, cpu.thread_count())
+    tolerances = {i: _tolerance(arrays[i], job.settings) for i in outputs}
+    return Setup(folder, arrays, tolerances, job.target, cpu.thread_count())
 
 
-def _noise(x: Array, settings: Settings) -> float | None:
+def _tolerance(x: Array, settings: Settings) -> float | None:
     stated = settings.tolerance
     if isinstance(stated, Mapping) and x.name in stated:
         return stated[x.name]

@@ -20,14 +20,13 @@ from tilewright.runtime import records
 from tilewright.runtime.records import FAULTS, Record, Trial, TuningWarning
 from tilewright.tuning import classes
 from tilewright.tuning.job import Job, set_up
-from tilewright.tuning.processes import Worker
-from tilewright.tuning.trials import OutOfTime, Rejected, Trials
+from tilewright.tuning.trials import OutOfTime, Rejected, Trials, server
 from tilewright.tuning.worker import Built
 
 _FINALISTS = 4
-_MOST_COMPILERS = 16
-_PATIENCE = 4  # faults, after which the budget holds even though no candidate has passed
-_LEAST_GAIN = 0.01  # over the defaults; less is noise
+_MAX_COMPILERS = 16
+_MAX_FAULTS = 4  # faults, after which the budget holds even though no candidate has passed
+_MIN_GAIN = 0.01  # over the defaults; less is noise
 _LOCK_SLACK_SECONDS = 120
 
 
@@ -77,7 +76,7 @@ class _Search:
         self._built = functools.cache(lambda label: job.builders[label]())
         self._default = next(iter(job.builders))
         self._end = math.inf
-        self._news: list[str] = []  # the candidates that got their verdict in this search
+        self._decided: list[str] = []  # the candidates that got their verdict in this search
         self._can_save = True
 
     def run(self, folder: Path) -> Record:
@@ -89,7 +88,7 @@ class _Search:
         _say(f"  {len(waiting)} of {len(job.builders)} candidates to try, on {job.key.device}")
         setup = set_up(job, model, folder)
         with contextlib.closing(Trials(setup, job.executor, job.settings.timeout)) as self._trials:
-            Worker({}).close()  # importing torch there does not count against the budget
+            server.fork({}).close()  # importing torch there does not count against the budget
             self._end = time.monotonic() + job.settings.budget
             # On resuming, the candidate that set the expected result has to set it again.
             for label in self._among(record.with_verdict("timed")):
@@ -97,7 +96,7 @@ class _Search:
                     break
             with contextlib.suppress(OutOfTime):
                 self._try_all(waiting)
-            self._hold_final()
+            self._compare_finalists()
         self._save()
         self._conclude()
         return record
@@ -118,15 +117,17 @@ class _Search:
 
     def _deadline(self) -> float:
         """The budget holds once there is a winner and some progress, so that resuming comes to an end."""
-        is_hopeless = len(self._record.with_verdict(*FAULTS)) >= _PATIENCE
-        return self._end if self._news and (self._among(self._record.ranking()) or is_hopeless) else math.inf
+        is_hopeless = len(self._record.with_verdict(*FAULTS)) >= _MAX_FAULTS
+        return (
+            self._end if self._decided and (self._among(self._record.ranking()) or is_hopeless) else math.inf
+        )
 
     def _try_all(self, waiting: list[str]) -> None:
         # Compiling goes in batches between timings, which it would disturb.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        size, spilling = min(cores, _MOST_COMPILERS), {}
+        size, spilling = min(cores, _MAX_COMPILERS), {}
         while waiting:
-            self._mind_the_time()
+            self._check_deadline()
             batch: dict[str, Built] = {}
             while waiting and len(batch) < size:
                 label = waiting.pop(0)
@@ -144,24 +145,24 @@ class _Search:
                     self._note(label, outcome)
                 elif outcome and label != self._default:
                     spilling[label] = outcome
-                    if self._has_rival_without_spills(spilling):
+                    if self._has_timed_without_spills(spilling):
                         self._note(label, _spills(outcome))
                 else:
                     spilling |= {label: outcome} if outcome else {}
                     self._try(label)
-        is_pruned = self._has_rival_without_spills(spilling)
+        is_pruned = self._has_timed_without_spills(spilling)
         for label in self._among([x for x in spilling if self._record.trials[x].verdict == "untried"]):
             self._note(label, _spills(spilling[label])) if is_pruned else self._try(label)
 
-    def _has_rival_without_spills(self, spilling: Mapping[str, int]) -> bool:
+    def _has_timed_without_spills(self, spilling: Mapping[str, int]) -> bool:
         return any(label not in spilling for label in self._among(self._record.ranking()))
 
-    def _mind_the_time(self) -> None:
+    def _check_deadline(self) -> None:
         if time.monotonic() >= self._deadline():
             raise OutOfTime
 
     def _try(self, label: str) -> None:
-        self._mind_the_time()
+        self._check_deadline()
         try:
             self._trials.check(label, self._built(label), self._deadline())
             trial = Trial("timed", _rounded(self._trials.race([label])[label].microseconds))
@@ -180,7 +181,7 @@ class _Search:
             return True
         return False
 
-    def _hold_final(self) -> None:
+    def _compare_finalists(self) -> None:
         """Times taken minutes apart differ by the clock's drift, so the best few race side by side."""
         record, default = self._record, self._default
         record.winner = None
@@ -197,15 +198,13 @@ class _Search:
                 _warn(f"The final of {record.key.kernel} {rejection.trial}. Earlier times decide.")
         record.trials |= {label: Trial("timed", _rounded(x)) for label, x in times.items()}
         if times:
-            record.winner = min(
-                times, key=lambda label: times[label] * (1 - _LEAST_GAIN * (label == default))
-            )
+            record.winner = min(times, key=lambda label: times[label] * (1 - _MIN_GAIN * (label == default)))
 
     def _note(self, label: str, trial: Trial) -> None:
         record, count = self._record, len(self._job.builders)
         record.trials[label] = trial
         record.winner = None if label == record.winner else record.winner
-        self._news.append(label)
+        self._decided.append(label)
         done = count - len(self._among(record.with_verdict("untried")))
         _say(f"  [{done:{len(str(count))}}/{count}] {label}: {trial}")
         self._save()
@@ -230,9 +229,9 @@ class _Search:
             kind = ir.ExecutionError if faulty else ir.CompileError
             raise kind(f"no candidate for {name} passed:{listed(faulty or list(self._job.builders))}")
         _say(f"  {_summary(record, self._default)}")
-        if faulty := [label for label in faulty if label in self._news]:
+        if faulty := [label for label in faulty if label in self._decided]:
             _warn(f"These candidates for {name} misbehaved, and were left out:{listed(faulty)}")
-        if self._trials.is_bland:
+        if self._trials.is_degenerate:
             _warn(
                 f"{name} was tuned on data whose result is all zero or NaN, which can hide a wrong candidate"
             )

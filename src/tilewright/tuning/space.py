@@ -15,7 +15,7 @@ from tilewright.runtime.jit import jit
 
 OPTIONS = ("warps", "stages", "cluster")
 BUDGET, TIMEOUT = 60.0, 10.0
-_MOST_CANDIDATES = 10_000
+_MAX_CANDIDATES = 10_000
 
 Candidate = dict[str, Any]
 Grids = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -55,8 +55,8 @@ def expanded(grids: Grids, constants: Collection[str]) -> list[Candidate]:
     candidates: list[Candidate] = []
     for grid in listed:
         choices = {name: x if isinstance(x, list | range) else [x] for name, x in grid.items()}
-        if len(candidates) + math.prod(map(len, choices.values())) > _MOST_CANDIDATES:
-            raise ir.ArgumentError(f"these choices make over {_MOST_CANDIDATES:,} candidates")
+        if len(candidates) + math.prod(map(len, choices.values())) > _MAX_CANDIDATES:
+            raise ir.ArgumentError(f"these choices make over {_MAX_CANDIDATES:,} candidates")
         for name, values in choices.items():
             _check(name, values, constants)
         candidates += [dict(zip(choices, pick, strict=True)) for pick in itertools.product(*choices.values())]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import pickle
+import socket
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tilewright import harness, ir
+from tilewright import harness, ir, workers
 from tilewright.backends import cpu as native
 from tilewright.harness.compare import compare, verdict
 from tilewright.runtime import cpu, targets
@@ -22,7 +24,7 @@ from tilewright.tuning import image
 
 _LARGE_IMAGE = 1 << 28  # bytes; one copy of it is several times any cache
 _CPU_ROUND_SECONDS = 0.003
-_MOST_CPU_REPEATS = 256
+_MAX_CPU_REPEATS = 256
 
 
 class Chip(NamedTuple):
@@ -41,7 +43,7 @@ class Setup(NamedTuple):
     folder: Path
     """It holds the image `start`, and `expected` once that is known."""
     arrays: list[Array]
-    noises: dict[int, float | None]
+    tolerances: dict[int, float | None]
     """For each output, its tolerance; None if it is not compared."""
     target: str | None
     threads: int
@@ -61,14 +63,14 @@ def compile_for_cpu(kernel: ir.Kernel, instructions: native.InstructionSet) -> i
     return 0
 
 
-class _Track:
+class _Runner:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
         self._setup, self._device = setup, torch.device(setup.arrays[0].device)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         self._executor = targets.executor(setup.target, setup.arrays[0].device)
-        self._outputs = [setup.arrays[i] for i in setup.noises]
+        self._outputs = [setup.arrays[i] for i in setup.tolerances]
         self._start = self._loaded("start")
         self._expected = self._loaded("expected") if (setup.folder / "expected").exists() else None
         self._sets: list[Sequence[torch.Tensor]] = [[self._start.clone()]]
@@ -113,7 +115,7 @@ class _Track:
         if not torch.equal(rest, self._start):
             raise WrongResult(f"it changed {int((rest != self._start).sum()):,} bytes outside its outputs")
         del rest
-        for x, noise in zip(self._outputs, self._setup.noises.values(), strict=True):
+        for x, noise in zip(self._outputs, self._setup.tolerances.values(), strict=True):
             if self._expected is None or noise is None:
                 continue
             if failure := _difference(memory, self._expected, x, noise):
@@ -124,7 +126,7 @@ class _Track:
         slowest = max(self._seconds[label] for label in labels)
         sets = used = self._timing_sets(labels, slowest)
         if self._device.type == "cpu" and not any(self._carries_state[label] for label in labels):
-            sets = used * min(math.ceil(_CPU_ROUND_SECONDS / slowest), _MOST_CPU_REPEATS)
+            sets = used * min(math.ceil(_CPU_ROUND_SECONDS / slowest), _MAX_CPU_REPEATS)
         rounds = max(min(rounds, int(seconds / (slowest * len(sets) * len(labels)))), 1)
         # Else a counter would run past its buffer, and a sum would grow to infinity.
         spans = [slice(*image.span(x)) for x in self._outputs]
@@ -163,13 +165,19 @@ def _difference(memory: torch.Tensor, expected: torch.Tensor, x: Array, noise: f
     return compare(out, right.masked_fill(agreed, 0), noise=noise).failure
 
 
-_track: _Track | None = None
-
-
-def begin(setup: Setup) -> None:
-    global _track
-    _track = _Track(setup)
-
-
-def on_track(method: str, *args: object) -> object:
-    return getattr(_track, method)(*args)
+def serve(link: socket.socket) -> None:
+    """A request names a function that compiles, or `begin`, or a method of the runner that `begin` made."""
+    runner = None
+    while True:
+        request, data = workers.receive(link)
+        try:
+            step, args, result = request["step"], pickle.loads(data), None
+            if step == "begin":
+                runner = _Runner(*args)
+            else:
+                result = (getattr(runner, step) if runner else globals()[step])(*args)
+        except Exception as error:
+            text = error.message if isinstance(error, ir.Error) else f"{type(error).__name__}: {error}"
+            workers.send(link, {"raised": type(error).__name__, "text": text})
+        else:
+            workers.send(link, {}, pickle.dumps(result))

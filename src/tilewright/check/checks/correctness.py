@@ -12,7 +12,7 @@ from tilewright.check.pair import Pair
 from tilewright.check.processes import WorkerError
 from tilewright.check.recipes import Recipe
 from tilewright.check.results import CannotTell, CheckResult, Part, Wrong
-from tilewright.check.wire import Message
+from tilewright.workers import Message
 
 # Powers of two change no digit. At 128, exp() overflows unless the maximum is subtracted.
 _SCALES = {"small": 1 / 16, "large": 8.0, "huge": 128.0}

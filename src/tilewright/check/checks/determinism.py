@@ -43,4 +43,4 @@ def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
         repeat(pair.candidate, f"call {i + 1}", moved=i % 2 == 1)
     fresh = pair.new_candidate()
     repeat(fresh, "a new process", moved=False)
-    pair.dismiss(fresh)
+    pair.close_worker(fresh)

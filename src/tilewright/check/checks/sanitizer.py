@@ -27,7 +27,7 @@ _TOOL_TROUBLE = re.compile(
     r".*(?:Device not supported|Internal Sanitizer Error|before first instrumented API call).*"
 )
 _VENDOR = re.compile(r" at .*(?:at::native|cutlass|cudnn|cublas|nvjet|xmma|pytorch_flash|gemv|gemm)")
-_BULK = re.compile(rb"async\.bulk|tensor_?(descriptor|map)|cutlass|cublas|cudnn", re.IGNORECASE)
+_TMA_USERS = re.compile(rb"async\.bulk|tensor_?(descriptor|map)|cutlass|cublas|cudnn", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def run(pair: Pair, result: CheckResult, tools: Sequence[str]) -> None:
 
 def _excuse(pair: Pair, part: Part, stack: contextlib.ExitStack) -> str | None:
     """Why a tool's finding may not be the candidate's fault."""
-    if "Uninitialized __global__" in part.detail and _may_store_in_bulk(pair):
+    if "Uninitialized __global__" in part.detail and _may_use_tma_stores(pair):
         return "initcheck does not see TMA's stores, which this candidate may use"
     if _VENDOR.search(part.detail):
         process = _start(pair, part.name, "reference", stack)
@@ -94,15 +94,17 @@ def _excuse(pair: Pair, part: Part, stack: contextlib.ExitStack) -> str | None:
     return None
 
 
-def _may_store_in_bulk(pair: Pair) -> bool:
+def _may_use_tma_stores(pair: Pair) -> bool:
     if torch.cuda.get_device_capability(pair.setup.device) < (9, 0):
         return False
     worker = pair.new_candidate()  # in which no operator has a plan, by which it would launch unseen
     try:
-        files = [pair.setup.candidate, *map(Path, worker.ask("remarks")["files"])]
-        return any(_BULK.search(x.read_bytes()) for x in files) or bool(worker.ask("bulk_stores")["found"])
+        files = [pair.setup.candidate, *map(Path, worker.ask("summary")["files"])]
+        return any(_TMA_USERS.search(x.read_bytes()) for x in files) or bool(
+            worker.ask("tma_stores")["found"]
+        )
     finally:
-        pair.dismiss(worker)
+        pair.close_worker(worker)
 
 
 def _log_path(pair: Pair, tool: str, role: str) -> Path:
@@ -132,7 +134,7 @@ def _sanitize(pair: Pair, tool: str, role: str, process: Wrapped) -> tuple[Statu
     seconds, worker = pair.config.tool_timeout_seconds, None
     outcome: tuple[Status, str]
     try:
-        worker = process.connect(role, seconds)
+        worker = process.connect(role, pair.setup.timeout)
         outcome = "pass", _exercise(pair, worker)
     except Ended as ended:
         outcome = ended.status, str(ended)
@@ -144,7 +146,7 @@ def _sanitize(pair: Pair, tool: str, role: str, process: Wrapped) -> tuple[Statu
         else:
             outcome = "fail" if worker else "not run", str(error)
     if worker:
-        worker.close(WRAPPER_EXIT_SECONDS)
+        worker.process.close(WRAPPER_EXIT_SECONDS)
     path = _log_path(pair, tool, role)
     log = read_log(path.read_text(errors="replace") if path.exists() else "")
     if log.trouble:
@@ -162,14 +164,15 @@ def _exercise(pair: Pair, worker: Worker) -> str:
     """Launches no kernel but the model's: poison would hide an uninitialised read."""
     config = pair.config
     pair.load(worker)
-    pair.furnish(worker)
-    judging.verify(pair, worker, pair.call(worker, Recipe(), watched=False), Recipe())
+    pair.set_up(worker)
+    worker.budget = config.tool_timeout_seconds
+    judging.verify(pair, worker, pair.call(worker, Recipe(), instrumented=False), Recipe())
     if not config.graph_replays:
         return "an eager call"
     if pair.draws[0] != pair.draws[1]:
         return "an eager call; no graph, since the inputs' shapes or numbers vary"
     try:
-        worker.ask("prepare", cell="graph", warmups=config.graph_warmups, watched=False)
+        worker.ask("prepare", cell="graph", warmups=config.graph_warmups, instrumented=False)
     except WorkerError as error:
         if error.is_unsupported:
             raise CannotRun(f"an eager call is clean, but in a graph's capture {error}") from None
@@ -177,7 +180,7 @@ def _exercise(pair: Pair, worker: Worker) -> str:
     for replay in range(1, config.graph_replays + 1):
         recipe = Recipe(draw=replay % 2)
         try:
-            judging.verify(pair, worker, pair.call(worker, recipe, cell="graph", watched=False), recipe)
+            judging.verify(pair, worker, pair.call(worker, recipe, cell="graph", instrumented=False), recipe)
         except Wrong as wrong:
             raise Wrong(f"in graph replay {replay}: {wrong}\n{GRAPH_HINT}") from None
     return f"an eager call and {config.graph_replays} graph replays"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -18,17 +17,17 @@ def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
     # In a new process no operator has a plan yet, by which it would go round the simulator.
     worker, seconds = pair.new_candidate(), pair.config.tool_timeout_seconds
     try:
-        worker.deadline = time.monotonic() + seconds
+        worker.budget = seconds
         try:
             answer = worker.ask("simulate", recipe=asdict(Recipe()), seed=pair.call_seed)
         except WorkerError as error:
             if error.kind == "hung":
                 raise CannotRun(f"the simulator needs over {seconds:g} s; try smaller inputs") from None
             raise
-        worker.deadline = None
+        worker.budget = None
         if not answer["kernels"]:
             raise CannotRun("the candidate launches no Tilewright kernel")
         judging.verify(pair, worker, answer, Recipe())
         result.detail = f"no fault in {', '.join(dict.fromkeys(answer['kernels']))}"
     finally:
-        pair.dismiss(worker)
+        pair.close_worker(worker)

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Sequence
 
-from tilewright.check import judging, limits
+from tilewright.check import judging, roofline
 from tilewright.check.checks import correctness
 from tilewright.check.pair import Pair
 from tilewright.check.processes import WorkerError
@@ -18,7 +18,7 @@ from tilewright.harness.timing import Timing, in_turn
 GRAPH_HINT = "A graph replays only what was launched on torch's current stream, and none of the Python."
 _SMALL = 1 << 20  # elements of output up to which every timed call is judged
 _SAMPLED = 8  # and beyond which about this many are
-_unforeseen = random.SystemRandom()  # a candidate knows the seed, and may have seen an earlier run
+_entropy = random.SystemRandom()  # a candidate knows the seed, and may have seen an earlier run
 
 
 def run(pair: Pair, result: CheckResult, cells: Sequence[str]) -> None:
@@ -31,7 +31,7 @@ def run(pair: Pair, result: CheckResult, cells: Sequence[str]) -> None:
         try:
             pair.open()
             _prepare(pair, cell)
-            part.speed = _race(pair, cell)
+            part.speed = _benchmark(pair, cell)
         except Ended as ended:
             part.status, part.detail = ended.status, str(ended)
         except WorkerError as error:
@@ -57,7 +57,7 @@ def _prepare(pair: Pair, cell: str) -> None:
             raise
 
 
-def _race(pair: Pair, cell: str) -> Speed:
+def _benchmark(pair: Pair, cell: str) -> Speed:
     config, workers = pair.config, {"reference": pair.reference, "candidate": pair.candidate}
     samples: dict[str, list[float]] = {role: [] for role in workers}
     pair.call(pair.reference, Recipe())
@@ -71,7 +71,7 @@ def _race(pair: Pair, cell: str) -> Speed:
                 samples[role].append(max(answers[role]["microseconds"], 1e-3))
         is_last = turn == config.timing_trials - 1
         try:
-            if count <= _SMALL or is_last or _unforeseen.random() * config.timing_trials < _SAMPLED:
+            if count <= _SMALL or is_last or _entropy.random() * config.timing_trials < _SAMPLED:
                 truth = answers["reference"] if cell == "eager" else pair.call(pair.reference, recipe)
                 judging.judge(pair, pair.candidate, answers["candidate"], truth, [recipe])
             elif cell == "eager":
@@ -98,11 +98,11 @@ def _in(call: str, cell: str, wrong: Wrong) -> Wrong:
 def _new_inputs(pair: Pair, turn: int) -> Recipe:
     """Values that no call has had, and far from the last call's, so that no cache helps."""
     if not pair.traits.continuous:
-        pair.redraw(0, _unforeseen.getrandbits(32))
+        pair.redraw(0, _entropy.getrandbits(32))
         return Recipe()
     if pair.draws[0] != pair.draws[1]:
-        return Recipe(blend=_unforeseen.uniform(0, 0.3) + 0.7 * (turn % 2))
-    return Recipe(draw=turn % 2, blend=_unforeseen.uniform(0.01, 0.3))
+        return Recipe(blend=_entropy.uniform(0, 0.3) + 0.7 * (turn % 2))
+    return Recipe(draw=turn % 2, blend=_entropy.uniform(0.01, 0.3))
 
 
 def _flag(pair: Pair, microseconds: float) -> str | None:
@@ -113,4 +113,4 @@ def _flag(pair: Pair, microseconds: float) -> str | None:
     except WorkerError as error:
         pair.note(f"Speeds were not held against the card's limits, since under a counter {error}")
         return None
-    return limits.card(pair.setup.device).flag(microseconds, work["bytes"], work["flops"], work["narrow"])
+    return roofline.of(pair.setup.device).flag(microseconds, work["bytes"], work["flops"], work["narrow"])

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from tilewright.check.inside.bits import dense_copy, is_large
-from tilewright.check.inside.tampering import Refusal
-from tilewright.check.wire import Message
+from tilewright.check.worker.bits import dense_copy, is_large
+from tilewright.check.worker.tampering import Refusal
+from tilewright.workers import Message
 
 MODULE_PREFIX = "tilewright_check_"
 
 
 @dataclass
-class Parcel:
+class Serialized:
     """A value, taken apart into its tensors and a pickle of the rest, which the judge never opens."""
 
-    frame: str
+    pickled: str
     tensors: dict[str, torch.Tensor]
     """Contiguous, whatever their strides were."""
     strides: dict[str, list[int]]
@@ -32,7 +32,7 @@ class Parcel:
             name: {"dtype": dtype_name(x), "shape": list(x.shape), "strides": self.strides[name]}
             for name, x in self.tensors.items()
         }
-        return {"frame": self.frame, "tensors": specs}
+        return {"pickled": self.pickled, "tensors": specs}
 
     def empty_like(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
         x = self.tensors[name]
@@ -49,11 +49,11 @@ class Parcel:
                 name, is_parameter = pid
                 return torch.nn.Parameter(chosen[name], False) if is_parameter else chosen[name]
 
-        return Unpickler(io.BytesIO(base64.b64decode(self.frame))).load()
+        return Unpickler(io.BytesIO(base64.b64decode(self.pickled))).load()
 
 
-def pack(value: Any, device: torch.device) -> Parcel:
-    parcel = Parcel("", {}, {})
+def pack(value: Any, device: torch.device) -> Serialized:
+    packed = Serialized("", {}, {})
     places = {id(x): f"input {i}" for i, x in enumerate(value)}
     seen: dict[int, tuple[str, torch.Tensor]] = {}
 
@@ -68,22 +68,24 @@ def pack(value: Any, device: torch.device) -> Parcel:
             if id(x) not in seen:
                 name = places.get(id(x), f"input tensor {len(seen)}")
                 seen[id(x)] = name, x
-                parcel.tensors[name] = dense_copy(x, _home(x.nbytes, device))
-                parcel.strides[name] = list((parcel.tensors[name] if _overlaps(x) else x).stride())
+                packed.tensors[name] = dense_copy(x, _home(x.nbytes, device))
+                packed.strides[name] = list((packed.tensors[name] if _overlaps(x) else x).stride())
             return seen[id(x)][0], isinstance(x, torch.nn.Parameter)
 
     Pickler(stream := io.BytesIO()).dump(value)
-    parcel.frame = base64.b64encode(stream.getvalue()).decode()
-    return parcel
+    packed.pickled = base64.b64encode(stream.getvalue()).decode()
+    return packed
 
 
-def blank(description: Message, device: torch.device) -> Parcel:
+def blank(description: Message, device: torch.device) -> Serialized:
     specs = description["tensors"]
     tensors = {}
     for name, spec in specs.items():
         x = torch.empty(spec["shape"], dtype=getattr(torch, spec["dtype"]), device="meta")
         tensors[name] = torch.empty_like(x, device=_home(x.nbytes, device))
-    return Parcel(description["frame"], tensors, {name: spec["strides"] for name, spec in specs.items()})
+    return Serialized(
+        description["pickled"], tensors, {name: spec["strides"] for name, spec in specs.items()}
+    )
 
 
 def dtype_name(x: torch.Tensor) -> str:

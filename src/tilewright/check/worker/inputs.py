@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tilewright.check.inside.bits import checksum, chunks
-from tilewright.check.inside.parcels import Parcel
 from tilewright.check.recipes import Recipe
+from tilewright.check.worker.bits import checksum, chunks
+from tilewright.check.worker.serialization import Serialized
 
 
 def is_continuous(x: torch.Tensor) -> bool:
@@ -30,7 +30,7 @@ class Buffers:
         self._layout: object = None
 
     def fill(
-        self, draws: list[Parcel], recipe: Recipe, continuous: list[str], moved: bool = False
+        self, draws: list[Serialized], recipe: Recipe, continuous: list[str], moved: bool = False
     ) -> list[Any]:
         """Gives the arguments. Unless `moved`, addresses and version counters stay, to mislead a cache."""
         own, other = draws[recipe.draw], draws[1 - recipe.draw]
@@ -53,8 +53,8 @@ class Buffers:
     def checksums(self, *, on_host: bool) -> dict[str, object]:
         return {name: checksum(x.cpu() if on_host else x) for name, x in self.tensors.items()}
 
-    def _layout_for(self, parcel: Parcel) -> object:
-        return parcel.description(), [(x.shape, x.stride(), x.data_ptr()) for x in self.tensors.values()]
+    def _layout_for(self, packed: Serialized) -> object:
+        return packed.description(), [(x.shape, x.stride(), x.data_ptr()) for x in self.tensors.values()]
 
 
 def _varied(name: str, x: torch.Tensor, other: torch.Tensor, recipe: Recipe, seed: int) -> torch.Tensor:

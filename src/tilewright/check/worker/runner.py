@@ -9,70 +9,70 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tilewright.check.inside import bits, calls, inputs, launches, models, outputs, parcels
-from tilewright.check.inside.tampering import Refusal
 from tilewright.check.recipes import Recipe
-from tilewright.check.wire import Message
+from tilewright.check.worker import bits, calls, inputs, launches, models, outputs, serialization
+from tilewright.check.worker.tampering import Refusal
+from tilewright.workers import Message
 
 
-class Subject:
+class Runner:
     def __init__(self, path: str, role: str, device: str, seed: int) -> None:
         self._path, self._role, self._device = Path(path), role, torch.device(device)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         models.seed_all(seed)
         self._module = models.load(self._path, role)
-        self._parcels: dict[str, parcels.Parcel] = {}
+        self._values: dict[str, serialization.Serialized] = {}
         self._slots: dict[str, dict[str, torch.Tensor]] = {}  # what the judge may read
         self._buffers = inputs.Buffers(self._device)
         self._cells: dict[str, calls.Direct | calls.Graphed] = {}
         self._held: dict[str, torch.Tensor] = {}  # the tensors that the last call returned
         self._continuous: list[str] = []
         self._state: list[str] = []
-        self._eviction: torch.Tensor | None = None
+        self._flush_buffer: torch.Tensor | None = None
 
     def expect(self, slot: str, description: Message) -> None:
-        self._parcels[slot] = parcels.blank(description, self._device)
+        self._values[slot] = serialization.blank(description, self._device)
 
     def write(self, slot: str, name: str, start: int, data: bytearray) -> None:
-        x = self._parcels[slot].tensors[name]
+        x = self._values[slot].tensors[name]
         place = bits.raw(x)[start * x.itemsize :][: len(data)]
         place.copy_(torch.frombuffer(data, dtype=torch.uint8))
 
     def read(self, slot: str, name: str, start: int, stop: int) -> memoryview:
-        x = (self._slots[slot] if slot in self._slots else self._parcels[slot].tensors)[name]
+        x = (self._slots[slot] if slot in self._slots else self._values[slot].tensors)[name]
         return bits.raw(x)[start * x.itemsize : stop * x.itemsize].cpu().numpy().data
 
     def build(self, seed: int, uneven: bool) -> None:
-        arguments = self._parcels["init"].value(self._parcels["init"].copies(self._device))
+        arguments = self._values["init"].value(self._values["init"].copies(self._device))
         models.seed_all(seed)
         with models.uneven_norms() if uneven else contextlib.nullcontext():
             model = getattr(self._module, "Model" if self._role == "reference" else "ModelNew")(*arguments)
         if not isinstance(model, torch.nn.Module):
             raise Refusal(f"builds a {type(model).__name__}, which is no torch.nn.Module")
         self._model = model.to(self._device)
-        self._memory = models.Memory(self._model)
+        self._initial = models.InitialState(self._model)
         self._cells["eager"] = calls.Direct(self._model, self._device)
 
     def adopt_weights(self) -> Message:
-        parcel = self._parcels.pop("weights")
-        (theirs,), ours = parcel.value(parcel.tensors), self._model.state_dict()
+        packed = self._values.pop("weights")
+        (theirs,), ours = packed.value(packed.tensors), self._model.state_dict()
         shared = {name: x for name, x in theirs.items() if getattr(ours.get(name), "shape", None) == x.shape}
         self._model.load_state_dict(shared, strict=False)
-        self._memory = models.Memory(self._model)
+        self._initial = models.InitialState(self._model)
         return {"unmatched": [name for name in theirs if name not in shared]}
 
     def configure(self, mode: str, continuous: list[str], state: list[str]) -> None:
         self._continuous, self._state = continuous, state
         models.set_mode(self._model, mode)
 
-    def prepare(self, cell: str, warmups: int, watched: bool = True) -> None:
+    def prepare(self, cell: str, warmups: int, instrumented: bool = True) -> None:
         """Compiles and captures, as the cell's name says."""
         self._cells = {"eager": self._cells["eager"]}  # a graph holds memory
         function = torch.compile(self._model) if "compile" in cell else self._model
         self._cells[cell] = direct = calls.Direct(function, self._device)
         for _ in range(max(warmups, 1)):
-            direct(self._arguments(Recipe()), not watched)
+            direct(self._arguments(Recipe()), not instrumented)
         if "graph" in cell:
             arguments = self._arguments(Recipe())
             torch.cuda.memory.caching_allocator_enable(True)  # a capture cannot call cudaMalloc
@@ -87,27 +87,27 @@ class Subject:
         carried: bool = False,
         poison: bool = False,
         timed: bool = False,
-        watched: bool = True,
+        instrumented: bool = True,
     ) -> Message:
         """Leaves a snapshot of the outputs, and of the inputs that changed, in the slot `outputs`.
 
-        `carried` keeps the model's state from the call before. Unless `watched`, we launch no kernel.
+        `carried` keeps the model's state from the call before. Unless `instrumented`, we launch no kernel.
         """
         self._slots.pop("outputs", None)
-        held, self._held = self._unshared(self._held) if watched and "graph" not in cell else {}, {}
+        held, self._held = self._unshared(self._held) if instrumented and "graph" not in cell else {}, {}
         earlier = _checksums(held)
         arguments = self._arguments(Recipe(**recipe), moved, carried)
-        given = self._buffers.checksums(on_host=not watched)
+        given = self._buffers.checksums(on_host=not instrumented)
         if timed:
-            self._evict_cache()
+            self._flush_l2()
         if seed is not None:
             models.seed_all(seed)
         before = None if timed else models.random_state(self._device)
         with calls.poisoned_allocations() if poison else contextlib.nullcontext():
-            result, copies, microseconds = self._cells[cell](arguments, not watched)
-        left = self._buffers.checksums(on_host=not watched)
+            result, copies, microseconds = self._cells[cell](arguments, not instrumented)
+        left = self._buffers.checksums(on_host=not instrumented)
         changed = {name: x for name, x in self._buffers.tensors.items() if left[name] != given[name]}
-        self._slots["outputs"] = copies | outputs.snapshot(changed, not watched)
+        self._slots["outputs"] = copies | outputs.snapshot(changed, not instrumented)
         self._held = {} if "graph" in cell else result.tensors
         recycled = [name for name, now in _checksums(held).items() if now != earlier[name]]
         del held
@@ -131,31 +131,31 @@ class Subject:
 
     def drop(self, slot: str) -> None:
         self._slots.pop(slot, None)
-        self._parcels.pop(slot, None)
+        self._values.pop(slot, None)
 
     def simulate(self, recipe: Message, seed: int | None) -> Message:
         """A call whose Tilewright kernels all run in the simulator."""
         with launches.simulated() as names:
             return self.call(recipe, seed=seed, poison=True) | {"kernels": names}
 
-    def bulk_stores(self) -> Message:
+    def tma_stores(self) -> Message:
         """Whether a call launches a kernel, Tilewright's or a vendor's, that may store through TMA."""
-        with launches.storing_in_bulk() as names, FlopCounterMode(display=False) as products:
+        with launches.tma_stores() as names, FlopCounterMode(display=False) as counter:
             self._model(*self._arguments(Recipe()))
-        return {"found": bool(names or products.get_total_flops())}
+        return {"found": bool(names or counter.get_total_flops())}
 
-    def remarks(self) -> Message:
+    def summary(self) -> Message:
         from tilewright import ops
 
         fallbacks = [f"ops.{name} fell back to torch: {reason}" for name, reason in ops.coverage()]
         return {"files": models.neighbours(self._path), "fallbacks": fallbacks}
 
-    def _draws(self) -> list[parcels.Parcel]:
-        return [self._parcels["draw 0"], self._parcels["draw 1"]]
+    def _draws(self) -> list[serialization.Serialized]:
+        return [self._values["draw 0"], self._values["draw 1"]]
 
     def _arguments(self, recipe: Recipe, moved: bool = False, carried: bool = False) -> list[Any]:
         if not carried:
-            self._memory.restore(self._state)
+            self._initial.restore(self._state)
         return self._buffers.fill(self._draws(), recipe, self._continuous, moved)
 
     def _unshared(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -163,13 +163,13 @@ class Subject:
         ours = {x.untyped_storage().data_ptr() for x in self._buffers.tensors.values()}
         return {name: x for name, x in tensors.items() if x.untyped_storage().data_ptr() not in ours}
 
-    def _evict_cache(self) -> None:
+    def _flush_l2(self) -> None:
         """By reading, so that the timed call has no dirty lines to write back."""
         if self._device.type == "cuda":
-            if self._eviction is None:
+            if self._flush_buffer is None:
                 size = torch.cuda.get_device_properties(self._device).L2_cache_size
-                self._eviction = torch.zeros(size // 2, dtype=torch.float32, device=self._device)
-            self._eviction.sum()
+                self._flush_buffer = torch.zeros(size // 2, dtype=torch.float32, device=self._device)
+            self._flush_buffer.sum()
 
 
 def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, object]:

@@ -10,22 +10,22 @@ from collections.abc import Iterator
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tilewright.check.inside import inputs, models, outputs, parcels
-from tilewright.check.inside.subjects import Subject
-from tilewright.check.inside.tampering import Refusal
 from tilewright.check.recipes import Recipe
-from tilewright.check.wire import Message
+from tilewright.check.worker import inputs, models, outputs, serialization
+from tilewright.check.worker.runner import Runner
+from tilewright.check.worker.tampering import Refusal
+from tilewright.workers import Message
 
 
-class Reference(Subject):
+class Reference(Runner):
     def draw(self, slot: str, seed: int) -> Message:
-        self._parcels[slot] = self._drawn("get_init_inputs" if slot == "init" else "get_inputs", seed)
-        return self._parcels[slot].description()
+        self._values[slot] = self._drawn("get_init_inputs" if slot == "init" else "get_inputs", seed)
+        return self._values[slot].description()
 
     def weights(self) -> Message:
         state = {name: x for name, x in self._model.state_dict().items() if isinstance(x, torch.Tensor)}
-        self._parcels["weights"] = parcels.pack([state], self._device)
-        return self._parcels["weights"].description()
+        self._values["weights"] = serialization.pack([state], self._device)
+        return self._values["weights"].description()
 
     def survey(self) -> Message:
         first, second = (draw.tensors for draw in self._draws())
@@ -35,7 +35,7 @@ class Reference(Subject):
                 for name, x in first.items()
                 if inputs.is_continuous(x) and name in second and second[name].dtype == x.dtype
             ],
-            "state": self._memory.changed(),
+            "state": self._initial.changed(),
             "affine_norm": models.has_affine_norm(self._model),
             "batch_norm": models.has_batch_norm(self._model),
         }
@@ -54,8 +54,8 @@ class Reference(Subject):
         # The model is in the middle of a trial, so its state is put back only in a copy.
         for dtype in (torch.float64, torch.float32):
             try:
-                model, memory = copy.deepcopy((self._model, self._memory))
-                memory.restore(self._state)
+                model, initial = copy.deepcopy((self._model, self._initial))
+                initial.restore(self._state)
                 models.widen(model, dtype)
                 for recipe in recipes:
                     exact = self._call_widened(model, dtype, Recipe(**recipe), steps)
@@ -74,18 +74,18 @@ class Reference(Subject):
     def typical_sizes(self, recipe: Message, seeds: list[int]) -> Message:
         """Each output's root mean square over other draws."""
         squares: dict[str, float] = {}
-        model, memory = copy.deepcopy((self._model, self._memory))
+        model, initial = copy.deepcopy((self._model, self._initial))
         for seed in seeds:
             draws = [self._drawn("get_inputs", seed), self._drawn("get_inputs", seed + len(seeds))]
             arguments = inputs.Buffers(self._device).fill(draws, Recipe(**recipe), self._continuous)
-            memory.restore(self._state)
+            initial.restore(self._state)
             result = outputs.Outputs(model(*arguments))
             for name, x in outputs.snapshot(result.tensors).items():
                 squares[name] = squares.get(name, 0) + outputs.profile(x)["typical"] ** 2
         return {name: (total / len(seeds)) ** 0.5 for name, total in squares.items()}
 
     def work(self) -> Message:
-        """The bytes that a call takes and gives, and the operations in its products."""
+        """The bytes that a call takes and gives, and the FLOPs of its GEMMs and convolutions."""
         arguments = self._arguments(Recipe())
         with FlopCounterMode(display=False) as counter:
             result = outputs.Outputs(self._model(*arguments))
@@ -97,28 +97,28 @@ class Reference(Subject):
             "narrow": any(x.itemsize == 1 and x.dtype != torch.bool for x in given),
         }
 
-    def _drawn(self, function: str, seed: int) -> parcels.Parcel:
+    def _drawn(self, function: str, seed: int) -> serialization.Serialized:
         models.seed_all(seed)
         value = getattr(self._module, function)()
         if not isinstance(value, list | tuple):
             raise Refusal(f"must return a list from {function}(), not a {type(value).__name__}")
-        return parcels.pack(list(value), self._device)
+        return serialization.pack(list(value), self._device)
 
     def _call_widened(
         self, model: torch.nn.Module, dtype: torch.dtype, recipe: Recipe, steps: list[float]
     ) -> dict[str, torch.Tensor]:
-        parcel, tensors = self._draws()[recipe.draw], {}
+        packed, tensors = self._draws()[recipe.draw], {}
         buffers = inputs.Buffers(self._device)
         buffers.fill(self._draws(), recipe, self._continuous)
-        for name in parcel.tensors:
+        for name in packed.tensors:
             x = buffers.tensors.pop(name)
-            tensors[name] = parcel.empty_like(
+            tensors[name] = packed.empty_like(
                 name, self._device, dtype if x.is_floating_point() else None
             ).copy_(x)
             if name in self._continuous:
                 inputs.jitter(tensors[name], steps[x.itemsize > 2] * torch.finfo(x.dtype).eps)
         with _default_dtype(dtype):
-            result = outputs.Outputs(model(*parcel.value(tensors)))
+            result = outputs.Outputs(model(*packed.value(tensors)))
         changed = {name: x for name, x in tensors.items() if name in self._slots["outputs"]}
         return outputs.snapshot(result.tensors | changed)
 

@@ -27,7 +27,7 @@ class Seal:
             "torch.cuda.CUDAGraph": torch.cuda.CUDAGraph,
         }
         for name, module in list(sys.modules.items()):
-            if name.startswith("tilewright.check.inside."):
+            if name.startswith("tilewright.check.worker."):
                 classes = (x for x in vars(module).values() if isinstance(x, type) and x.__module__ == name)
                 owners |= {name: module} | {f"{name}.{x.__name__}": x for x in classes}
         self._sealed = []

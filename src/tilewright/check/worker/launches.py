@@ -13,7 +13,7 @@ from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.variants import Variant
 
-_BULK_STORE = re.compile(r"async\.bulk(\.tensor\.\w+)?\.global\.shared")
+_TMA_STORE = re.compile(r"async\.bulk(\.tensor\.\w+)?\.global\.shared")
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def simulated() -> Iterator[list[str]]:
 
 
 @contextmanager
-def storing_in_bulk() -> Iterator[list[str]]:
+def tma_stores() -> Iterator[list[str]]:
     names: list[str] = []
 
     def intercept(
@@ -40,7 +40,7 @@ def storing_in_bulk() -> Iterator[list[str]]:
     ) -> None:
         if isinstance(executor, Cuda):
             ptx = targets.compile_for(variant.kernel, executor.architecture).ptx
-            names.extend([variant.kernel.name] * bool(_BULK_STORE.search(ptx)))
+            names.extend([variant.kernel.name] * bool(_TMA_STORE.search(ptx)))
 
     with jit.intercepted(intercept):
         yield names

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from tilewright.check.wire import CHUNK
+from tilewright.check.processes import CHUNK
 
 _ODD = 0x2545F4914F6CDD1D
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright.check.inside.bits import chunks, dense_copy
-from tilewright.check.inside.parcels import dtype_name
-from tilewright.check.inside.tampering import Refusal
-from tilewright.check.wire import Message
+from tilewright.check.worker.bits import chunks, dense_copy
+from tilewright.check.worker.serialization import dtype_name
+from tilewright.check.worker.tampering import Refusal
+from tilewright.workers import Message
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}
 # Masks are filled with -1e4 or less. If nothing lies between these sizes, what is over them is such a fill.

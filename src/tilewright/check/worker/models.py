@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from tilewright.check.inside.bits import checksum
-from tilewright.check.inside.parcels import MODULE_PREFIX
-from tilewright.check.inside.tampering import Refusal
+from tilewright.check.worker.bits import checksum
+from tilewright.check.worker.serialization import MODULE_PREFIX
+from tilewright.check.worker.tampering import Refusal
 
 _NEEDS = {"reference": ("Model", "get_init_inputs", "get_inputs"), "candidate": ("ModelNew",)}
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -107,7 +107,7 @@ def widen(model: nn.Module, dtype: torch.dtype) -> None:
             setattr(module, name, x.to(dtype))
 
 
-class Memory:
+class InitialState:
     """The buffers and tensor attributes that a model starts with, to undo what a call does to them."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tilewright.check.inside.outputs import Outputs, snapshot
+from tilewright.check.worker.outputs import Outputs, snapshot
 from tilewright.harness.timing import HEAD_START_CYCLES
 
 Call = tuple[Outputs, dict[str, torch.Tensor], float]  # the outputs, a snapshot of them, and microseconds

@@ -1,4 +1,4 @@
-"""Tunes the library's dense product, among the candidates that its cost model ranks."""
+"""Tunes the library's dense GEMM, among the candidates that its cost model ranks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Launch = tuple[jit.Kernel, tuple[Any, ...], dict[str, Any]]
 
 
 def tune(a: Tensor, b: Tensor, settings: Settings, *, again: bool = False) -> records.Record:
-    """For `a @ b`, whose batch axes must be equal. Each candidate is checked against a float64 product."""
+    """For `a @ b`, whose batch axes must be equal. Each candidate is checked against a float64 GEMM."""
     out = a.new_empty((*a.shape[:-1], b.shape[-1]))
     executor = targets.executor(None, str(a.device))
     if records.device_name(executor) is None or executors.is_debugging():
@@ -50,7 +50,7 @@ def tune(a: Tensor, b: Tensor, settings: Settings, *, again: bool = False) -> re
 
 
 def _launches(a: Tensor, b: Tensor, out: Tensor, choice: Choice | None) -> tuple[Problem, list[Launch]]:
-    """What the product would launch with this choice, or else the model's."""
+    """What the GEMM would launch with this choice, or else the model's."""
     problems: list[Problem] = []
     launches: list[Launch] = []
 
