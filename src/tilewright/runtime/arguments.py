@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import enum
 import functools
 import sys
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -155,16 +158,38 @@ def frozen(constant: Any) -> Any:
     if kind is bool or kind is ir.DType:
         return kind, constant
     if isinstance(constant, tuple | list):
-        return kind, *map(frozen, constant)
+        key = kind, *map(frozen, constant)
+        return (key, _attributes(constant)) if kind.__dictoffset__ else key
     if isinstance(constant, dict):
-        return kind, *map(frozen, constant.items())
+        key = kind, *map(frozen, constant.items())
+        return (key, _attributes(constant)) if kind.__dictoffset__ else key
     if isinstance(constant, set | frozenset):
         return kind, frozenset(map(frozen, constant))
     if isinstance(constant, np.generic):
         return kind, constant.tobytes()
-    if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:
-        return kind, *(frozen(getattr(constant, field.name)) for field in dataclasses.fields(kind))
-    return kind, constant
+    if kind.__eq__ is object.__eq__ or isinstance(constant, enum.Enum):
+        return kind, constant
+    if dataclasses.is_dataclass(kind):
+        fields = [frozen(getattr(constant, field.name)) for field in dataclasses.fields(kind)]
+        has_more = len(getattr(constant, "__dict__", ())) > len(fields)
+        return kind, *fields, has_more and _attributes(constant)
+    return kind, constant, (kind.__dictoffset__ or hasattr(kind, "__slots__")) and _attributes(constant)
+
+
+def _attributes(constant: Any) -> tuple[Any, ...]:
+    """What == may leave out. A kernel reads it from the first of several equal constants."""
+
+    def key(x: Any) -> Any:
+        if isinstance(x, list | tuple | set | frozenset | dict):
+            return type(x), *map(key, x.items() if isinstance(x, dict) else x)
+        if isinstance(x, int | float | str):
+            return frozen(x)
+        with contextlib.suppress(TypeError):
+            return type(x), hash(x), x
+        return MethodType(id, x)  # a bound method compares its object by identity
+
+    state = object.__getstate__(constant)
+    return key(state) if state else ()  # type: ignore[no-any-return]
 
 
 def check_constant(name: str, x: Any) -> None:
