@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from tilewright import ir
 from tilewright.language.arrays import Operand, Tile, as_tile
 from tilewright.language.context import builder, fail
 from tilewright.language.extents import broadcast
+from tilewright.language.signatures import signature_of
 from tilewright.pickling import FunctionLike, Recipe
 
 
@@ -21,7 +21,7 @@ class NativeFunction(FunctionLike):
         functools.update_wrapper(self, twin)
         self.twin = twin
         *self._takes, self._returns = signature
-        parameters = tuple(inspect.signature(twin).parameters)
+        parameters = tuple(signature_of(twin).parameters)
         if len(parameters) != len(self._takes):
             raise ir.CompileError(
                 f"{twin.__name__} has {len(parameters)} parameters but {len(self._takes)} dtypes"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.ir.facts import SMALL
+from tilewright.language.signatures import signature_of, type_name
 from tilewright.runtime import arguments
 from tilewright.runtime.arguments import Argument, Array
 from tilewright.runtime.layouts import VECTOR_BYTES
@@ -43,10 +43,10 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.code = function.__code__
-        declared = inspect.signature(function, follow_wrapped=False).parameters.values()
+        declared = signature_of(function, follow_wrapped=False).parameters.values()
         self.is_variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in declared)
         self.names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        self.types = [_type_name(p.annotation) for p in declared][: len(self.names)]
+        self.types = [type_name(p.annotation) for p in declared][: len(self.names)]
         self.constants = dict.fromkeys(p.name for p in declared if p.kind is p.KEYWORD_ONLY)
 
     def complete(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -78,7 +78,3 @@ class Signature:
             if type(x) is not int:
                 arguments.check_constant(name, x)
         return Call(list(map(arguments.read, self.names, self.types, args)), constants)
-
-
-def _type_name(annotation: Any) -> str:
-    return str(getattr(annotation, "__name__", annotation)).rpartition(".")[2]
