@@ -8,10 +8,12 @@ from itertools import count
 from typing import Any
 
 from tilewright import ir
-from tilewright.frontend.captures import Captures, for_kernel
+from tilewright.frontend.captures import Captures, Reads
 from tilewright.frontend.closures import Session, closure_of
-from tilewright.frontend.source import Helper
+from tilewright.frontend.evaluation import recording
+from tilewright.frontend.source import Helper, inlining
 from tilewright.frontend.statements import Statements
+from tilewright.frontend.values import for_kernel
 from tilewright.language.arrays import Tensor, scalar
 from tilewright.language.context import Context
 
@@ -45,8 +47,8 @@ def build(
     options: ir.Options,
 ) -> tuple[ir.Kernel, Captures]:
     """The kernel for arguments of these kinds. `parameters` holds the slots of one such call."""
-    context, session = Context(parameters), Session()
-    closure = closure_of(function, session.captures, is_kernel=True)
+    context, session = Context(parameters), Session(Reads(constants.values()))
+    closure = closure_of(function, session.reads, is_kernel=True)
     location = closure.source.location(closure.tree, None)
     slots, tensors = count(1), count()
     arguments = {name: for_kernel(value) for name, value in constants.items()}
@@ -66,8 +68,10 @@ def build(
                     context.parameter(next(slots), kind.dtype, kind.facts, name)
                 )
         context.b.location = location
-        Statements(closure, session, None).run(arguments)
+        body = Statements(closure, session, None)
+        with recording(session.reads), inlining(body.call):
+            body.run(arguments)
     kernel = ir.Kernel(function.function.__name__, context.b.root, options, location, context.early)
     ir.remove_dead_code(kernel)
     ir.verify(kernel)
-    return kernel, session.captures
+    return kernel, session.reads.finish()

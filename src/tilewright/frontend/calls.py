@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright import ir
-from tilewright.frontend import hints, limits, messages, python
-from tilewright.frontend.captures import for_kernel, is_stable, library_of
+from tilewright.frontend import evaluation, hints, limits, messages, python, values
 from tilewright.frontend.closures import Closure, closure_of
+from tilewright.frontend.evaluation import Callback
 from tilewright.frontend.expressions import Expressions
 from tilewright.frontend.source import Helper
 from tilewright.language.arrays import as_tile, describe
 from tilewright.language.context import fail
 from tilewright.language.loops import SerialLoop, unroll
 from tilewright.language.natives import NativeFunction
+from tilewright.language.signatures import signature_of
 
-_TAKE_FUNCTIONS = (map, filter, sorted, min, max, functools.reduce)
+_TAKE_FUNCTIONS = (map, filter, functools.reduce, functools.partial)
 _REFUSED = (eval, exec, globals, locals, vars, setattr, delattr, iter, next, open, input, __import__, super)
 
 
@@ -49,8 +52,8 @@ class Calls(Expressions):
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
-            kwargs.update({keyword.arg: value} if keyword.arg else value)
-        if not (callable(function) or isinstance(function, Closure | ir.DType)):
+            kwargs.update({keyword.arg: value} if keyword.arg else evaluation.evaluate(dict, value))
+        if not (callable(function) or isinstance(function, ir.DType)):
             text = ast.unparse(node.func)
             fail(f"`{text}` is {describe(function)}, not a function", hint=hints.for_call(text))
         return self.call(function, args, kwargs)
@@ -58,30 +61,34 @@ class Calls(Expressions):
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if inspect.ismethod(function) and isinstance(function.__func__, Helper):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
-        if isinstance(inspect.getattr_static(type(function), "__call__", None), Helper):
+        if isinstance(values.member(type(function), "__call__"), Helper):
             return self.call(self.attribute(function, "__call__"), args, kwargs)
         if isinstance(function, functools.partial):
             return self.call(function.func, [*function.args, *args], function.keywords | kwargs)
         if inspect.isfunction(function) and function.__name__ == "<lambda>":
             function = Helper(function)
         if isinstance(function, Helper):
-            function = closure_of(function, self.session.captures)
+            function = closure_of(function, self.session.reads)
         if isinstance(function, Closure):
             return self.inline(function, args, kwargs)
+        if isinstance(function, Callback):
+            return self.call(function.function, args, kwargs)
         if isinstance(function, ir.DType):
             return as_tile(*args).astype(function)
         if function is print:
             return messages.kernel_print(*args, **kwargs)
         if function is breakpoint:
             return messages.kernel_breakpoint(self.variables)
-        if function is getattr or function is hasattr:
+        if function is hasattr:
+            return self.has_attribute(*args)
+        if function is getattr:
             holder, name, *default = args
-            if function is hasattr or default:
-                getter = functools.partial(hasattr, holder, name)
-                found = self.session.captures.read(holder, f"has {name}", getter)
-                if function is hasattr or not found:
-                    return found if function is hasattr else default[0]
-            return self.attribute(holder, name)
+            is_missing = default and not self.has_attribute(holder, name)
+            return default[0] if is_missing else self.attribute(holder, name)
+        if values.is_getter(function):
+            paths = function.__reduce__()[1]
+            found = [functools.reduce(self.attribute, path.split("."), *args) for path in paths]
+            return tuple(found) if found[1:] else found[0]
         return self._call_python(function, args, kwargs)
 
     def _call_python(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -91,17 +98,19 @@ class Calls(Expressions):
             return args[0][::-1]
         if function is enumerate and args and isinstance(args[0], SerialLoop):
             return args[0].numbered(*args[1:], **kwargs)
-        if function is functools.partial:  # it refuses to hold what Python cannot call
-            args = [self._as_callable(args[0]), *args[1:]]
-        if function in _TAKE_FUNCTIONS:
-            args = list(map(self._as_callable, args))
-            kwargs = {name: self._as_callable(x) for name, x in kwargs.items()}
+        if function in _TAKE_FUNCTIONS and args and (callable(args[0]) or isinstance(args[0], ir.DType)):
+            args = [Callback(args[0], is_test=function is filter), *args[1:]]
+        if function in (sorted, min, max) and callable(kwargs.get("key")):
+            kwargs = kwargs | {"key": Callback(kwargs["key"], is_test=True)}
         if function not in (len, isinstance, unroll):
             limits.check_ranges(args)
+        stand_in = None
         if messages.holds_run_time(args) and (inspect.isbuiltin(function) or inspect.isclass(function)):
-            function = python.STAND_INS.get(function, function)
+            stand_in = python.STAND_INS.get(function)
+        if inspect.isclass(function) and not evaluation.holds_only_constants([args, kwargs]):
+            kwargs = kwargs | self._defaults(function, args, kwargs)
         try:
-            result = for_kernel(function(*args, **kwargs))
+            result = evaluation.call(function, args, kwargs, stand_in)
         except TypeError as error:
             raise hints.python_error(error, hints.for_arguments(function, args, kwargs)) from error
         # A loop's body may be built twice, which would find an iterator used up.
@@ -109,19 +118,27 @@ class Calls(Expressions):
             return unroll(result)
         return self.made_here(result) if function in (list, dict, sorted) else result
 
-    def _as_callable(self, x: Any) -> Any:
-        """A function as one that Python can call, and that is still inlined."""
-        if not (callable(x) or isinstance(x, Closure)):
-            return x
-
-        def inlined(*args: Any, **kwargs: Any) -> Any:
-            return self.call(x, list(args), kwargs)
-
-        return inlined
+    def _defaults(self, kind: type, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Watches the defaults of a user's record, and gives those that come from a factory."""
+        if values.is_own(kind):
+            return {}
+        for name in ("__new__", "__init__"):
+            if inspect.isfunction(getattr(kind, name)):
+                for defaults in ("__defaults__", "__kwdefaults__"):
+                    self.attribute(self.attribute(kind, name), defaults)
+        if not dataclasses.is_dataclass(kind):
+            return {}
+        given = signature_of(kind).bind_partial(*args, **kwargs).arguments
+        return {
+            field.name: self.call(field.default_factory, [], {})
+            for field in dataclasses.fields(kind)
+            if field.init and field.name not in given and field.default_factory is not dataclasses.MISSING
+        }
 
 
 def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-    name, library = getattr(function, "__name__", repr(function)), library_of(function)
+    name, module = getattr(function, "__name__", repr(function)), values.module_of(function)
+    library = module.partition(".")[0]
     if type(function).__module__ == "tilewright.runtime.jit":
         hint = (
             f"Mark a helper with @tw.inline. For both, write `body = tw.inline({name})` outside the kernel."
@@ -131,7 +148,12 @@ def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> N
         fail(f"'{name}' is not supported in a kernel")
     if library in ("numpy", "torch") and messages.holds_run_time(arguments):
         fail(f"{library}'s '{name}' cannot take a kernel's values", hint=hints.for_function(name))
-    if not (is_stable(library) or inspect.isclass(function) or isinstance(function, NativeFunction)):
+    if _is_random(module, name):
+        fail(
+            f"a kernel cannot call {library}'s '{name}', which draws random numbers while it is compiled",
+            hint="Draw them outside, and pass them as arguments.",
+        )
+    if not (values.is_library(module) or inspect.isclass(function) or isinstance(function, NativeFunction)):
         hint = hints.for_function(name) if library == "triton" else "Mark a helper with @tw.inline."
         fail(f"a kernel cannot call '{name}'", hint=hint)
     if inspect.isclass(function) and _runs_users_code(function):
@@ -142,7 +164,17 @@ def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> N
         )
 
 
+def _is_random(module: str, name: str) -> bool:
+    if module.partition(".")[0] != "torch":
+        return module.startswith("numpy.random")
+    torch = sys.modules["torch"]
+    operator = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(operator, x) for x in getattr(operator, "overloads", tuple)())
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+
+
 def _runs_users_code(kind: type) -> bool:
     methods = [getattr(kind, name, None) for name in ("__new__", "__init__", "__post_init__")]
+    methods += type(kind).__call__, kind.__setattr__
     written = [x for x in methods if inspect.isfunction(x) and x.__code__.co_filename != "<string>"]
-    return any(not is_stable(x.__module__) and x.__module__ != "enum" for x in written)
+    return any(not values.is_library(x.__module__) and x.__module__ != "enum" for x in written)

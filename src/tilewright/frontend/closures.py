@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,16 +11,17 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.frontend import limits
-from tilewright.frontend.captures import Captures
-from tilewright.frontend.source import Helper, Source
+from tilewright.frontend.captures import Reads
+from tilewright.frontend.source import Helper, Source, call_inlined
 from tilewright.language.context import fail
+from tilewright.language.signatures import signature_of
 
 
 @dataclass
 class Session:
     """What all the functions of one kernel share."""
 
-    captures: Captures = field(default_factory=Captures)
+    reads: Reads
     containers: dict[int, tuple[Any, ir.Block]] = field(default_factory=dict)  # and where each was made
     depth: int = 0
     copies: int = 0
@@ -44,26 +44,26 @@ class Closure:
     signature: inspect.Signature
     outer: Callable[[str], Any]
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_inlined(self, *args, **kwargs)
 
-def closure_of(helper: Helper, captures: Captures, *, is_kernel: bool = False) -> Closure:
+
+def closure_of(helper: Helper, reads: Reads, *, is_kernel: bool = False) -> Closure:
     function = helper.function
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
     def outer(name: str) -> Any:
         if name in cells:
-            return captures.read(cells[name], name, functools.partial(getattr, cells[name], "cell_contents"))
-        # Also for a builtin, which a global of its name would hide from then on.
-        scope = function.__globals__
-        found = captures.read(scope, name, functools.partial(scope.get, name))
-        if name in scope:
-            return found
-        return (
-            getattr(builtins, name) if hasattr(builtins, name) else fail(f"the name '{name}' is not defined")
-        )
+            return reads.cell(cells[name], name)
+        if name in function.__globals__:
+            return reads.item(function.__globals__, name)
+        reads.has(function.__globals__, name)  # a global of that name would hide the builtin from then on
+        if not hasattr(builtins, name):
+            fail(f"the name '{name}' is not defined")
+        return reads.attribute(builtins, name)
 
-    captures.attribute(function, "__code__")
+    reads.attribute(function, "__code__")
     for defaults in ("__defaults__", "__kwdefaults__"):
         if getattr(function, defaults) and not is_kernel:  # a kernel's defaults arrive as arguments
-            captures.attribute(function, defaults)
-    signature = inspect.signature(function, follow_wrapped=False)
-    return Closure(helper.source, helper.source.tree, signature, outer)
+            reads.attribute(function, defaults)
+    return Closure(helper.source, helper.source.tree, signature_of(function, follow_wrapped=False), outer)

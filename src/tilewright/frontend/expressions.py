@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import ast
+import functools
+import inspect
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from types import ModuleType
 from typing import Any, NoReturn
 
 from tilewright import ir
-from tilewright.frontend import flow, hints, limits, messages, python
-from tilewright.frontend.captures import for_kernel, is_stable
+from tilewright.frontend import flow, hints, limits, messages, python, values
 from tilewright.frontend.closures import Closure, Session
+from tilewright.frontend.evaluation import MUTATORS, evaluate, holds_only_constants, items, refuse_iterator
 from tilewright.frontend.forms import ABSENT, Unusable
-from tilewright.frontend.source import Helper
+from tilewright.frontend.source import Helper, inlining
 from tilewright.language.arrays import Array, Tile, check_size, scalar
 from tilewright.language.context import builder, fail
-from tilewright.language.loops import unroll
 
 Node = ast.stmt | ast.expr | ast.pattern
-_MUTATORS = frozenset({
-    "add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove", "reverse",
-    "setdefault", "sort", "update",
-})  # fmt: skip
 _SYNTAX_NAMES = {
     "ClassDef": "a class definition", "Delete": "del", "ImportFrom": "import", "YieldFrom": "yield",
     "TryStar": "try", "DictComp": "a dict comprehension", "SetComp": "a set comprehension",
@@ -90,6 +87,7 @@ class Expressions:
         return value
 
     def made_here(self, container: Any) -> Any:
+        self.session.reads.adopt(container)
         self.session.containers[id(container)] = container, builder().current
         return container
 
@@ -101,10 +99,10 @@ class Expressions:
             )
 
     def items(self, nodes: Sequence[ast.expr]) -> list[Any]:
-        values: list[Any] = []
+        found: list[Any] = []
         for node in nodes:
-            values += unroll(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
-        return values
+            found += items(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+        return found
 
     def Constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -124,7 +122,7 @@ class Expressions:
     def Dict(self, node: ast.Dict) -> Any:
         result: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
-            result.update(self.visit(value) if key is None else {self.visit(key): self.visit(value)})
+            result |= {self.visit(key): self.visit(value)} if key else evaluate(dict, self.visit(value))
         return self.made_here(result)
 
     def Slice(self, node: ast.Slice) -> Any:
@@ -135,27 +133,45 @@ class Expressions:
 
     def attribute(self, holder: Any, name: str) -> Any:
         hints.check_attribute(holder, name)
-        if isinstance(holder, list | dict | set) and name in _MUTATORS:
+        if isinstance(holder, list | dict | set) and name in MUTATORS:
             self.check_mutable(holder)
-        if is_stable(type(holder).__module__) and not isinstance(holder, ModuleType | type):
-            return for_kernel(getattr(holder, name))
-        if not messages.holds_run_time(holder):
-            return self.session.captures.attribute(holder, name)
+        if _has_fixed_attributes(holder):
+            return values.for_kernel(getattr(holder, name))
+        reads = self.session.reads
+        if reads.is_outside(holder) or holds_only_constants(holder):
+            refuse_iterator(holder)
+            with inlining(None):
+                return reads.attribute(holder, name)
         # The kernel made this object, so only its class can change between launches.
-        member = getattr(type(holder), name, None)
-        if member is not None:
-            self.session.captures.attribute(type(holder), name)
-        if isinstance(member, property) and member.fget is not None:
-            return self.call(Helper(member.fget), [holder], {})
-        return for_kernel(getattr(holder, name))
+        kind = type(holder)
+        member = values.member(kind, name)
+        if member is not None or reads.call(hasattr, [kind, name], {}):
+            reads.attribute(kind, name)
+        getter = {property: "fget", functools.cached_property: "func"}.get(type(member))
+        if getter and (function := getattr(member, getter)):
+            return self.call(function if isinstance(function, Helper) else Helper(function), [holder], {})
+        hooks = [(type(member), "__get__"), (kind, "__getattribute__")]
+        if inspect.getattr_static(holder, name, ABSENT) is ABSENT:
+            hooks.append((kind, "__getattr__"))
+        for owner, hook in hooks:
+            if inspect.isfunction(method := getattr(owner, hook, None)) and not values.is_own(method):
+                fail(f"a kernel cannot call '{method.__qualname__}'", hint="Mark it with @tw.inline.")
+        return values.for_kernel(getattr(holder, name))
+
+    def has_attribute(self, holder: Any, name: str) -> bool:
+        if _has_fixed_attributes(holder):
+            return hasattr(holder, name)
+        reads = self.session.reads
+        if reads.is_outside(holder) or holds_only_constants(holder):
+            with inlining(None):
+                return bool(reads.call(hasattr, [holder, name], {}))
+        return reads.call(hasattr, [type(holder), name], {}) or hasattr(holder, name)
 
     def Subscript(self, node: ast.Subscript) -> Any:
         holder, key = self.visit(node.value), self.visit(node.slice)
         if hint := hints.for_operands(holder):
             fail("a span cannot be indexed", hint=hint)
-        if is_stable(type(holder).__module__) or messages.holds_run_time([holder, key]):
-            return for_kernel(holder[key])
-        return self.session.captures.read(holder, f"[{key!r}]", lambda: holder[key])
+        return evaluate(operator.getitem, holder, key)
 
     def BinOp(self, node: ast.BinOp) -> Any:
         return self.combine(node.op, self.operand(node.left), self.operand(node.right))
@@ -163,7 +179,7 @@ class Expressions:
     def combine(self, operation: ast.operator, left: Any, right: Any) -> Any:
         limits.check_operation(operation, left, right)
         try:
-            result = python.BINARY[type(operation)](left, right)
+            result = evaluate(python.BINARY[type(operation)], left, right)
         except TypeError as error:
             raise hints.python_error(error, hints.for_operands(left, right)) from error
         return self.made_here(result) if isinstance(result, list) else result
@@ -240,12 +256,16 @@ class Expressions:
             if not clauses:
                 yield scope.visit(node.elt)
                 return
-            for item in unroll(scope.visit(clauses[0].iter)):
+            for item in items(scope.visit(clauses[0].iter)):
                 self.session.count_copy()
                 scope.assign(clauses[0].target, item)
-                if all(scope.visit(test) for test in clauses[0].ifs):
+                if all(evaluate(bool, scope.visit(test)) for test in clauses[0].ifs):
                     yield from results(clauses[1:])
 
         return self.made_here(list(results(node.generators)))
 
     GeneratorExp = ListComp
+
+
+def _has_fixed_attributes(x: object) -> bool:
+    return not callable(x) and values.is_plain(x)

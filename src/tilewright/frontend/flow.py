@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ir
+from tilewright.frontend.evaluation import evaluate
 from tilewright.frontend.forms import Fixed, Form, Unusable, join
 from tilewright.language.arrays import Array, as_tile, describe
 from tilewright.language.context import builder, current, fail
@@ -19,7 +20,7 @@ _MOST_ATTEMPTS = 8
 def truth(x: Any) -> ir.Value:
     """A Python value as a condition."""
     if not isinstance(x, Array):
-        return ir.Const(bool(x), ir.dtypes.bool_)
+        return ir.Const(evaluate(bool, x), ir.dtypes.bool_)
     b, value = builder(), as_tile(x).value
     if value.type.size > 1:
         fail(

@@ -11,12 +11,13 @@ from typing import Any
 from tilewright import ir
 from tilewright.frontend import flow, syntax
 from tilewright.frontend.branches import CONDITIONAL, LEAVE, RAISED, RESULT, RETURNED, RUNNING, SKIP, Branches
+from tilewright.frontend.evaluation import items
 from tilewright.frontend.flow import Variables
 from tilewright.frontend.forms import ABSENT, Unusable, is_unset
 from tilewright.frontend.messages import holds_run_time
 from tilewright.language.arrays import as_tile, scalar
 from tilewright.language.context import builder, current, fail
-from tilewright.language.loops import MOST_UNROLLED, Grid, SerialLoop, serial_range, unroll
+from tilewright.language.loops import MOST_UNROLLED, Grid, SerialLoop, serial_range
 
 AnyLoop = ast.For | ast.While
 Body = Callable[[Any, Variables], Variables]
@@ -36,7 +37,7 @@ class Loops(Branches):
         if isinstance(loop, Grid):
             self._parallel(node, loop)
         elif not isinstance(loop, SerialLoop):
-            self._unrolled(node, unroll(loop))
+            self._unrolled(node, items(loop))
         elif syntax.breaks(node.body) or syntax.contains(node.body, ast.Return):
             self._for_with_exits(node, loop)
         else:
@@ -74,8 +75,8 @@ class Loops(Branches):
                 self.assign(node.target, item)
             self.block(node.body)
 
-    def _unrolled(self, node: ast.For, items: Sequence[Any]) -> None:
-        for item in items:
+    def _unrolled(self, node: ast.For, turns: Sequence[Any]) -> None:
+        for item in turns:
             with self._rejoining():
                 self.unless(LEAVE, partial(self._iteration, node, item))
 

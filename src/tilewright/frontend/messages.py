@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from tilewright import ir
-from tilewright.frontend.captures import is_stable
+from tilewright.frontend.evaluation import evaluate
+from tilewright.frontend.values import fields
 from tilewright.language.arrays import Array, Tensor, Tile, describe
 from tilewright.language.context import builder
 from tilewright.language.loops import Span
@@ -34,15 +35,15 @@ def holds_run_time(x: Any) -> bool:
         x = x.start, x.stop, x.step
     elif isinstance(x, dict):
         x = list(x.values())
-    elif is_dataclass(x) and not is_stable(type(x).__module__):
-        x = [getattr(x, name, None) for name in x.__dataclass_fields__]
+    elif names := fields(x):
+        x = [getattr(x, name) for name in names]
     return isinstance(x, tuple | list) and any(map(holds_run_time, x))
 
 
 def parts_of(x: Any, specification: str = "") -> list[str | Field]:
     """What `format(x, specification)` would give."""
     if not holds_run_time(x):
-        return [format(x, specification)]
+        return [evaluate(format, x, specification)]
     if isinstance(x, Text):
         return list(x.parts)
     if isinstance(x, Span):
@@ -60,7 +61,7 @@ def scalar_parts(x: Any) -> list[str | ir.Value]:
     """`x` for an error message, which can show scalars but only describe arrays."""
     if isinstance(x, Array) and x.ndim:
         return [describe(x)]
-    parts = [repr(x)] if isinstance(x, str) else parts_of(x)
+    parts = parts_of(x) if holds_run_time(x) else [repr(x) if isinstance(x, str) else format(x)]
     return [p if isinstance(p, str) else describe(p.tile) if p.tile.ndim else p.tile.value for p in parts]
 
 
@@ -121,4 +122,4 @@ def conversion(x: Any, code: int) -> Any:
     """The `!r`, `!s` or `!a` of an f-string."""
     if code == -1 or holds_run_time(x):
         return x
-    return {"r": repr, "s": str, "a": ascii}[chr(code)](x)
+    return evaluate({"r": repr, "s": str, "a": ascii}[chr(code)], x)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+from tilewright.frontend import evaluation
+from tilewright.frontend.evaluation import evaluate
 from tilewright.frontend.flow import truth
 from tilewright.frontend.messages import holds_run_time
 from tilewright.ir import dtypes
@@ -33,7 +35,7 @@ def negate(x: Any) -> Any:
 def _invert(x: Any) -> Any:
     if _is_instance(x, bool):
         fail("~ on a Python boolean gives -1 or -2, which are both true", hint="Use not.")
-    return ~x
+    return evaluate(operator.invert, x)
 
 
 def _combine(name: str, items: Any) -> Any:
@@ -51,7 +53,7 @@ def equal(a: Any, b: Any) -> Any:
             return False
         if isinstance(x, Span) and x is not other and isinstance(other, Span | Array | int):
             raise TypeError("a span cannot be compared")
-    return a == b
+    return evaluate(operator.eq, a, b)
 
 
 def identical(a: Any, b: Any) -> Any:
@@ -69,21 +71,23 @@ def _contains(item: Any, items: Any) -> Any:
     if isinstance(items, Span):
         return _combine("and", [items.start <= item, item < items.stop])
     if not holds_run_time([item, items]):
-        return item in items
+        return evaluate(operator.contains, items, item)
     if isinstance(items, range):
         low, high = sorted((items[0], items[-1])) if items else (0, -1)
         return _combine("and", [low <= item, item <= high, (item - low) % abs(items.step) == 0])
     if isinstance(items, Array):
         return scalar(truth((items == item).any()))
-    return _combine("or", (equal(item, x) for x in items))
+    return _combine("or", (equal(item, x) for x in evaluation.items(items)))
 
 
 UNARY: dict[type[ast.unaryop], Callable[[Any], Any]] = {
-    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: _invert, ast.Not: negate,
+    ast.USub: partial(evaluate, operator.neg), ast.UAdd: partial(evaluate, operator.pos),
+    ast.Invert: _invert, ast.Not: negate,
 }  # fmt: skip
 COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
-    ast.Eq: equal, ast.NotEq: _unequal, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
-    ast.GtE: operator.ge, ast.Is: identical, ast.In: _contains,
+    ast.Lt: partial(evaluate, operator.lt), ast.LtE: partial(evaluate, operator.le),
+    ast.Gt: partial(evaluate, operator.gt), ast.GtE: partial(evaluate, operator.ge),
+    ast.Eq: equal, ast.NotEq: _unequal, ast.Is: identical, ast.In: _contains,
     ast.IsNot: lambda a, b: negate(identical(a, b)),
     ast.NotIn: lambda item, items: negate(_contains(item, items)),
 }  # fmt: skip

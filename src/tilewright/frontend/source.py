@@ -6,13 +6,18 @@ import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CodeType, MethodType
 from typing import Any
 
 from tilewright import ir
-from tilewright.frontend import syntax
+from tilewright.frontend import edits, syntax
 from tilewright.pickling import FunctionLike
+
+Inliner = Callable[[Any, list[Any], dict[str, Any]], Any]
+_inliner: ContextVar[Inliner | None] = ContextVar("tilewright inliner", default=None)
 
 
 class Source:
@@ -23,12 +28,31 @@ class Source:
         self.file = self.code.co_filename
         linecache.checkcache(self.file)
         self.lines = linecache.getlines(self.file, function.__globals__)
+        self._scope = function.__globals__ if edits.may_be_edited(function) else None
+        self._tree: ast.FunctionDef | ast.Lambda | None = None
 
-    @functools.cached_property
+    @property
     def tree(self) -> ast.FunctionDef | ast.Lambda:
-        first = self.code.co_firstlineno
+        # Not a cached_property: in Python 3.11 that takes a lock, which a forked child could inherit.
+        self._tree = self._tree or self._find(self.in_text())
+        return self._tree
+
+    def in_text(self) -> CodeType:
+        """The function's code, with its place in `lines`. Raises if they no longer hold it."""
+        if self._scope is None:
+            return self.code
+        if found := edits.counterpart(self.code, self._scope, "".join(self.lines)):
+            return found
+        raise ir.CompileError(
+            f"the text of '{self.code.co_name}' was edited after Python had loaded it",
+            ir.Location(self.file, self.code.co_firstlineno),
+            hint="Reload its module, or start the program again.",
+        )
+
+    def _find(self, code: CodeType) -> ast.FunctionDef | ast.Lambda:
+        first = code.co_firstlineno
         try:
-            found = self._find_lambda() if self.code.co_name == "<lambda>" else self._find_definition(first)
+            found = self._find_lambda(code) if code.co_name == "<lambda>" else self._find_definition(first)
         except (SyntaxError, IndexError):
             found = None
         if found is None:
@@ -49,14 +73,12 @@ class Source:
             raise ir.CompileError("a kernel cannot be async", self.location(node, None))
         return node if isinstance(node, ast.FunctionDef) and node.name == self.code.co_name else None
 
-    def _find_lambda(self) -> ast.Lambda | None:
-        places = [
-            (line, column) for line, _, column, end in self.code.co_positions() if line and column and end
-        ]
+    def _find_lambda(self, code: CodeType) -> ast.Lambda | None:
+        places = [(line, column) for line, _, column, end in code.co_positions() if line and column and end]
         candidates = [
             node
             for node in _lambdas_in("".join(self.lines))
-            if node.lineno == self.code.co_firstlineno
+            if node.lineno == code.co_firstlineno
             if all(syntax.start(node.body) <= place <= syntax.end(node.body) for place in places)
         ]
         return candidates[-1] if candidates else None
@@ -78,6 +100,22 @@ def _lambdas_in(text: str) -> list[ast.Lambda]:
     return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Lambda)]
 
 
+@contextmanager
+def inlining(inliner: Inliner | None) -> Iterator[None]:
+    """Meanwhile a helper that Python itself calls, as an operator or a callback, goes to `inliner`."""
+    token = _inliner.set(inliner)
+    try:
+        yield
+    finally:
+        _inliner.reset(token)
+
+
+def call_inlined(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (inliner := _inliner.get()) is None:
+        raise ir.CompileError("a function that a kernel defines can be called only by that kernel")
+    return inliner(function, list(args), kwargs)
+
+
 class Helper(FunctionLike):
     """A function marked `@tw.inline`. Outside a kernel it is the plain function."""
 
@@ -94,8 +132,8 @@ class Helper(FunctionLike):
             self._source = Source(self.function)
         return self._source
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_inlined(self, *args, **kwargs) if _inliner.get() else self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import ast
+import operator
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from tilewright import ir
-from tilewright.frontend import flow, limits, messages, syntax
+from tilewright.frontend import evaluation, flow, limits, messages, syntax
 from tilewright.frontend.branches import LEAVE, RAISED, RESULT, RETURNED, RUNNING, SKIP
-from tilewright.frontend.captures import for_kernel
 from tilewright.frontend.closures import Closure
+from tilewright.frontend.evaluation import evaluate
 from tilewright.frontend.flow import Variables
 from tilewright.frontend.forms import ABSENT, Unusable
 from tilewright.frontend.loops import Loops
+from tilewright.frontend.values import for_kernel
 from tilewright.ir import dtypes
 from tilewright.language import indexing
 from tilewright.language.arrays import Array, Tensor, Tile, describe
 from tilewright.language.context import builder, current, fail
 from tilewright.language.events import Events
 from tilewright.language.launches import Scope
-from tilewright.language.loops import Span, unroll
+from tilewright.language.loops import Span
 
 _SCOPE_LOCAL = Unusable("belongs to a role or launch that has ended")
 
@@ -87,7 +89,7 @@ class Statements(Loops):
     def _unpack(self, targets: Sequence[ast.expr], value: Any) -> None:
         if not isinstance(value, Iterable):
             fail(f"cannot unpack {describe(value)} into {len(targets)} names")
-        items = list(unroll(value))
+        items = list(evaluation.items(value))
         for at, target in enumerate(targets):
             if isinstance(target, ast.Starred) and len(items) >= len(targets) - 1:
                 end = len(items) - (len(targets) - at - 1)
@@ -109,7 +111,7 @@ class Statements(Loops):
             return
         if not isinstance(holder, Array):
             self.check_mutable(holder)
-        holder[key] = value
+        evaluate(operator.setitem, holder, key, value)
 
     def Assign(self, node: ast.Assign) -> None:
         value = self.visit(node.value)
@@ -132,7 +134,7 @@ class Statements(Loops):
         target = node.target
         if isinstance(target, ast.Subscript):
             holder, key = self.visit(target.value), self.visit(target.slice)
-            old = holder[key]
+            old = evaluate(operator.getitem, holder, key)
         else:
             old = self.visit(target)
         new = self.combine(node.op, old, self.visit(node.value))
