@@ -103,7 +103,7 @@ def is_pure(function: Any) -> bool:
 
 def parts(x: Any) -> tuple[Any, ...] | None:
     """What a built-in container or a subclass of one holds, or what is bound to a function."""
-    if isinstance(x, (tuple, list, set, frozenset, *_VIEWS)):
+    if isinstance(x, tuple | list | set | frozenset) or type(x) in _VIEWS:
         return tuple(x)
     if isinstance(x, dict):
         return tuple(part for item in x.items() for part in item)

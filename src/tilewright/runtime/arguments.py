@@ -150,7 +150,7 @@ def _unknown_dtype(name: str, spelled: str) -> TypeError:
 
 def frozen(constant: Any) -> Any:
     """A constant as a key that tells apart what Python finds equal, such as 1, 1.0 and True."""
-    kind = type(constant)
+    kind: Any = type(constant)
     if kind is int or kind is str or constant is None:
         return constant
     if kind is float:
@@ -176,7 +176,7 @@ def frozen(constant: Any) -> Any:
     return kind, constant, (kind.__dictoffset__ or hasattr(kind, "__slots__")) and _attributes(constant)
 
 
-def _attributes(constant: Any) -> tuple[Any, ...]:
+def _attributes(constant: Any) -> Any:
     """What == may leave out. A kernel reads it from the first of several equal constants."""
 
     def key(x: Any) -> Any:
@@ -189,7 +189,7 @@ def _attributes(constant: Any) -> tuple[Any, ...]:
         return MethodType(id, x)  # a bound method compares its object by identity
 
     state = object.__getstate__(constant)
-    return key(state) if state else ()  # type: ignore[no-any-return]
+    return key(state) if state else ()
 
 
 def check_constant(name: str, x: Any) -> None:
