@@ -14,6 +14,7 @@ from tilewright.backends.cpu import compiler, program
 from tilewright.backends.cpu import instruction_set as instruction_set
 from tilewright.backends.launching import Sized
 from tilewright.runtime import cache
+from tilewright.runtime.locks import compiling
 
 
 def build(source: str, flags: Sequence[str]) -> bytes:
@@ -39,7 +40,8 @@ def compile_for(kernel: ir.Kernel, instructions: cpu.InstructionSet) -> tuple[cp
 
 @functools.cache
 def _pool() -> ctypes.CDLL:
-    return compiler.load(build(program.pool_source(), program.POOL_FLAGS))
+    with compiling:
+        return compiler.load(build(program.pool_source(), program.POOL_FLAGS))
 
 
 @functools.cache

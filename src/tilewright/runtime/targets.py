@@ -10,6 +10,7 @@ from tilewright.backends.cuda import compiler_version as compiler_version
 from tilewright.backends.cuda import driver_version as _driver_version
 from tilewright.runtime import cpu
 from tilewright.runtime.executors import Compiled, Executor, cuda, metal, sim
+from tilewright.runtime.locks import compiling
 
 NOMINAL_SM_COUNT = 132  # what `compile` shows to asserts, since it has no device to ask
 
@@ -55,11 +56,12 @@ def executor(target: str | None, device: str | None) -> Executor:
 
 
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
-    if str(target).partition(":")[0] == "cpu":
-        built, _ = cpu.compile_for(kernel, cpu.instruction_set(target.partition(":")[2]))
-        listings = ir.format_kernel(kernel), ir.format_kernel(built.kernel), built.source, ""
-        return Compiled(target, 0, built.scratch_bytes, 0, (), *listings)
-    return metal.compile_for(kernel) if target == "metal" else cuda.compile_for(kernel, target)
+    with compiling:
+        if str(target).partition(":")[0] == "cpu":
+            built, _ = cpu.compile_for(kernel, cpu.instruction_set(target.partition(":")[2]))
+            listings = ir.format_kernel(kernel), ir.format_kernel(built.kernel), built.source, ""
+            return Compiled(target, 0, built.scratch_bytes, 0, (), *listings)
+        return metal.compile_for(kernel) if target == "metal" else cuda.compile_for(kernel, target)
 
 
 def resources(compiled: Compiled) -> str:

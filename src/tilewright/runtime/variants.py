@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,11 @@ from tilewright.runtime import executors, guards, overlaps
 from tilewright.runtime.arguments import Argument, Array
 from tilewright.runtime.binding import Call
 from tilewright.runtime.layouts import VECTOR_BYTES
+from tilewright.runtime.locks import compiling
 from tilewright.runtime.overlaps import Overlaps
 
-_building = threading.RLock()
+MAX_VARIANTS = 512  # of one kernel
+MAX_STALE = 16  # of one kind of call; they serve again if what they read changes back
 
 
 class Variant:
@@ -33,7 +34,7 @@ class Variant:
     def program(self, executor: executors.Executor) -> executors.Program:
         key = executor, executors.debug_setting()
         if key not in self._programs:
-            with _building:
+            with compiling:
                 if key not in self._programs:
                     self._programs[key] = executor.load(self.kernel)
         return self._programs[key]
@@ -53,8 +54,9 @@ class Variants:
         for variant in self._by_kind.get(kind, ()):
             if variant.serves(parameters) and not variant.captures.changed():
                 return variant
-        with _building:
-            current = [variant for variant in self._by_kind.get(kind, ()) if not variant.captures.changed()]
+        with compiling:
+            known = self._by_kind.get(kind, ())
+            current = [variant for variant in known if not variant.captures.changed()]
             for variant in current:
                 if admits(variant.kernel, parameters):  # another thread has just built it
                     return variant
@@ -62,8 +64,19 @@ class Variants:
             kinds = {name: _kind(x, groups) for name, x in zip(names, call.arguments, strict=True)}
             built = frontend.build(self.function, kinds, call.constants, parameters, self.options)
             variant = Variant(*built, len(call.arrays))
-            self._by_kind[kind] = *current, variant
+            stale = [old for old in known if old not in current]
+            self._by_kind.pop(kind, None)  # so that kinds stay in the order of their last build
+            self._by_kind[kind] = *current, variant, *stale[:MAX_STALE]
+            if sum(map(len, self._by_kind.values())) > MAX_VARIANTS:
+                self._drop_oldest()
             return variant
+
+    def _drop_oldest(self) -> None:
+        kind, (_, *others) = next(iter(self._by_kind.items()))
+        if others:
+            self._by_kind[kind] = others
+        else:
+            del self._by_kind[kind]
 
 
 def _kind(x: Argument, groups: list[int]) -> frontend.TensorKind | frontend.ScalarKind | None:

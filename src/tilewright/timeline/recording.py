@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from tilewright.runtime.cpu import Cpu
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.runtime.files import write_atomically
+from tilewright.runtime.locks import fork_safe_lock
 from tilewright.runtime.variants import Variant
 from tilewright.timeline import page, perfetto, summary
 from tilewright.timeline.on_cpu import CpuRecorder
@@ -29,6 +29,7 @@ from tilewright.timeline.on_sim import SimRecorder
 from tilewright.timeline.spans import Call
 
 _MOST_MARKS = 1 << 26
+_lock = fork_safe_lock()
 _Key = tuple[executors.Executor, Variant, str]  # what repeats of a call share
 
 
@@ -55,7 +56,6 @@ class Recording:
         self._repeats, self._capacity, self._room = repeats, capacity, capacity
         self._counts: Counter[_Key] = Counter()
         self._recorders: dict[Any, Recorder] = {}
-        self._lock = threading.RLock()
 
     def intercept(
         self, executor: executors.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
@@ -77,7 +77,7 @@ class Recording:
 
     def _run(self, key: _Key, parameters: list[ir.Number], arrays: list[Array], pointers: list[int]) -> None:
         executor, variant, _ = key
-        with self._lock:
+        with _lock:
             built = executor, variant, executors.is_debugging()
             if built not in self._recorders:
                 self._recorders[built] = RECORDERS[type(executor)](executor, variant.kernel, self.level)

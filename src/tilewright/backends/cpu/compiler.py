@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +74,12 @@ def _found(stated: str, path: str | None) -> Compiler:
 
 def _run(*command: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+
+
+def unload_with(owner: object, library: ctypes.CDLL) -> None:
+    """Unloads a library once `owner` is gone. A process can map only about 13,000."""
+    close = ctypes.CDLL(None).dlclose
+    weakref.finalize(owner, close, ctypes.c_void_p(library._handle)).atexit = False
 
 
 def load(binary: bytes) -> ctypes.CDLL:

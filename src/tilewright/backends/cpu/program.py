@@ -32,6 +32,8 @@ _MOST_THREADS = 1024
 _PAGE = 4096
 _KEPT_WORKSPACE = 1 << 20  # each thread keeps this much between calls
 
+Reports = list[tuple[Site, list[Any]]]
+
 _kept = threading.local()
 
 
@@ -60,9 +62,10 @@ class Program:
         self._module = module
         self._plan = host.load(module.host)
         self._library = compiler.load(binary)
+        compiler.unload_with(self, self._library)  # every launcher holds `self`
         self._run = pool.tw_run  # ctypes releases the GIL for the call
-        self._reports: dict[int, list[tuple[Site, list[Any]]]] = {}  # for each calling thread
-        self._callback = _REPORT(self._receive)
+        self._reports: dict[int, Reports] = {}  # for each calling thread
+        self._callback = _REPORT(functools.partial(_receive, module.sites, self._reports))
 
     def prepare(self, parameters: Sequence[ir.Number]) -> Launcher:
         """A function that runs the kernel with these sizes and scalars, on arrays at any addresses."""
@@ -122,17 +125,20 @@ class Program:
 
         return run
 
-    def _receive(self, caller: int, number: int, addresses: Any) -> None:
-        site = self._module.sites[number]
-        values = site.read(addresses[i] for i in itertools.count())
-        self._reports.setdefault(caller, []).append((site, values))
-
     def _no_memory(self, nbytes: int, purpose: str) -> ir.Error:
         message = f"there is no memory for the {nbytes:,} bytes of this kernel's {purpose}"
         return ir.DeviceError(message, self._module.kernel.location)
 
 
-def _pass_on(reports: list[tuple[Site, list[Any]]]) -> None:
+def _receive(
+    sites: list[Site], reports: dict[int, Reports], caller: int, number: int, addresses: Any
+) -> None:
+    """Not a method, which would put its program in a cycle and so delay the unloading."""
+    values = sites[number].read(addresses[i] for i in itertools.count())
+    reports.setdefault(caller, []).append((sites[number], values))
+
+
+def _pass_on(reports: Reports) -> None:
     for site, values in reports:
         if site.is_failure:
             raise ir.ExecutionError(site.message(values), site.location)
