@@ -4,13 +4,20 @@ BIN := .venv/bin
 MARK := .venv/.mark
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-gpu lint venv
+.PHONY: run test test-nvrtc test-gpu lint venv
 
 run: venv
 	$(BIN)/python -m tilewright bench matmul $(ARGS)
 
 test: venv
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+# torch's cu128 builds bring this NVRTC, whose assembler has habits of its own.
+OLD_NVRTC := .venv/nvrtc-12.8/nvidia/cuda_nvrtc/lib
+test-nvrtc: venv
+	[ -d $(OLD_NVRTC) ] || $(PIP) --no-deps --target .venv/nvrtc-12.8 'nvidia-cuda-nvrtc-cu12==12.8.*'
+	TILEWRIGHT_TEST_NVRTC=12.8 LD_LIBRARY_PATH=$(abspath $(OLD_NVRTC)) LD_PRELOAD=libnvrtc.so.12 \
+		$(BIN)/python -m pytest -q -n 2 tests/bench/test_tuned_kernels.py tests/backends/test_clamps.py -k 'not clamped_integer'
 
 test-gpu: venv
 	$(BIN)/python tests/on_gpu.py $(ARGS)

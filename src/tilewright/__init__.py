@@ -23,7 +23,7 @@ from tilewright.ir.dtypes import (
 )
 from tilewright.ir.dtypes import bool_ as bool
 from tilewright.ir.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError
-from tilewright.language.arithmetic import where
+from tilewright.language.arithmetic import fma, where
 from tilewright.language.arrays import Tensor, Tile
 from tilewright.language.asynchronous import copy_async, copy_wait, mma_async, mma_wait
 from tilewright.language.bits import bit_matmul, bit_planes, packed_matmul
@@ -115,10 +115,11 @@ __all__ = [
     "atomic_or", "atomic_xor", "autotune", "bfloat16", "bit_matmul", "bit_planes", "block_index", "bool",
     "broadcast_to", "ceil", "clip", "concatenate", "copy_async", "copy_wait", "cos", "cumprod", "cumsum",
     "erf", "events", "exp", "exp2", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor",
-    "full", "inf", "inline", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "jit", "launch",
-    "log", "log1p", "log2", "matmul", "max", "maximum", "mean", "min", "minimum", "mma_async", "mma_wait",
-    "nan", "native", "notify", "ones", "packed_matmul", "pad", "parallel", "persistent", "popcount", "prod",
-    "reciprocal", "ring", "role", "round", "rsqrt", "shared", "sigmoid", "sin", "sm_count", "sort", "sqrt",
-    "stack", "start_early", "sum", "take_along_axis", "tanh", "tiles", "topk", "transpose", "uint8", "uint16",
-    "uint32", "uint64", "unroll", "var", "wait", "where", "workspace", "zeros", "zeros_like",
+    "fma", "full", "inf", "inline", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "jit",
+    "launch", "log", "log1p", "log2", "matmul", "max", "maximum", "mean", "min", "minimum", "mma_async",
+    "mma_wait", "nan", "native", "notify", "ones", "packed_matmul", "pad", "parallel", "persistent",
+    "popcount", "prod", "reciprocal", "ring", "role", "round", "rsqrt", "shared", "sigmoid", "sin",
+    "sm_count", "sort", "sqrt", "stack", "start_early", "sum", "take_along_axis", "tanh", "tiles", "topk",
+    "transpose", "uint8", "uint16", "uint32", "uint64", "unroll", "var", "wait", "where", "workspace",
+    "zeros", "zeros_like",
 ]  # fmt: skip

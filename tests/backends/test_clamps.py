@@ -1,30 +1,99 @@
-"""ptxas 13.0 gets `max(min(x, c), 0) == c` wrong on Hopper when it fuses the three into one instruction."""
+"""On Hopper, ptxas gets `max(min(x, c), 0) == c` wrong when it fuses the three into one instruction."""
 
+import pytest
 import torch
 
 import tilewright as tw
+from tilewright.backends import cuda
+from tilewright.backends.cuda import clamp_fault, nvrtc
 from tilewright.kernels.matmul import matmul
 
 
+@tw.inline
+def by_branches(v, limit):
+    if v > limit:
+        v = limit
+    if v < 0:
+        v = 0
+    return v
+
+
+@tw.inline
+def by_where(v, limit):
+    v = tw.where(v > limit, limit, v)
+    return tw.where(v < 0, 0, v)
+
+
+@tw.inline
+def by_bits(v, limit):
+    v = limit if v > limit else v
+    return v & ~(v >> 63)
+
+
+@tw.inline
+def from_below(v, limit):
+    v = limit if v < limit else v
+    return 0 if v < 0 else v
+
+
+CLAMPS = {
+    "functions": lambda v, limit: tw.maximum(tw.minimum(v, limit), 0),
+    "branches": by_branches,
+    "where": by_where,
+    "bits": by_bits,
+    "from_below": from_below,
+}
+
+
 @tw.jit
-def flag_unclamped(x, clamped, flags):
+def flag_unclamped(x, limits, clamped, flags, *, clamp):
     for i in tw.parallel(x.shape[0]):
-        value = tw.maximum(tw.minimum(x[i : i + 1], 128), 0)
-        clamped[i : i + 1] = value
-        if value != 128:
-            flags[i] = 1
+        for j, limit in enumerate((128, limits[i])):
+            value = clamp(x[i], limit)
+            clamped[j, i] = value
+            if value != limit:
+                flags[j, i] = 1
 
 
-def test_a_comparison_with_a_clamped_integer(target):
-    x = torch.tensor([-(2**31), -5, 0, 7, 127, 128, 300, 2**31 - 1], dtype=torch.int32)
-    clamped, flags = torch.full_like(x, -1), torch.zeros_like(x)
-    target.run(flag_unclamped, x, clamped, flags)
-    assert clamped.tolist() == [0, 0, 0, 7, 127, 128, 128, 128]
-    assert flags.tolist() == [1, 1, 1, 1, 1, 0, 0, 0]
+def arguments(dtype):
+    x = torch.tensor([-30000, -5, 0, 7, 127, 128, 300, 30000], dtype=dtype)
+    return x, torch.full_like(x, 128), torch.full((2, 8), -1, dtype=dtype), torch.zeros(2, 8, dtype=dtype)
 
 
-def test_no_signed_min_reaches_the_assembler():
-    a, x = torch.empty(256, 256, dtype=torch.float16), torch.empty(8, dtype=torch.int32)
-    for built in (matmul.compile(a, a, a, target="sm_90"), flag_unclamped.compile(x, x, x)):
-        assert "min.u32" in built.ptx
-        assert "min.s32" not in built.ptx
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16], ids=str)
+@pytest.mark.parametrize("name", CLAMPS)
+def test_a_comparison_with_a_clamped_integer(target, name, dtype):
+    x, limits, clamped, flags = arguments(dtype)
+    target.run(flag_unclamped, x, limits, clamped, flags, clamp=CLAMPS[name])
+    expected = (x.clip(128) if name == "from_below" else x.clip(0, 128)).expand(2, 8)
+    assert torch.equal(clamped, expected) and torch.equal(flags.bool(), expected != 128)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16], ids=str)
+@pytest.mark.parametrize("name", CLAMPS)
+def test_no_spelling_reaches_the_faulty_instruction(name, dtype, monkeypatch):
+    binaries, compile_module = [], cuda.compile_module
+    monkeypatch.setattr(cuda, "compile_module", lambda x: binaries.append(compile_module(x)) or binaries[0])
+    flag_unclamped.compile(*arguments(dtype), clamp=CLAMPS[name])
+    assert not clamp_fault.is_present(binaries[0].cubin) and not clamp_fault.is_invited(binaries[0].ptx)
+
+
+def test_the_instruction_is_found_in_machine_code_and_then_refused(monkeypatch):
+    monkeypatch.setattr(clamp_fault, "avoided", lambda ptx: ptx)
+    with pytest.raises(tw.CompileError, match="clamped integer"):
+        flag_unclamped.compile(*arguments(torch.int32), clamp=by_branches)
+
+
+def test_the_machine_code_alone_is_reason_enough_to_assemble_again(monkeypatch):
+    monkeypatch.setattr(clamp_fault, "is_invited", lambda ptx: False)
+    assert "min.s32" not in flag_unclamped.compile(*arguments(torch.int32), clamp=by_branches).ptx
+
+
+def test_a_gemm_can_be_assembled_again(monkeypatch):
+    a, runs, run = torch.empty(256, 256, dtype=torch.float16), [], nvrtc._run
+    monkeypatch.setattr(nvrtc, "_run", lambda *args: runs.append(args) or run(*args))
+    once = matmul.compile(a, a, a)
+    assert len(runs) == 1
+    monkeypatch.setattr(clamp_fault, "is_invited", lambda ptx: True)
+    twice = matmul.compile(a, a, a)
+    assert len(runs) == 3 and (twice.registers, twice.spills, twice.warnings) == (once.registers, 0, ())

@@ -59,13 +59,31 @@ def test_float_functions(target, dtype, tolerance):
     torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def test_one_instruction_functions_keep_their_stated_accuracy(target):
+def test_approximations_keep_their_stated_accuracy_and_their_whole_range(target):
     x = torch.cat([40 * randn(500), torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -140, 128])])
-    y = torch.cat([randn(500) * x[:500].clip(-110, 110).exp2(), x[500:]])
-    out = torch.full((2, 507), 7.0)
-    target.run(each, x, y, out, functions=(lambda x, y: tw.exp2(x), lambda x, y: tw.reciprocal(y)))
-    for found, exact, ulps in zip(out, (x.double().exp2(), 1 / y.double()), (2, 1), strict=True):
-        torch.testing.assert_close(found, exact.float(), rtol=ulps * 2**-23, atol=2**-126, equal_nan=True)
+    y = torch.cat([randn(500) * x[:500].clip(-110, 110).exp2(), x[500:505], torch.tensor([5e-39, -3e38])])
+    functions = (
+        lambda x, y: tw.exp2(x),
+        lambda x, y: tw.reciprocal(y),
+        lambda x, y: tw.exp2(x, flush=True),
+        lambda x, y: tw.reciprocal(y, flush=True),
+    )
+    out = torch.full((4, 507), 7.0)
+    target.run(each, x, y, out, functions=functions)
+
+    def flushed(x):
+        return torch.where(x.abs() < 2**-126, x * 0, x)
+
+    x, y = x.double(), y.double()
+    expected = x.exp2(), 1 / y, flushed(x.exp2()), flushed(1 / flushed(y))
+    for found, exact, ulps in zip(out, expected, (2, 1, 2, 1), strict=True):
+        torch.testing.assert_close(found, exact.float(), rtol=ulps * 2**-23, atol=2**-149, equal_nan=True)
+
+
+def test_a_sigmoid_reaches_the_subnormal_numbers(target):
+    x, out = torch.linspace(-88.7, -80, 99), torch.ones(1, 99)
+    target.run(each, x, x, out, functions=(lambda x, y: tw.sigmoid(x),))
+    torch.testing.assert_close(out[0], x.double().sigmoid().float(), rtol=5 * 2**-23, atol=2**-149)
 
 
 def test_log1p_is_accurate_near_zero(target):

@@ -86,20 +86,20 @@ def exponential(x, out):
         out[i] = tw.exp(x[i].astype(tw.float32) + 0.125)
 
 
-@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "exp2"), (torch.float32, "exp")])
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "exp2_ftz"), (torch.float32, "exp")])
 def test_only_the_exponential_of_narrow_floats_is_shortened(dtype, name):
     kernel = scheduled(exponential, torch.ones(8, dtype=dtype), torch.ones(8))
-    assert re.findall(r"= (exp2?) ", kernel) == [name]
+    assert re.findall(r"= (exp\w*) ", kernel) == [name]
 
 
-def test_a_shortened_exponential_keeps_its_bound(target):
+def test_a_shortened_exponential_keeps_its_bound_and_its_range(target):
     x = torch.cat(
         [torch.linspace(-110, 88, 1500), torch.tensor([-torch.inf, -3e38, 3e38, torch.inf, torch.nan])]
     )
     x, out = x.bfloat16(), torch.zeros(len(x))
     target.run(exponential, x, out)
     exact = (x.float() + 0.125).double().exp()
-    allowed = (2 + x[:1500].double().abs()) * 2**-23 * exact[:1500] + 2**-126
+    allowed = (2 + x[:1500].double().abs()) * 2**-23 * exact[:1500] + 2**-149
     assert ((out - exact)[:1500].abs() <= allowed).all()
     torch.testing.assert_close(out[1500:].double(), exact[1500:], rtol=0, atol=0, equal_nan=True)
 

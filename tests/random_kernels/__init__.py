@@ -4,5 +4,5 @@
 
 `statements`, `tiles`, `views` and `scalars` write a kernel into a `program.Program`. The same source then
 runs on `numpy_language`, where each float carries a bound on how far a correct result may lie from it. The
-bound is zero unless rounding depends on the order of a sum, a fused multiply-add or a library function.
+bound is zero unless rounding depends on the order of a sum or on a library function.
 """

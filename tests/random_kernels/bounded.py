@@ -254,8 +254,9 @@ def binary(name, x, y):
         corners = [[function(u + i * a.radius, v + j * b.radius) for j in (-1, 1)] for i in (-1, 1)]
         radius = np.maximum(*(_spread(exact, ends) for ends in corners))
     if name not in ("maximum", "minimum"):
-        # A fused multiply-add may skip a rounding. The reference's own counts too.
-        rounds = (a.radius + b.radius > 0) | (exact.astype(np.float32) != exact) | (name == "pow")
+        # Exact operands round alike everywhere, but a loop may add a scaled `@` without rounding it.
+        is_scaled = name == "mul" and any(getattr(v, "products", None) for v in (x, y))
+        rounds = (a.radius + b.radius > 0) | (is_scaled & (exact.astype(a.dtype) != exact)) | (name == "pow")
         ulps = _FUNCTION_ULPS if name == "pow" else 1
         radius = radius + rounds * ulps * float(np.finfo(a.dtype).eps) * (abs(exact) + radius)
     for product, other in ((x, b), (y, a)):

@@ -10,10 +10,23 @@ from random_kernels.tiles import fold, rule
 def condition(g):
     """Of scalars, or of what a tile holds."""
     p = g.p
+    if p.chance(0.2):
+        return _compared_clamp(p)
     if p.chance(0.75):
         return scalars.condition(p)
     x = g.operand(dtype="int32")
     return p.pick(f"{x}.sum() % 3 != 0", f"({x} == 3).any()", f"{x}.argmax() % 2 == 0")
+
+
+def _compared_clamp(p):
+    """Of an integer that the kernel reads, by branches."""
+    x = p.assign(f"{p.tensor((3,), p.pick('int32', 'int16'))}[{p.random.randint(-3, 2)}]", "i")
+    clamped, bound = p.assign(x, "i"), p.pick("1", "3", "100", scalars.integer(p, 0))
+    for limit, side in [(bound, p.pick(">", ">", "<")), ("0", "<")][:: p.pick(1, 1, -1)]:
+        with p.block(f"if {clamped} {side}{p.pick('', '=')} {limit}"):
+            p.line(f"{clamped} = {limit}")
+    p.scalars.append(clamped)
+    return f"{clamped} {p.pick('==', '!=', '==', '!=', '<')} {p.pick(bound, bound, x)}"
 
 
 @contextmanager

@@ -45,12 +45,19 @@ def accumulator(dtype):
     return "int32" if dtype in INTEGERS and itemsize(dtype) < 4 else working(dtype)
 
 
+def _nearest(x, dtype):
+    """Rounded to the digits that `dtype` has, but still wide."""
+    x, limits = np.asarray(x, np.longdouble), ml_dtypes.finfo(NUMPY[dtype])
+    last_digit = np.maximum(np.frexp(x)[1] - 1, limits.minexp) - limits.nmant
+    return np.ldexp(np.rint(np.ldexp(x, -last_digit)), last_digit)
+
+
 def convert(x, dtype):
     source = NAMES[x.dtype]
     if source == dtype:
         return x
     if source in NARROW or dtype in NARROW:
-        x = x.astype(np.float32)
+        x = (_nearest(x, dtype) if dtype in NARROW and itemsize(source) >= 4 else x).astype(np.float32)
     if dtype in FLOAT8:
         top = float(ml_dtypes.finfo(NUMPY[dtype]).max)
         x = np.clip(x, -top, top)

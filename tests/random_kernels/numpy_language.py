@@ -102,6 +102,15 @@ def clip(x, low, high):
     return minimum(maximum(x, low), high)
 
 
+def fma(x, y, z):
+    dtype = bounded.result_type(x, y, z)
+    x, y, z = (boxed(v).astype(dtypes.working(dtype)).certain.astype(np.longdouble) for v in (x, y, z))
+    exact = x * y + z
+    if np.any((exact.astype(np.float64) != exact) & np.isfinite(exact)):
+        raise bounded.Ambiguous("the reference would round twice")
+    return Array(dtypes.convert(exact.astype(np.float64), dtype))
+
+
 def sigmoid(x):
     return (1 / (1 + bounded.library_function("exp", -x.astype(dtypes.working(x.dtype))))).astype(x.dtype)
 

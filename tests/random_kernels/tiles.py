@@ -174,6 +174,33 @@ def selection(g):
     return f"tw.where({g.loose('bool')}, {a}, {b})", g.dtype
 
 
+@rule(2)
+def fused_multiply_add(g):
+    if g.dtype not in FLOATS or g.dtype == "float64":
+        return None
+    return f"tw.fma({', '.join([*_pair(g, exact=True), g.loose(exact=True)])})", g.dtype
+
+
+@rule(5)
+def clamp(g):
+    """In many spellings, and compared with what it was made from, which `ptxas` may fuse wrongly."""
+    p, dtype = g.p, g.p.pick("int32", "int32", "int16", "int8", "int64")
+    x = g.operand(dtype=dtype)
+    bound = p.pick(lambda: number(p, dtype), lambda: str(p.pick(1, 3, 100)), lambda: g.operand(dtype=dtype))()
+    steps = [(bound, p.pick(">", ">", "<")), (p.pick("0", "0", "0", "-2"), "<")]
+    clamped = x
+    for limit, side in steps[:: p.pick(1, 1, -1)]:
+        forms = [
+            f"tw.where({clamped} {side}{p.pick('', '=')} {limit}, {limit}, {clamped})",
+            f"tw.where({limit} {side}{p.pick('', '=')} {clamped}, {clamped}, {limit})",
+            f"tw.{'minimum' if side == '>' else 'maximum'}({clamped}, {limit})",
+        ]
+        sign = f"({clamped} >> {8 * dtypes.itemsize(dtype) - 1})"
+        clamped = p.assign(p.pick(*forms, *[f"{clamped} & ~{sign}"] * (limit == "0" and side == "<")))
+    test = f"{clamped} {p.pick('==', '!=', '==', '!=', '<', '>=')} {p.pick(bound, bound, x, '0')}"
+    return (test, "bool") if p.chance(0.3) else (f"tw.where({test}, {clamped} + 7, {clamped})", dtype)
+
+
 @rule(6)
 def cast(g):
     source = g.p.pick(*dtypes.ALL)

@@ -25,14 +25,13 @@ struct ShimIndex { unsigned x; };
 #define to_e4m3(...) (e4m3{shim_to_e4m3(__VA_ARGS__)})
 #define to_e5m2(...) (e5m2{shim_to_e5m2(__VA_ARGS__)})
 
-// Right for a sum or a product alone, which is all that the emitter asks of them.
 DEVICE unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
-  auto half = [&](int at) { return shim_widen_f16(a >> at) * shim_widen_f16(b >> at) + shim_widen_f16(c >> at); };
+  auto half = [&](int at) { return shim_fma_odd(shim_widen_f16(a >> at), shim_widen_f16(b >> at), shim_widen_f16(c >> at)); };
   return pair_f16(half(0), half(16));
 }
 DEVICE unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   auto wide = [](unsigned x) { x <<= 16; float value; __builtin_memcpy(&value, &x, 4); return value; };
-  auto half = [&](int at) { return wide(a >> at) * wide(b >> at) + wide(c >> at); };
+  auto half = [&](int at) { return shim_fma_odd(wide(a >> at), wide(b >> at), wide(c >> at)); };
   return pair_bf16(half(0), half(16));
 }
 
@@ -102,8 +101,9 @@ extern "C" double fma(double, double, double) noexcept;
 DEVICE double rsqrt(double x) { return 1 / sqrt(x); }
 DEVICE float rsqrtf(float x) { return (float)rsqrt((double)x); }
 DEVICE float shim_flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
-DEVICE float exp2_f32(float x) { return shim_flush(exp2f(x)); }
-DEVICE float reciprocal_f32(float x) { return shim_flush(1 / shim_flush(x)); }
+DEVICE float exp2_ftz_f32(float x) { return shim_flush(exp2f(x)); }
+DEVICE float reciprocal_f32(float x) { return 1 / x; }
+DEVICE float reciprocal_ftz_f32(float x) { return shim_flush(1 / shim_flush(x)); }
 
 // The commonest intrinsics in authors' native blocks.
 template <class T> DEVICE T min(T a, T b) { return b < a ? b : a; }

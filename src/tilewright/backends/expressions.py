@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.ir import dtypes
-from tilewright.ir.ops import COMPARISONS, FLOAT_UNARY
+from tilewright.ir.ops import COMPARISONS, FLOAT_UNARY, FLUSHING
 
 C_TYPES = {
     dtypes.bool_: "bool", dtypes.int8: "i8", dtypes.int16: "i16", dtypes.int32: "int", dtypes.int64: "i64",
@@ -27,7 +27,8 @@ _INTEGER_HELPERS = {
     "shr": "shift_right", "min": "lesser", "max": "greater",
 }  # fmt: skip
 _FLOAT_HELPERS = {"floordiv": "float_div", "mod": "float_mod", "min": "lesser", "max": "greater"}
-_LIBM = {name: name for name in FLOAT_UNARY} | {"round": "rint", "abs": "fabs", "pow": "pow"}
+_LIBM = {name: name for name in FLOAT_UNARY} | {"round": "rint", "abs": "fabs", "pow": "pow", "fma": "fma"}
+_FLOAT32_HELPERS = FLUSHING | {"min", "max", "reciprocal", "fma_odd"}
 
 
 def c_type(value: ir.Value) -> str:
@@ -107,10 +108,12 @@ def elementwise(name: str, operands: Sequence[ir.Value], texts: Sequence[str], r
 
 def _on_floats(name: str, texts: Sequence[str], dtype: ir.DType) -> str:
     arguments, is_single = ", ".join(map(bare, texts)), dtype is dtypes.float32
+    if name in _FLOAT32_HELPERS and is_single:
+        return f"{name}_f32({arguments})"
+    if name == "reciprocal":
+        return f"(1 / {texts[0]})"
     if name in _LIBM:
         return f"{_LIBM[name]}{'f' * is_single}({arguments})"
-    if name in ("min", "max") and is_single:
-        return f"{name}_f32({arguments})"
     if name in _FLOAT_HELPERS:
         return f"{_FLOAT_HELPERS[name]}<{C_TYPES[dtype]}>({arguments})"
     return f"(-{texts[0]})" if name == "neg" else f"({texts[0]} {_SYMBOLS[name]} {texts[1]})"

@@ -111,7 +111,8 @@ class Values:
             return f"min(max({xs[1]} - {xs[0]}, 0), {op.attrs['capacity']})"
         source, result = op.operands[-1].dtype, op.result.dtype
         general = f"compute({name!r}, [{', '.join(xs)}], types[{source.name!r}], types[{result.name!r}])"
-        if result is dtypes.float32 and name == "cast" and source in (dtypes.int64, dtypes.float64):
+        is_small = source.is_integer and op.operands[0].facts.fits(dtypes.int32)
+        if result is dtypes.float32 and name == "cast" and (is_small or source is dtypes.float64):
             return f"c_float({xs[0]}).value"
         is_integer = source in _INTEGERS
         if name == "cast" and is_integer and result in _INTEGERS:

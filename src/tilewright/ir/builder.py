@@ -122,7 +122,22 @@ class Builder:
         return self.emit(name, values, tile_type(dtype, shape))
 
     def cast(self, x: Value, dtype: DType) -> Value:
+        if dtype.is_narrow_float and not x.host and _rounds_in_float32(x, dtype):
+            x = self._float32_to_odd(x)
         return self.emit("cast", [x], tile_type(dtype, x.shape))
+
+    def _float32_to_odd(self, x: Value) -> Value:
+        """See `ir.rounding`. Magnitudes are in the order of their bits, so 1 less is a step towards 0."""
+        x = self.cast(x, dtypes.int64) if x.dtype.itemsize == 4 else x
+        nearest = self.cast(x, dtypes.float32)
+        back, zero = self.cast(nearest, x.dtype), constant(0, x.dtype)
+        is_inexact = self.apply("ne", back, x)
+        is_outward = self.apply("xor", self.apply("lt", x, zero), self.apply("lt", x, back))
+        is_too_far = self.apply("and", is_inexact, is_outward)
+        bits = self.emit("bitcast", [nearest], tile_type(dtypes.uint32, x.shape))
+        truncated = self.apply("sub", bits, self.cast(is_too_far, dtypes.uint32))
+        odd = self.apply("or", truncated, self.cast(is_inexact, dtypes.uint32))
+        return self.emit("bitcast", [odd], nearest.type)
 
     def broadcast(self, x: Value, shape: Shape) -> Value:
         return self.emit("broadcast", [x], tile_type(x.dtype, shape))
@@ -217,6 +232,13 @@ class Builder:
         return None if same is None else self.broadcast(same, type.shape)
 
 
+def _rounds_in_float32(x: Value, narrow: DType) -> bool:
+    """Whether float32 would round `x`, within the range of the narrow float that it is to become."""
+    if x.dtype.is_float:
+        return x.dtype is dtypes.float64
+    return narrow is dtypes.bfloat16 and max(-x.facts.low, x.facts.high) > 1 << 24
+
+
 def _identity(name: str, xs: list[Value]) -> Value | None:
     """An operand or constant that the elementwise operation is equal to, if there is one."""
     if name == "select":
@@ -271,16 +293,18 @@ def _facts(name: str, xs: list[Value], type: Type, attrs: dict[str, Any]) -> Fac
 
 def collect_terms(value: Value, factor: int, terms: dict[Value, int]) -> None:
     """Adds `factor * value` to a sum, kept as a factor for each of its terms."""
-    value = settle(value)
-    op = value.made_by("add", "sub", "mul")
-    if isinstance(value, Const):
-        terms[Const(1)] = terms.get(Const(1), 0) + factor * value.value
-    elif op and op.name != "mul":
-        collect_terms(op.operands[0], factor, terms)
-        collect_terms(op.operands[1], factor if op.name == "add" else -factor, terms)
-    elif op and isinstance(op.operands[1], Const):
-        collect_terms(op.operands[0], factor * op.operands[1].value, terms)
-    elif op and isinstance(op.operands[0], Const):
-        collect_terms(op.operands[1], factor * op.operands[0].value, terms)
-    else:
-        terms[value] = terms.get(value, 0) + factor
+    pending = [(value, factor)]
+    while pending:
+        value, factor = pending.pop()
+        value = settle(value)
+        op = value.made_by("add", "sub", "mul")
+        if isinstance(value, Const):
+            terms[Const(1)] = terms.get(Const(1), 0) + factor * value.value
+        elif op and op.name != "mul":
+            pending += (op.operands[1], factor if op.name == "add" else -factor), (op.operands[0], factor)
+        elif op and isinstance(op.operands[1], Const):
+            pending.append((op.operands[0], factor * op.operands[1].value))
+        elif op and isinstance(op.operands[0], Const):
+            pending.append((op.operands[1], factor * op.operands[0].value))
+        else:
+            terms[value] = terms.get(value, 0) + factor

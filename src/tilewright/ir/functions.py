@@ -1,4 +1,4 @@
-"""What each unary, binary or comparing operation computes, as a function of NumPy arrays.
+"""What each arithmetic operation or comparison computes, as a function of NumPy arrays.
 
 The simulator applies these to tiles, and constant folding to floats.
 """
@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tilewright.ir import rounding
 
 Function = Callable[..., Any]
 
@@ -35,13 +37,21 @@ def _rsqrt(x: NDArray[Any]) -> Any:
     return 1 / np.sqrt(x)
 
 
+def _flushed(x: NDArray[Any]) -> Any:
+    return np.where(abs(x) < 2.0**-126, x * 0, x)
+
+
 _NUMPY_NAMES = {
     "neg": "negative", "not": "invert", "round": "rint", "sub": "subtract", "mul": "multiply",
     "div": "divide", "floordiv": "floor_divide", "min": "minimum", "max": "maximum", "and": "bitwise_and",
     "or": "bitwise_or", "xor": "bitwise_xor", "shl": "left_shift", "shr": "right_shift", "eq": "equal",
     "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
 }  # fmt: skip
-_OWN: dict[str, Function] = {"erf": _erf, "pow": _power, "popcount": _popcount, "rsqrt": _rsqrt}
+_OWN: dict[str, Function] = {
+    "erf": _erf, "pow": _power, "popcount": _popcount, "rsqrt": _rsqrt,
+    "fma": rounding.fma, "fma_odd": rounding.fma_odd,
+    "exp2_ftz": lambda x: _flushed(np.exp2(x)), "reciprocal_ftz": lambda x: _flushed(1 / _flushed(x)),
+}  # fmt: skip
 
 
 def numpy_function(name: str) -> Function:

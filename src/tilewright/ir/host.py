@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.ir import scalars
 from tilewright.ir.errors import ArgumentError
-from tilewright.ir.nodes import Const, Kernel, Number, Value
+from tilewright.ir.nodes import Const, Kernel, Number, Value, sources_first
 
 
 class HostValues:
@@ -22,12 +22,12 @@ class HostValues:
     def __getitem__(self, value: Value) -> Any:
         if isinstance(value, Const):
             return value.value
-        if value not in self._known:
-            op = value.definition
+        for x in sources_first(value, lambda x: x in self._known or isinstance(x, Const)):
+            op = x.definition
             if op.name == "param":
-                self._known[value] = self._parameters[op.attrs["slot"]]
+                self._known[x] = self._parameters[op.attrs["slot"]]
             else:
-                self._known[value] = scalars.evaluate(op, [self[x] for x in op.operands])
+                self._known[x] = scalars.evaluate(op, [self[operand] for operand in op.operands])
         return self._known[value]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,6 +119,19 @@ class Const(Value):
 
 def is_const(value: Value, number: Number) -> bool:
     return isinstance(value, Const) and value.value == number
+
+
+def sources_first(value: Value, is_known: Callable[[Value], bool]) -> Iterator[Value]:
+    """The value, after each operand behind it that is not known. The caller makes each known as it comes."""
+    pending = [value]
+    while pending:
+        op = pending[-1].op
+        if is_known(pending[-1]):
+            pending.pop()
+        elif op and (unknown := [x for x in reversed(op.operands) if not is_known(x)]):
+            pending += unknown
+        else:
+            yield pending.pop()
 
 
 @dataclass(eq=False, slots=True)

@@ -27,27 +27,32 @@ class OpInfo:
 # wrap. On integers, `floordiv` and `mod` floor and give 0 for a zero divisor, `pow` gives 0 for a
 # negative exponent unless the base is 1 or -1, and shifts by the width or more shift everything out.
 # `min` and `max` pass NaN on. `not` inverts every bit, or a boolean. `round` takes halves to even.
-# In float32, `exp2` and a `div` of 1 that is marked `approximate` may take subnormal numbers as 0.
-FLOAT_UNARY = frozenset({
-    "exp", "exp2", "log", "log1p", "log2", "sqrt", "rsqrt",
+# Each float operation rounds by itself: no back end fuses a `mul` into an `add`.
+FLUSHING = frozenset({"exp2_ftz", "reciprocal_ftz"})  # on float32; subnormal operands and results become 0
+FLOAT_UNARY = FLUSHING | frozenset({
+    "exp", "exp2", "log", "log1p", "log2", "sqrt", "rsqrt", "reciprocal",
     "sin", "cos", "tanh", "erf", "floor", "ceil", "round",
 })  # fmt: skip
 UNARY = FLOAT_UNARY | {"neg", "abs", "not", "popcount"}
 BITWISE = frozenset({"and", "or", "xor", "shl", "shr"})
 BINARY = BITWISE | {"add", "sub", "mul", "div", "floordiv", "mod", "pow", "min", "max"}
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-ELEMENTWISE = UNARY | BINARY | COMPARISONS | {"select", "cast", "bitcast", "broadcast", "native"}
+FMAS = frozenset({"fma", "fma_odd"})
+ELEMENTWISE = UNARY | BINARY | COMPARISONS | FMAS | {"select", "cast", "bitcast", "broadcast", "native"}
 
 OPS: dict[str, OpInfo] = {
     **{name: OpInfo("pure", "x", "Elementwise.") for name in UNARY},
     **{name: OpInfo("pure", "x, y", "Elementwise.") for name in BINARY | COMPARISONS},
+    "fma": OpInfo("pure", "x, y, z", "Elementwise `x * y + z` on float32 or float64, rounded once."),
+    "fma_odd": OpInfo("pure", "x, y, z", "The same on float32, rounded to odd; see `ir.rounding`."),
     "select": OpInfo("pure", "condition, x, y", "Elementwise `x if condition else y`."),
     "cast": OpInfo(
         "pure",
         "x",
-        """Elementwise conversion. To a narrow float it goes by way of float32, rounds to nearest even,
-        and for the 8-bit floats saturates at the largest finite value. A float becomes an integer by
-        truncation to int64 (or uint64), saturating and with 0 for NaN, and then wraps.""",
+        """Elementwise conversion. To a float it rounds once, to nearest even, and for the 8-bit floats
+        saturates at the largest finite value. On the device, float32 must hold what becomes a narrow
+        float; `Builder.cast` sees to that. A float becomes an integer by truncation to int64 (or uint64),
+        saturating and with 0 for NaN, and then wraps.""",
     ),
     "bitcast": OpInfo("pure", "x", "The same bits as another type of the same width."),
     "broadcast": OpInfo("pure", "x", "`x` repeated to fill the result's shape."),
@@ -241,6 +246,11 @@ OPS: dict[str, OpInfo] = {
         "Starts a copy from a shared view to a tensor view of the same shape, within the latter's extents.",
     ),
     "copy_wait": OpInfo("write", "; pending", "Waits for all but the role's newest `pending` copy_outs."),
+    "proxy_fence": OpInfo(
+        "write",
+        "; shared_only",
+        "Orders each thread's earlier accesses before later ones of TMA and `wgmma`; see `passes.fences`.",
+    ),
     "mma": OpInfo(
         "write",
         "a, b, acc, accumulate, [positions]",

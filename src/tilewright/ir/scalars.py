@@ -13,6 +13,8 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.functions import numpy_function
 from tilewright.ir.nodes import Number, Op
+from tilewright.ir.ops import FMAS
+from tilewright.ir.rounding import float32_to_odd
 
 _FLOAT8_MAX = {dtypes.float8_e4m3fn: 448.0, dtypes.float8_e5m2: 57344.0}
 
@@ -27,7 +29,8 @@ def convert(number: Number, dtype: DType) -> Number:
         if dtype in _FLOAT8_MAX and abs(number) > _FLOAT8_MAX[dtype]:
             number = math.copysign(_FLOAT8_MAX[dtype], number)
         with np.errstate(all="ignore"):
-            return float(np.float32(number).astype(dtype.numpy))
+            x = np.array(number if isinstance(number, float) or abs(number) < 1 << 63 else float(number))
+            return float((float32_to_odd(x) if dtype.is_narrow_float else x).astype(dtype.numpy))
     if isinstance(number, float):
         low, high = (dtype if dtype is dtypes.uint64 else dtypes.int64).bounds
         number = 0 if math.isnan(number) else int(min(max(number, low), high))
@@ -82,7 +85,8 @@ def compute(name: str, operands: Sequence[Any], source: DType, result: DType) ->
         case "bitcast":
             return convert(np.array(x, source.numpy).view(result.numpy).item(), result)
     with np.errstate(all="ignore"):
-        return convert(float(numpy_function(name)(*map(np.float64, operands))), result)
+        working = source.numpy if name in FMAS else np.float64
+        return convert(float(numpy_function(name)(*(np.array(x, working) for x in operands))), result)
 
 
 def evaluate(op: Op, operands: Sequence[Any]) -> Number:

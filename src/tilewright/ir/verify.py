@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.ir import dtypes
 from tilewright.ir.errors import CompileError
 from tilewright.ir.nodes import Block, Const, Kernel, Op, Value
-from tilewright.ir.ops import BINARY, COMPARISONS, ELEMENTWISE, OPS, UNARY
+from tilewright.ir.ops import BINARY, COMPARISONS, ELEMENTWISE, FMAS, OPS, UNARY
 from tilewright.ir.rewrite import carried
 from tilewright.ir.views import View
 
@@ -51,7 +51,9 @@ def _broadcasts(x: Value, shape: tuple[int, ...]) -> bool:
 def _has_right_types(op: Op) -> bool:
     xs = op.operands
     if op.name in ELEMENTWISE:
-        alike = xs if op.name in UNARY | BINARY | COMPARISONS else xs[1:] if op.name == "select" else []
+        alike = (
+            xs if op.name in UNARY | BINARY | COMPARISONS | FMAS else xs[1:] if op.name == "select" else []
+        )
         result = [] if op.name in COMPARISONS else op.results
         return len({x.dtype for x in [*alike, *result]}) <= 1 and all(
             x.type.kind == "tile" and _broadcasts(x, op.result.shape) for x in xs

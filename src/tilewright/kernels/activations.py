@@ -20,16 +20,16 @@ _LOG2_TAIL = (
 def normal_cdf(x: tw.Tile) -> tw.Tile:
     """Within 1e-7, in half the instructions of `tw.erf`. That counts where it follows a matrix product."""
     distance = tw.abs(x)
-    exponent = distance * _LOG2_TAIL[0]
-    for coefficient in _LOG2_TAIL[1:]:
-        exponent = (exponent + coefficient) * distance
-    tail = tw.exp2(exponent - 1)
+    exponent = tw.fma(_LOG2_TAIL[0], distance, _LOG2_TAIL[1])
+    for coefficient in (*_LOG2_TAIL[2:], -1):
+        exponent = tw.fma(exponent, distance, coefficient)
+    tail = tw.exp2(exponent, flush=True)
     return tw.where(x < 0, tail, 1 - tail)
 
 
 @tw.inline
 def tanh_gate(x: tw.Tile) -> tw.Tile:
-    return tw.sigmoid(_TANH_SCALE * (x + _CUBIC * x * x * x))
+    return tw.sigmoid(x * tw.fma(x * x, _TANH_SCALE * _CUBIC, _TANH_SCALE))
 
 
 @tw.inline

@@ -48,7 +48,7 @@ def absorb(
 ) -> tuple[tw.Tile, tw.Tile, tw.Tile]:
     """Each row's greatest score, sum of weights and weighted sum of values, after one more tile of keys."""
     new_top = tw.maximum(top, scores.max(1, keepdims=True))
-    weights, fade = tw.exp2((scores - new_top) * gain), tw.exp2((top - new_top) * gain)
+    weights, fade = (tw.exp2((x - new_top) * gain, flush=True) for x in (scores, top))
     total = total * fade + weights.sum(1, keepdims=True)
     return new_top, total, acc * fade + weights.astype(values.dtype) @ values
 
@@ -61,4 +61,4 @@ def as_bias(mask: tw.Tensor) -> tw.Tile:
 @tw.inline
 def reciprocal(total: tw.Tile) -> tw.Tile:
     """A row with every key masked has no weight, and comes out as zeros."""
-    return tw.reciprocal(tw.where(total == 0, 1.0, total))
+    return tw.reciprocal(tw.where(total == 0, 1.0, total), flush=True)

@@ -48,6 +48,6 @@ def split_attention(
             out[b, h, m, :] = acc * reciprocal(total)
     if splits > 1:
         for b, h, i, e in tw.parallel((B, H, L, E), (None, None, None, 32)):
-            fade = tw.exp2((tops[b, h, i] - tops[b, h, i].max(0, keepdims=True)) * gain)
+            fade = tw.exp2((tops[b, h, i] - tops[b, h, i].max(0, keepdims=True)) * gain, flush=True)
             merged = (parts[b, h, i, :, e] * fade).sum(0)
             out[b, h, i, e] = merged * reciprocal((totals[b, h, i] * fade).sum(0))

@@ -43,7 +43,8 @@ def hopper_attention(
             tw.copy_async(v[b, h, n : n + bn], sv[s], done=values.full[s])
 
         def weigh(exponents: tw.Tile) -> tuple[tw.Tile, tw.Tile]:
-            weights = tw.exp2(exponents)  # a row's sum stays in eight parts, so that lanes need not talk
+            weights = tw.exp2(exponents, flush=True)
+            # A row's sum stays in eight parts, so that lanes need not talk.
             return weights.astype(v.dtype), weights.reshape(ROWS, -1, 8).sum(1)
 
         def write(g: int, acc: tw.Tile, total: tw.Tile, b: int, h: int, row: int) -> None:
@@ -101,17 +102,17 @@ def hopper_attention(
                             tw.mma_wait()
                             values.release()
                             if not is_edge:  # guess that the old maximum will do, and do not look for one
-                                weights, sums = weigh(scores * late - shift)
+                                weights, sums = weigh(tw.fma(scores, late, -shift))
                             if is_edge or (sums > 1024).any():
                                 before, top = top, tw.maximum(top, scores.max(1, keepdims=True))
-                                weights, sums = weigh((scores - top) * late - room)
+                                weights, sums = weigh(tw.fma(scores - top, late, -room))
                                 # A larger product is rounded too coarsely, so then every guess must fail.
-                                shift = tw.where(abs(top * late) < 4096, top * late + room, LOWEST)
+                                shift = tw.where(abs(top * late) < 4096, tw.fma(top, late, room), LOWEST)
                                 if is_edge and n == last:  # the product of values ended the previous tile
                                     write(g, acc, total, *behind)
                                     acc, total = tw.zeros((ROWS, D)), tw.zeros((ROWS, 8))
                                 else:
-                                    fade = tw.exp2((before - top) * late)
+                                    fade = tw.exp2((before - top) * late, flush=True)
                                     acc, total = acc * fade, total * fade
                             total += sums
                     behind = b, h, row

@@ -65,8 +65,11 @@ def normalise(
         bias is None or bias.shape == (walk.length,)
     )
     for n in walk.pieces():
-        piece = weighted(statistics.normalised(row[:, n]), weight, n)
-        out[:, n] = piece if bias is None else piece + bias[n]
+        piece = statistics.normalised(row[:, n])
+        if weight is not None and bias is not None:
+            out[:, n] = tw.fma(piece, weight[n], bias[n])
+        else:
+            out[:, n] = weighted(piece, weight, n) if bias is None else piece + bias[n]
 
 
 @tw.jit
@@ -147,8 +150,7 @@ def norm_backward(
         for n in walk.pieces():
             g = weighted(slopes[:, n].astype(tw.float32), weight, n)
             if centred:
-                # A lone element equals its mean, but a fused multiply-add would leave a rounding behind.
-                g = (g - level / N) * min(N - 1, 1)
+                g = g - level / N
             piece = (g - statistics.normalised(row[:, n]) * (along / N)) * statistics.scale
             out[m, n] = piece if addend is None else piece + addend[m, n]
         for i in (0, 1, 2):

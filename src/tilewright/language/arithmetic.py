@@ -7,7 +7,7 @@ from functools import reduce
 
 from tilewright import ir
 from tilewright.ir import dtypes
-from tilewright.ir.ops import BITWISE, COMPARISONS, FLOAT_UNARY
+from tilewright.ir.ops import BITWISE, COMPARISONS, FLOAT_UNARY, FLUSHING
 from tilewright.language.arrays import Operand, Tile, as_tile, describe, is_view
 from tilewright.language.context import builder, current, fail
 from tilewright.language.extents import broadcast
@@ -80,6 +80,8 @@ def unary(name: str, x: Operand) -> Tile:
         fail(f"this operation is not defined on {dtype}")
     if name == "abs" and dtype.kind in ("bool", "uint"):
         return tile
+    if name in FLUSHING and dtype is dtypes.float64:
+        name = name.removesuffix("_ftz")
     value = b.apply(name, b.cast(tile.value, working_type(dtype)))
     return Tile(b.cast(value, dtype), tile.extents, tile.weak)
 
@@ -101,9 +103,34 @@ def binary(name: str, x: Operand, y: Operand) -> Tile:
     if name == "pow" and (ir.is_const(right, 2) or (ir.is_const(right, 3) and not weak)):
         square = b.apply("mul", left, left)
         value = square if ir.is_const(right, 2) else b.apply("mul", square, left)
+    elif name == "add" and (operands := _scaled_dot(left, right) or _scaled_dot(right, left)):
+        value = b.apply("fma", *operands)
     else:
         value = b.apply(name, left, right)
     return Tile(b.cast(value, dtype), extents, weak)
+
+
+def _scaled_dot(acc: ir.Value, term: ir.Value) -> list[ir.Value]:
+    """The operands of an `fma`, for `acc + scale * (a @ b)` on a tile that a loop carries.
+
+    No other sum is fused. This one goes on with the sum inside `@`, whose rounding is the target's own.
+    """
+    scaling = term.made_by("mul") if acc.op is None and acc.is_tile and acc.type == term.type else None
+    if scaling and acc.dtype.is_float and any(x.made_by("dot", "mma") for x in scaling.operands):
+        return [*scaling.operands, acc]
+    return []
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Tile:
+    """`a * b + c`, rounded once. Written with operators, the product is rounded first."""
+    build, tiles = builder(), [as_tile(a), as_tile(b), as_tile(c)]
+    dtype = result_type(tiles)
+    if not dtype.is_float:
+        return binary("add", binary("mul", tiles[0], tiles[1]), tiles[2])
+    values, _, extents = broadcast(tiles)
+    operands = [build.cast(value, working_type(dtype)) for value in values]
+    value = build.apply("fma_odd" if dtype.is_narrow_float else "fma", *operands)
+    return Tile(build.cast(value, dtype), extents, all(tile.weak for tile in tiles))
 
 
 def _holding(dtype: ir.DType, values: Sequence[ir.Value]) -> ir.DType:

@@ -13,6 +13,7 @@ from typing import NoReturn
 from tilewright import ir
 from tilewright.ir.host import HostValues, interleave
 from tilewright.ir.integers import round_up
+from tilewright.ir.nodes import sources_first
 from tilewright.ir.ops import ELEMENTWISE
 
 LARGEST_CAPACITY = 1 << 20
@@ -177,19 +178,19 @@ class Context:
             low, high, multiple = size.facts._replace(multiple=math.lcm(size.facts.multiple, divisor.value))
             size.facts = ir.Facts(round_up(low, multiple), high, multiple)
 
-    def greatest(self, index: ir.Value) -> ir.Value | None:
+    def greatest(self, index: ir.Value, depth: int = 32) -> ir.Value | None:
         """The most that an index reaches in its loops, if it grows with them and the host can tell."""
         if (index := ir.settle(index)).host:
             return index
         if index in self.ceilings:
             return self.ceilings[index]
         op = index.made_by("add", "mul", "floordiv")
-        if op is None or index.facts[:2] == index.dtype.bounds:  # it may wrap
+        if op is None or not depth or index.facts[:2] == index.dtype.bounds:  # it may wrap
             return None
         factors = op.operands[1:] if op.name == "floordiv" else op.operands
         if op.name != "add" and not any(x.host and x.facts.low > 0 for x in factors):
             return None
-        a, b = map(self.greatest, op.operands)
+        a, b = (self.greatest(x, depth - 1) for x in op.operands)
         return self.b.apply(op.name, a, b) if a and b else None
 
     def establish(self, condition: ir.Value, *message: str | ir.Value) -> bool:
@@ -215,15 +216,23 @@ class Context:
 
     def _on_host(self, value: ir.Value, known: dict[ir.Value, ir.Value | None]) -> ir.Value | None:
         """`value` with `known` values for the loop variables, or None if the host still cannot tell it."""
-        if (value := ir.settle(value)).host:
-            return value
-        if value not in known:
-            known[value], op = None, value.made_by("extent", *ELEMENTWISE - {"native"})
-            if op is not None and value.is_scalar:
-                operands = [y for x in op.operands if (y := self._on_host(x, known)) is not None]
-                if len(operands) == len(op.operands):
-                    known[value] = self.b.emit(op.name, operands, value.type, **op.attrs)
-        return known[value]
+
+        def found(x: ir.Value) -> ir.Value | None:
+            return settled if (settled := ir.settle(x)).host else known.get(x)
+
+        def is_decided(x: ir.Value) -> bool:
+            is_arithmetic = x.is_scalar and x.made_by("extent", *ELEMENTWISE - {"native"})
+            return x in known or found(x) is not None or not is_arithmetic
+
+        for x in sources_first(value, is_decided):
+            op = x.definition
+            operands = [y for y in map(found, op.operands) if y is not None]
+            known[x] = (
+                self.b.emit(op.name, operands, x.type, **op.attrs)
+                if len(operands) == len(op.operands)
+                else None
+            )
+        return found(value)
 
     @contextmanager
     def attempt(self) -> Iterator[Callable[[], None]]:

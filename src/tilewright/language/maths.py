@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 
-from tilewright import ir
 from tilewright.ir import dtypes
-from tilewright.language.arithmetic import binary, unary, working_type
+from tilewright.language.arithmetic import binary, fma, unary, working_type
 from tilewright.language.arrays import Operand, Tile, as_tile
-from tilewright.language.context import builder
 
 
 def exp(x: Operand) -> Tile:
@@ -16,9 +14,9 @@ def exp(x: Operand) -> Tile:
     return unary("exp", x)
 
 
-def exp2(x: Operand) -> Tile:
-    """2 to the power `x`. On CUDA it is one instruction: within 2 ulp in float32, and 0 below 2 ** -126."""
-    return unary("exp2", x)
+def exp2(x: Operand, *, flush: bool = False) -> Tile:
+    """2 to the power `x`. With `flush`, a float32 result below 2 ** -126 is 0, which is faster on CUDA."""
+    return unary("exp2_ftz" if flush else "exp2", x)
 
 
 def log(x: Operand) -> Tile:
@@ -46,13 +44,11 @@ def rsqrt(x: Operand) -> Tile:
     return unary("rsqrt", x)
 
 
-def reciprocal(x: Operand) -> Tile:
-    """One over `x`. On CUDA it is one instruction: within 1 ulp in float32, with subnormals taken as 0."""
-    b, tile = builder(), as_tile(x)
-    dtype = tile.dtype if tile.dtype.is_float else dtypes.float32
-    divisor = b.cast(tile.value, working_type(dtype))
-    value = b.emit("div", [ir.constant(1, divisor.dtype), divisor], divisor.type, approximate=True)
-    return Tile(b.cast(value, dtype), tile.extents)
+def reciprocal(x: Operand, *, flush: bool = False) -> Tile:
+    """One over `x`, within 1 ulp. `flush` is as in `exp2`, and holds for `x` too."""
+    tile = as_tile(x)
+    typed = tile.astype(tile.dtype if tile.dtype.is_float else dtypes.float32)
+    return unary("reciprocal_ftz" if flush else "reciprocal", typed)
 
 
 def sin(x: Operand) -> Tile:
@@ -120,7 +116,9 @@ def sigmoid(x: Operand) -> Tile:
     """1 / (1 + exp(-x))."""
     tile = as_tile(x)
     dtype = tile.dtype if tile.dtype.is_float else dtypes.float32
-    return reciprocal(1 + exp(-tile.astype(working_type(dtype)))).astype(dtype)
+    # A quarter of the divisor has a reciprocal that is never subnormal, so nothing is flushed.
+    quarter = fma(exp(-tile.astype(working_type(dtype))), 0.25, 0.25)
+    return (reciprocal(quarter, flush=True) * 0.25).astype(dtype)
 
 
 def isnan(x: Operand) -> Tile:

@@ -1,7 +1,8 @@
 """Computes a float32 `exp` as an `exp2` where its argument comes from narrower floats.
 
-That takes two instructions in place of eight. It errs as if the argument had been rounded to float32 once
-more, which is nothing beside the rounding that it has had.
+That takes three instructions in place of eight. It errs as if the argument had been rounded to float32 once
+more, which is nothing beside the rounding that it has had. The hardware's `exp2` flushes subnormal results,
+so it computes the result's square root, which is subnormal only where the result is 0.
 """
 
 from __future__ import annotations
@@ -42,7 +43,8 @@ class _Shortener(ir.Rewriter):
 
     def visit(self, op: ir.Op) -> None:
         if op in self._chosen:
-            factor = ir.constant(math.log2(math.e), ir.dtypes.float32)
-            self.bind(op.results, [self.b.apply("exp2", self.b.apply("mul", self[op.operands[0]], factor))])
+            factor = ir.constant(math.log2(math.e) / 2, ir.dtypes.float32)
+            root = self.b.apply("exp2_ftz", self.b.apply("mul", self[op.operands[0]], factor))
+            self.bind(op.results, [self.b.apply("mul", root, root)])
         else:
             self.copy(op)

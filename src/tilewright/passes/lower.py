@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewright import ir
-from tilewright.passes import limits, shared_layouts, shared_plan
+from tilewright.passes import boxes, limits, shared_layouts, shared_plan
 from tilewright.passes.architecture import Architecture
 from tilewright.passes.barriers import Barriers
 from tilewright.passes.bits import expand_bits
 from tilewright.passes.conversions import insert_conversions
 from tilewright.passes.exponentials import shorten_exponentials
+from tilewright.passes.fences import insert_proxy_fences
 from tilewright.passes.hoisting import hoist
 from tilewright.passes.in_flight import retire_register_operands
 from tilewright.passes.inference import infer_layouts
@@ -34,6 +35,7 @@ class LaunchPlan:
     shared: dict[ir.Value, shared_layouts.SharedLayout]
     memory: shared_plan.SharedPlan
     barriers: set[ir.Op]
+    tma_copies: dict[ir.Op, boxes.Boxes]
 
 
 @dataclass(frozen=True)
@@ -97,5 +99,8 @@ def _plan(launch: ir.Op, architecture: Architecture) -> LaunchPlan:
     ranges = {
         array: (memory.offsets[array], memory.offsets[array] + shared[array].nbytes) for array in shared
     }
+    tma_copies = boxes.tma_copies(launch, shared) if architecture.is_hopper else {}
+    if architecture.is_hopper:
+        insert_proxy_fences(launch, tma_copies, architecture.tensor_cores.is_asynchronous)
     barriers = {op for role in roles for op in Barriers(role, ranges, placement.scratch).before}
-    return LaunchPlan(architecture, placement, shared, memory, barriers)
+    return LaunchPlan(architecture, placement, shared, memory, barriers, tma_copies)

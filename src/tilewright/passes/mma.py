@@ -119,20 +119,22 @@ class TensorCores:
         columns = 8 if is_narrow else round_up(shape[1], _COLUMNS * column_groups)
         return Split(self.group, row_groups, column_groups, rows, columns)
 
-    def lay_out(self, value: ir.Value, seen: set[ir.Value] | None = None) -> bool:
+    def lay_out(self, value: ir.Value) -> bool:
         """Whether the value is an elementwise function of a product, and so has an accumulator's layout."""
-        seen = set() if seen is None else seen
-        op = value.op
-        if op is None or value in seen:
-            return False
-        seen.add(value)
-        if op.name in ("dot", "mma"):
-            return op.name == "mma" or self.suit(op)
-        if op.blocks:
-            inputs = next(flows for result, flows, _ in ir.carried(op) if result is value)
-        else:
-            inputs = op.operands if op.name in ELEMENTWISE or op.name == "mask" else []
-        return any(x.shape == value.shape and self.lay_out(x, seen) for x in inputs)
+        seen, pending = {value}, [value]
+        while pending:
+            op = (value := pending.pop()).op
+            if op is None:
+                continue
+            if op.name == "mma" or (op.name == "dot" and self.suit(op)):
+                return True
+            if op.blocks:
+                inputs = next(flows for result, flows, _ in ir.carried(op) if result is value)
+            else:
+                inputs = op.operands if op.name in ELEMENTWISE or op.name == "mask" else []
+            pending += (x for x in inputs if x.shape == value.shape and x not in seen)
+            seen.update(inputs)
+        return False
 
 
 @dataclass(frozen=True)

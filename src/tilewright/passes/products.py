@@ -131,5 +131,8 @@ class Products(ir.Rewriter):
                     views, [(zero, k), (k, zero)], [(type.shape[0], 1), (1, type.shape[1])], strict=True
                 )
             ]
-            body.yields = [b.apply("add", total, b.apply("mul", *lines))]
+            is_float = type.dtype.is_float
+            body.yields = [
+                b.apply("fma", *lines, total) if is_float else b.apply("add", total, b.apply("mul", *lines))
+            ]
         self.bind(dot.results, b.add("for", [0, extent, 1, start], [type], [body]).results)

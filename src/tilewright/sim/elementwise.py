@@ -11,6 +11,7 @@ from tilewright import ir
 from tilewright.ir import dtypes, scalars
 from tilewright.ir.functions import Function, numpy_function
 from tilewright.ir.ops import COMPARISONS, ELEMENTWISE
+from tilewright.ir.rounding import float32_to_odd
 from tilewright.sim.program import Frame, Program, Rule, Step, Tile
 
 
@@ -25,12 +26,12 @@ def converter(source: ir.DType, target: ir.DType) -> Function:
     numpy = target.numpy
     if target.is_float and target.itemsize == 1:
         top = scalars.convert(math.inf, target)
-        return lambda x: np.clip(x.astype(np.float32), -top, top).astype(numpy)
+        return lambda x: np.clip(float32_to_odd(x), -top, top).astype(numpy)
     if source.is_float and target.is_integer:
         wide = dtypes.uint64 if target is dtypes.uint64 else dtypes.int64
         return lambda x: _truncate(x.astype(np.float64), wide).astype(numpy)
     if source.is_narrow_float or target.is_narrow_float:
-        return lambda x: x.astype(np.float32, copy=False).astype(numpy, copy=False)
+        return lambda x: float32_to_odd(x).astype(numpy, copy=False)
     return lambda x: x.astype(numpy, copy=False)
 
 

@@ -98,6 +98,7 @@ void shim_set_registers(int count) {
 // Of each matrix, lane l holds row l / 4, columns 2 * (l % 4) and the next; or the transpose of that.
 void shim_load_matrices(unsigned *to, unsigned row, bool transposed) {
   shared_at(*self->block, row, 16, 16, "a row of ldmatrix");
+  touch(row - SHARED_START);
   const auto lanes = exchange("ldmatrix", {row});
   const int lane = self->index % 32;
   for (int matrix = 0; matrix < 4; matrix++) {

@@ -76,8 +76,11 @@ static void transfer(Copy &copy, bool store) {
 static void fill(Block &block, const Copy &copy, const char *data) {
   for (u32 at = 0, bytes = box_bytes(copy.map); at < bytes; at += 16) {
     char *to = shared_at(block, swizzled(copy.address + at, copy.map.swizzle), 16, 16, "a bulk load");
+    Stamp &stamp = block.stamps[(to - block.shared) / 16];
+    if (!data && stamp.unfenced && stamp.touched_at > self->fenced_at)  // the fence may also be the copier's
+      fail("a bulk load at shared offset %ld follows a thread's access with no proxy fence", to - block.shared);
     data ? memcpy(to, data + at, 16) : memset(to, POISON, 16);
-    block.stamps[(to - block.shared) / 16] = {};
+    stamp.thread = nullptr;
   }
 }
 

@@ -41,6 +41,7 @@ void shim_store_matrices(unsigned row, unsigned a, unsigned b, unsigned c, unsig
 
 SHIM_CONST float shim_widen_f16(unsigned short bits);
 SHIM_CONST float shim_widen_e4m3(unsigned char bits);
+SHIM_CONST float shim_fma_odd(float a, float b, float c);
 SHIM_CONST unsigned short shim_to_f16(float x);
 SHIM_CONST unsigned short shim_to_bf16(float x);
 SHIM_CONST unsigned char shim_to_e4m3(float x);

@@ -9,6 +9,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <unordered_set>
 #include <vector>
 
 #include "interface.h"
@@ -71,6 +72,7 @@ struct Thread {
   bool has_arrived = false, has_met_cluster = false;  // at the cluster's barrier
   const char *waits_for = "";
   u64 fenced_at = 0, mmas_issued = 0, copies_landed = 0;
+  std::unordered_set<u32> unfenced;  // the 16-byte pieces of its block's memory that it has touched since then
   std::list<ThreadCopy> copies;  // in flight
   std::vector<u64> mma_groups;
   std::vector<Copy> stores;
@@ -97,8 +99,8 @@ struct Mma {
 
 struct Warpgroup { std::deque<Mma> in_flight; u64 retired = 0, fully_issued = 0; };
 
-// The last ordinary store to 16 bytes of shared memory.
-struct Stamp { u64 time = 0; const Thread *thread = nullptr; };
+// For 16 bytes of shared memory: the last ordinary store, and how many threads have touched them with no fence since.
+struct Stamp { u64 time = 0; const Thread *thread = nullptr; u32 unfenced = 0; u64 touched_at = 0; };
 
 struct Cluster;
 struct Block {
@@ -142,6 +144,7 @@ char *map_shared(u32 slot);
 char *shared_at(Block &block, u32 address, u32 bytes, u32 alignment, const char *what);
 const char *read_async(Block &block, u32 address, const char *what);
 void stamp(Block &block, u32 offset);
+void touch(u32 offset);
 void check_global(u64 address, u64 bytes, const char *what);
 inline u32 swizzled(u32 address, u32 span) { return span ? address ^ (address >> 7 & (span / 16 - 1)) << 4 : address; }
 

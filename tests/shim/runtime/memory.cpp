@@ -39,9 +39,22 @@ void shim_send(unsigned to, unsigned long long word, int bytes, unsigned event, 
   complete_bytes(partner(rank), event, bytes);
 }
 
-void stamp(Block &block, u32 offset) { block.stamps[offset / 16] = {++logical_time, self}; }
+void touch(u32 offset) {
+  Stamp &stamp = self->block->stamps[offset / 16];
+  stamp.unfenced += self->unfenced.insert(offset / 16).second, stamp.touched_at = ++logical_time;
+}
 
-void fence_async_shared() { self->fenced_at = ++logical_time; }
+void stamp(Block &block, u32 offset) {
+  block.stamps[offset / 16].time = ++logical_time, block.stamps[offset / 16].thread = self;
+  if (&block == self->block) touch(offset);
+}
+
+void fence_async_shared() {
+  self->fenced_at = ++logical_time;
+  for (const u32 piece : self->unfenced) self->block->stamps[piece].unfenced--;
+  self->unfenced.clear();
+}
+
 void fence_async() { fence_async_shared(); }
 
 // 16 bytes, as a bulk copy or an MMA reads them. The fence may be the writer's or the reader's.
@@ -74,6 +87,7 @@ static void check_beyond_stack(u64 address, u64 bytes, bool store) {
     if (labs(offset) >= SHARED_WINDOW) continue;
     shared_at(block, offset + SHARED_START, bytes, 1, what);
     if (store) stamp(block, offset);
+    else if (&block == self->block) touch(offset);
     return;
   }
   const bool constant = address - (u64)launch.arguments < launch.argument_bytes || (kernel_image.low <= address && address < kernel_image.high);

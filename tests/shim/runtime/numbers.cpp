@@ -1,4 +1,6 @@
 // Conversions between number formats, as the cvt instructions do them.
+#include <cfenv>
+
 #include "machine.h"
 
 // A finite value of a format with that many bits of exponent and fraction.
@@ -31,6 +33,17 @@ u8 shim_to_e4m3(float x) { return encode(x, 4, 3, 0x7E); }
 u8 shim_to_e5m2(float x) { return encode(x, 5, 2, 0x7B); }
 unsigned pair_f16(float low, float high) { return shim_to_f16(low) | (u32)shim_to_f16(high) << 16; }
 unsigned pair_bf16(float low, float high) { return shim_to_bf16(low) | (u32)shim_to_bf16(high) << 16; }
+
+// Rounded to odd, so that narrowing it rounds once. It is exact if rounding down and up agree.
+float shim_fma_odd(float a, float b, float c) {
+  const auto rounded = [=](int mode) {
+    volatile float x = a, result;
+    fesetround(mode), result = std::fma(x, b, c), fesetround(FE_TONEAREST);
+    return (float)result;
+  };
+  const float down = rounded(FE_DOWNWARD);
+  return bits_as<u32>(down) % 2 ? down : rounded(FE_UPWARD);
+}
 
 float widen(ShimType type, u32 bits) {
   switch (type) {

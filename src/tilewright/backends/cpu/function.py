@@ -28,6 +28,7 @@ Reader = Callable[[Index], str]
 _CHEAP = 1  # a formula of this cost is repeated for each use
 COSTLY = 12  # that of a function such as exp
 _MOST_COST = 100
+_MAX_DEPTH = 100
 _UNROLLED = 128  # elements; the C compiler can then keep a tile in registers
 _UNROLLED_PIECES = 8
 _READ_ONCE = ELEMENTWISE | {"reshape", "transpose", "slice", "mask", "reduce", "scan", "sort", "dot", "store"}
@@ -60,6 +61,7 @@ class Tile:
     is_aligned: bool = True  # whether each element reads only the same element of those
     is_owner: bool = False  # whether it is a whole scratch array, and no other name for one
     extents: tuple[str, ...] | None = None  # past these it is known to be zero
+    depth: int = 0  # of the calls that `read` makes
 
 
 @dataclass
@@ -156,8 +158,8 @@ class Function:
         """Keeps a formula if that repeats no real work, and otherwise works it out now."""
         if not value.shape:
             return self.define_scalar(value, tile.read([]))
-        is_kept = tile.cost <= _CHEAP or (tile.cost <= _MOST_COST and self._is_read_once(value))
-        self.tiles[value] = tile if is_kept else self._worked_out(value, tile)
+        is_cheap = tile.cost <= _CHEAP or (tile.cost <= _MOST_COST and self._is_read_once(value))
+        self.tiles[value] = tile if is_cheap and tile.depth < _MAX_DEPTH else self._worked_out(value, tile)
 
     def _worked_out(self, value: ir.Value, tile: Tile) -> Tile:
         streams = [stream for stream in self._streams if stream.view.shape == value.shape]

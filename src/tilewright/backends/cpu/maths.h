@@ -84,3 +84,23 @@ INLINE float erf_f32(float x) {
 INLINE float rsqrt_f32(float x) { return 1 / sqrtf(x); }
 
 INLINE double rsqrt_f64(double x) { return 1 / sqrt(x); }
+
+INLINE float flushed(float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; }
+
+INLINE float exp2_ftz_f32(float x) { return flushed(exp2_f32(x)); }
+
+INLINE float reciprocal_f32(float x) { return 1 / x; }
+
+INLINE float reciprocal_ftz_f32(float x) { return flushed(1 / flushed(x)); }
+
+// What rounding took from `sum`, which is a + b.
+INLINE float sum_error(float a, float b, float sum) { return (a - (sum - (sum - a))) + (b - (sum - a)); }
+
+// x * y + z, rounded to odd. Sums and products whose errors are kept tell on which side the exact result lies.
+INLINE float fma_odd_f32(float x, float y, float z) {
+  const float nearest = fmaf(x, y, z), product = x * y, rest = fmaf(x, y, -product);
+  const float low = z + rest, high = product + low;
+  const float error = high - nearest + sum_error(product, low, high) + sum_error(z, rest, low);
+  const u32 is_inexact = fabsf(error) > 0, is_too_far = is_inexact & ((error < 0) != (nearest < 0));
+  return from_bits_float((float_bits(nearest) - is_too_far) | is_inexact);
+}

@@ -43,6 +43,7 @@ def _formula(f: Function, op: ir.Op, read: Reader, cost: int) -> None:
         cost=cost + sum(tile.cost for _, tile in tiles),
         arrays=frozenset().union(*(tile.arrays for _, tile in tiles)),
         is_aligned=all(tile.is_aligned and x.shape == op.result.shape for x, tile in tiles if tile.arrays),
+        depth=1 + max(tile.depth for _, tile in tiles),
     )
     f.define(op.result, tile)
 
@@ -96,7 +97,8 @@ def _moved(f: Function, op: ir.Op, source: Callable[[Index], Index], axes: Seque
     if old := tile.place:
         pointer = total([old.pointer, old.offset(source(["0"] * len(axes)))])
         place = Place(pointer, old.type, tuple("0" if axis is None else old.strides[axis] for axis in axes))
-    f.define(op.result, Tile(lambda i: tile.read(source(i)), place, tile.cost, tile.arrays, is_aligned=False))
+    moved = Tile(lambda i: tile.read(source(i)), place, tile.cost, tile.arrays, False, depth=tile.depth + 1)
+    f.define(op.result, moved)
 
 
 def _transpose(f: Function, op: ir.Op) -> None:

@@ -4,91 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright import ir
 from tilewright.backends import remaps
 from tilewright.backends.cuda import events, thread_copies
-from tilewright.backends.cuda.memory import fence_for_async_readers
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare, digit, times, total
 from tilewright.backends.simt import addresses
 from tilewright.ir.signals import has_signals
 from tilewright.passes import bulk
-from tilewright.passes.lower import LaunchPlan
+from tilewright.passes.boxes import Boxes, sides
 from tilewright.passes.outline import groups_touched
 
-_BOX_ALIGNMENT = 128  # of a box's address in shared memory
 _OUTSIDE = 1 << 30  # a coordinate past the end of every tensor map
-
-
-@dataclass(frozen=True)
-class Boxes:
-    """A copy cut into equal boxes: `counts` of them along the inner axis and the other, each of `sizes`."""
-
-    window: bulk.Window
-    sizes: list[int]
-    counts: list[int]
-    is_last: bool = False  # they have only as many rows as are left for the tensor's last tile
-
-
-def boxes(op: ir.Op, launch: ir.Op, plan: LaunchPlan) -> Boxes | None:
-    """How the copy engine does a copy; None if it cannot."""
-    tensor, shared = thread_copies.sides(op)
-    window, layout = bulk.window(tensor, is_written=op.name == "copy_out"), plan.shared[shared.base]
-    if (
-        window is None
-        or not plan.architecture.is_hopper
-        or shared.axes[window.inner] != ir.Axis(layout.inner)
-    ):
-        return None
-    length, is_matrix = shared.shape[window.inner], len(shared.shape) == 2
-    if is_matrix and shared.axes[1 - window.inner] != ir.Axis(layout.outer):
-        return None
-    # What each start must be a multiple of, for a box to begin on a boundary of the swizzle or of 128 bytes.
-    units = [
-        layout.alignment // math.gcd(layout.stride(axis), layout.alignment)
-        for axis in range(len(layout.shape))
-    ]
-    if layout.swizzle:
-        width = units[layout.inner] = layout.panel_width
-    elif is_matrix:
-        width = layout.row_bytes // layout.itemsize
-    else:
-        widths = range(min(length, bulk.LARGEST_BOX), 0, -1)
-        width = next(
-            (n for n in widths if length % n == 0 and (n == length or n % units[layout.inner] == 0)), 0
-        )
-    if not 0 < width <= bulk.LARGEST_BOX or length % width or (layout.swizzle and not is_matrix):
-        return None
-    if layout.alignment % _BOX_ALIGNMENT or any(
-        x.facts.multiple % unit for x, unit in zip(shared.starts, units, strict=True)
-    ):
-        return None
-    if not is_matrix:
-        return Boxes(window, [width], [length // width])
-    rows, sharers = (
-        shared.shape[1 - window.inner],
-        launch.attrs["cluster"] if op.attrs.get("multicast") else 1,
-    )
-    assert layout.outer is not None
-    cuts = [n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= bulk.LARGEST_BOX]
-    cuts = [n for n in cuts if n == 1 or rows // n % units[layout.outer] == 0]
-    if not cuts:
-        return None
-    cut = next((n for n in cuts if n * (length // width) % sharers == 0), cuts[0])
-    return Boxes(window, [width, rows // cut], [length // width, cut])
-
-
-def needs_threads(op: ir.Op, launch: ir.Op, plan: LaunchPlan) -> bool:
-    """Whether a role's own threads make the copy, always or at times."""
-    cut = boxes(op, launch, plan)
-    return cut is None or cut.window.only_whole_rows
 
 
 def _each_box(role: Role, op: ir.Op, cut: Boxes, sharers: int = 1) -> Iterator[tuple[str, str, str]]:
     """For each box that this block copies: its shared address, its tensor map and its coordinates."""
-    (tensor, shared), window = thread_copies.sides(op), cut.window
+    (tensor, shared), window = sides(op), cut.window
     layout, count = role.plan.shared[shared.base], math.prod(cut.counts)
     map = role.arguments.tensor_map(tensor.base, window, cut.sizes, layout.swizzle, cut.is_last)
     starts = [
@@ -138,10 +72,11 @@ def _copy_in(role: Role, op: ir.Op) -> None:
     if vectors := thread_copies.vectors(role, op):
         thread_copies.by_vectors(role, op, *vectors)
         return
-    cut = boxes(op, role.launch, role.plan)
+    cut = role.plan.tma_copies.get(op)
     if cut is None:
         thread_copies.by_elements(role, op)
-        fence_for_async_readers(role, thread_copies.sides(op)[1].base)
+        if role.plan.architecture.is_hopper:
+            role.line("fence_async_shared();")
         events.arrive(role, array, index)
         return
     event = events.address(role, array, index)
@@ -159,7 +94,7 @@ def _copy_in(role: Role, op: ir.Op) -> None:
             with role.only_if(*guards[i : i + 1]):
                 role.line(f"{load}({address}, {map}, {event}, {coordinates}{ranks});")
 
-    tensor, nbytes = thread_copies.sides(op)[0], op.operands[1].type.nbytes
+    tensor, nbytes = sides(op)[0], op.operands[1].type.nbytes
     with role.only_if(*role.elected):
         if (axis := _axis_to_cut_short(op, cut)) is None:
             fetch(cut, str(nbytes))
@@ -180,7 +115,7 @@ def _axis_to_cut_short(op: ir.Op, cut: Boxes) -> int | None:
 
     That pays, since the engine takes about three times as long to make a row of zeros as to fetch a real one.
     """
-    tensor, axis = thread_copies.sides(op)[0], op.attrs.get("loose")
+    tensor, axis = sides(op)[0], op.attrs.get("loose")
     if axis is None or op.attrs["multicast"] or tensor.is_full(axis) or cut.counts[1] > 1:
         return None
     if tensor.remap:  # its rows do not end with the tensor's
@@ -193,14 +128,14 @@ def _axis_to_cut_short(op: ir.Op, cut: Boxes) -> int | None:
 
 
 def _copy_out(role: Role, op: ir.Op) -> None:
-    cut = boxes(op, role.launch, role.plan)
+    cut = role.plan.tma_copies.get(op)
     if cut is None:
         thread_copies.by_elements(role, op)
     if not role.plan.architecture.is_hopper:
         return
     is_whole = []
     if cut is not None and cut.window.only_whole_rows:
-        tensor, axis = thread_copies.sides(op)[0], 1 - cut.window.inner
+        tensor, axis = sides(op)[0], 1 - cut.window.inner
         is_whole = [f"{role.scalar(tensor.extents[axis])} == {tensor.shape[axis]}"]
         with role.only_if(f"!({is_whole[0]})"):
             thread_copies.aligned_rows_out(role, op, cut.window.inner)

@@ -34,6 +34,7 @@ from tilewright.backends.simt import control, tiles
 from tilewright.backends.writer import Writer, function_name
 from tilewright.passes import limits
 from tilewright.passes.architecture import WARP
+from tilewright.passes.boxes import needs_threads
 from tilewright.passes.lower import LaunchPlan, Lowered
 from tilewright.passes.shared_plan import EVENT_BYTES
 from tilewright.passes.spreading import all_warps, spread_in
@@ -116,7 +117,7 @@ class _FunctionWriter:
         by_threads = [
             op
             for op in ops
-            if op.name[:5] == "copy_" and op.operands and copies.needs_threads(op, self._launch, self._plan)
+            if op.name[:5] == "copy_" and op.operands and needs_threads(self._plan.tma_copies.get(op))
         ]
         is_wide = by_threads or any(op.name == "mma_wait" or any(x.is_tile for x in op.results) for op in ops)
         role.is_solo, role.warps = not is_wide, role.warps if is_wide else 1

@@ -12,7 +12,6 @@ from functools import partial
 
 from tilewright import ir
 from tilewright.backends.cuda import votes
-from tilewright.backends.cuda.memory import fence_for_async_readers
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import total
 from tilewright.backends.simt import addresses, memory
@@ -21,7 +20,7 @@ from tilewright.passes.outline import groups_touched
 
 _LARGE = 32  # elements in each thread
 _AHEAD = 2  # pieces whose loads are under way while one is stored
-_CHEAP = ("cast", "add", "sub", "mul")
+_CHEAP = ("cast", "add", "sub", "mul", "fma")
 
 
 def rules(role: Role) -> dict[ir.Op, Rule]:
@@ -152,4 +151,3 @@ class _Pieces:
                 write(stores, i)
                 with role.only_if(f"{i} + {ahead} < {count}"):
                     write(self._loads, total([i, str(ahead)]))
-        fence_for_async_readers(role, access.view.base)

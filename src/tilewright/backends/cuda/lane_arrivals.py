@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.backends.cuda import copies
 from tilewright.backends.cuda.role import Role
+from tilewright.passes.boxes import needs_threads
 
 
 def find(role: Role, roles: Sequence[Role]) -> set[ir.Value]:
@@ -45,4 +45,4 @@ def _touches(role: Role) -> set[tuple[ir.Value, bool]]:
 def _is_by_threads(role: Role, op: ir.Op) -> bool:
     if op.name == "mma":
         return not role.plan.architecture.tensor_cores.is_asynchronous
-    return op.name not in ("copy_in", "copy_out") or copies.needs_threads(op, role.launch, role.plan)
+    return op.name not in ("copy_in", "copy_out") or needs_threads(role.plan.tma_copies.get(op))

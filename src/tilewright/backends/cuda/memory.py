@@ -91,21 +91,10 @@ def _store(role: Role, op: ir.Op) -> None:
             role.for_each(access.layout.count, statement, 8)
     else:
         memory.store(access)
-    fence_for_async_readers(role, access.view.base)
 
 
-def fence_for_async_readers(role: Role, array: ir.Value) -> None:
-    """Bulk copies and MMAs go by another path to memory, and see ordinary stores only after a fence."""
-    if not role.plan.architecture.is_hopper:
-        return
-    engines = [op for op in role.launch.walk() if op.name in ("copy_in", "copy_out", "mma")]
-    if array.type.kind == "shared":
-        if any(ir.View.of(view).base is array for op in engines for view, _ in ir.accesses(op)):
-            role.line("fence_async_shared();")
-    elif array.definition.attrs["group"] in {
-        x.definition.attrs["group"] for x in ir.tensors_touched(engines)
-    }:
-        role.line("fence_async();")
+def _proxy_fence(role: Role, op: ir.Op) -> None:
+    role.line("fence_async_shared();" if op.attrs["shared_only"] else "fence_async();")
 
 
 def _atomic(role: Role, op: ir.Op) -> None:
@@ -125,7 +114,6 @@ def _atomic(role: Role, op: ir.Op) -> None:
         return f"bit_cast<{type}>({role.unit.helpers.atomic(kind, dtype)}({at}, bits_of({operand})))"
 
     memory.atomic(access, update)
-    fence_for_async_readers(role, access.view.base)
 
 
-RULES: dict[str, Rule] = {"load": _load, "store": _store, "atomic": _atomic}
+RULES: dict[str, Rule] = {"load": _load, "store": _store, "atomic": _atomic, "proxy_fence": _proxy_fence}

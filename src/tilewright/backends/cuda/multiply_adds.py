@@ -56,7 +56,8 @@ def _mma(role: Role, op: ir.Op) -> None:
         )
         with role.each(VECTOR, index="d"):
             role.for_each(
-                layout.count, lambda i: f"{acc}[{i}] += {a(f'({i} / {width})')} * {b(f'({i} % {width})')};"
+                layout.count,
+                lambda i: f"{acc}[{i}] = fmaf({a(f'({i} / {width})')}, {b(f'({i} % {width})')}, {acc}[{i}]);",
             )
 
 

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright import ir
+from tilewright.backends.cuda import clamp_fault
 from tilewright.backends.cuda.module import Module
+
+_FIRST_VERSIONS = {9: (12, 0), 10: (12, 8), 11: (13, 0), 12: (12, 8)}  # that know each family of chips
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,34 @@ def compiler_version() -> str:
     return "NVRTC {}.{}".format(*_nvrtc()[1])
 
 
-def compile_module(module: Module) -> Binary:
+def _known_architecture(module: Module) -> str:
+    """The module's own, or else the nearest older one of its family, whose machine code that chip runs."""
     nvrtc, version = _nvrtc()
-    options = [f"-arch={module.architecture}", "-std=c++17", "--ptxas-options=-v"]
+    wanted = _number(module.architecture)
+    known = max((n for n in nvrtc.nvrtcGetSupportedArchs()[1] if n <= wanted), default=0)
+    if known // 10 != wanted // 10:
+        first = _FIRST_VERSIONS.get(wanted // 10, (0, 0))
+        needed = "NVRTC {}.{} or later".format(*first) if first > version else "a later NVRTC"
+        raise ir.CompileError(
+            f"{module.architecture} needs {needed}, and this is {compiler_version()}",
+            module.location,
+            hint="Install a build of torch that supports this GPU: it brings its own NVRTC.",
+        )
+    return module.architecture if known == wanted else f"sm_{known}"
+
+
+def _number(architecture: str) -> int:
+    return int(architecture.removeprefix("sm_").removesuffix("a"))
+
+
+def _run(source: str, architecture: str, location: ir.Location | None) -> tuple[bytes, str, str]:
+    """The machine code, the PTX and the log."""
+    nvrtc, version = _nvrtc()
+    # The IR says where a multiplication and an addition round once.
+    options = [f"-arch={architecture}", "-std=c++17", "--fmad=false", "--ptxas-options=-v"]
     if version >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache comes without the report
-    _, program = nvrtc.nvrtcCreateProgram(module.source.encode(), b"kernel.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def fetch(what: str) -> bytes:
         # Never into a bytes object: one of length 1 is shared by the whole interpreter.
@@ -55,10 +80,28 @@ def compile_module(module: Module) -> Binary:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if int(status):
-            raise ir.CompileError(f"NVRTC refused the generated code:\n{log}", module.location)
-        cubin, ptx = fetch("CUBIN"), fetch("PTX").decode().rstrip("\0")
+            raise ir.CompileError(f"NVRTC refused the generated code:\n{log}", location)
+        return fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _as_source(ptx: str) -> str:
+    """NVRTC takes PTX only as inline assembly. This closes the function around it, and opens another."""
+    body = ptx.partition(".address_size 64")[2]
+    assembly = f"ret; }}\n{body}\n.func after_() {{"
+    return f'extern "C" __global__ void before_() {{ asm volatile(R"tilewright({assembly})tilewright"); }}'
+
+
+def compile_module(module: Module) -> Binary:
+    architecture = _known_architecture(module)
+    cubin, ptx, log = _run(module.source, architecture, module.location)
+    if _number(architecture) >= 90 and (clamp_fault.is_invited(ptx) or clamp_fault.is_present(cubin)):
+        ptx = clamp_fault.avoided(ptx)
+        cubin, _, log = _run(_as_source(ptx), architecture, module.location)
+        if clamp_fault.is_present(cubin):
+            message = f"{compiler_version()} would get a comparison with a clamped integer wrong"
+            raise ir.CompileError(message, module.location, hint="Clamp it with tw.clip.")
     used = dict(re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", log, re.DOTALL))
     for function in module.functions:
         if int(used[function.name]) < function.least_registers:

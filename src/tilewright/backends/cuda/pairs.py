@@ -23,17 +23,19 @@ def arithmetic(role: Role, value: ir.Value, layout: Layout) -> Reader | None:
     rounding = value.made_by("cast") if value.dtype in ONES else None
     if rounding and (whole := small_integers.words(role, value, value.dtype, layout)):
         return whole
-    op = rounding.operands[0].made_by("add", "sub", "mul") if rounding else None
+    op = rounding.operands[0].made_by("add", "sub", "mul", "fma_odd") if rounding else None
     if op is None or op.result.dtype is not ir.dtypes.float32:
         return None
-    if op.name != "mul" and isinstance(term := op.operands[1], ir.Const):
+    if op.name in ("add", "sub") and isinstance(term := op.operands[1], ir.Const):
         shift = -term.value if op.name == "sub" else term.value
         if whole := small_integers.words(role, op.operands[0], value.dtype, layout, shift):
             return whole
-    a, b = (_narrow(role, x, value.dtype, layout) for x in op.operands)
-    if a is None or b is None:
+    readers = [read for x in op.operands if (read := _narrow(role, x, value.dtype, layout))]
+    if len(readers) < len(op.operands):
         return None
-    fma, one = f"fma_{C_TYPES[value.dtype]}x2", ONES[value.dtype]
+    fma, one, (a, b) = f"fma_{C_TYPES[value.dtype]}x2", ONES[value.dtype], readers[:2]
+    if op.name == "fma_odd":
+        return lambda i: f"{fma}({a(i)}, {b(i)}, {readers[2](i)})"
     if op.name == "mul":
         return lambda i: f"{fma}({a(i)}, {b(i)}, {_SIGNS:#x})"  # adding -0 keeps the sign of a zero
     return lambda i: f"{fma}({b(i)}, {one | _SIGNS * (op.name == 'sub'):#x}, {a(i)})"

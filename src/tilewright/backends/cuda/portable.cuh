@@ -95,8 +95,8 @@ DEVICE bool in_bounds(i64 index, i64 size, i64 *report, int site) {
   return false;
 }
 
-// The assembler of CUDA 13.0 fuses a signed min and max into one instruction, and on Hopper gets a comparison
-// with its result wrong. So these three make signed 32-bit choices by an unsigned min, which it cannot fuse.
+// These three make signed 32-bit choices by an unsigned min, so that an ordinary kernel is assembled only once;
+// see clamp_fault.py.
 template <class T> DEVICE T lesser(T a, T b) {
   if constexpr (sizeof(T) <= 4 && (T)0.5 == 0 && (T)-1 < 0) return lesser_int(a, b);
   else return a < b || a != a ? a : b;
@@ -109,4 +109,13 @@ template <class T> DEVICE T greater(T a, T b) {
 
 template <class T> DEVICE int extent(T length, int capacity) {
   return sizeof(T) > 4 && length > capacity ? capacity : lesser_word(length < 0 ? 0 : length, capacity);
+}
+
+// For an accumulator that a loop's first MMA overwrites. Before 12.9, the assembler serialises every wgmma
+// of a kernel in which one is undefined.
+template <int N, class T> DEVICE void leave_undefined(T (&sums)[N]) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+#pragma unroll
+  for (int i = 0; i < N; i++) sums[i] = 0;
+#endif
 }

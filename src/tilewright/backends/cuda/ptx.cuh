@@ -98,10 +98,12 @@ DEVICE float max_f32(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" 
 
 DEVICE float min_f32(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 
-// Without .ftz, each of these two is wrapped in three more instructions that rescale subnormal numbers.
-DEVICE float exp2_f32(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+DEVICE float reciprocal_f32(float x) { float r; asm("rcp.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
-DEVICE float reciprocal_f32(float x) { float r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+// Without .ftz, each of these two is wrapped in three or more instructions that rescale subnormal numbers.
+DEVICE float exp2_ftz_f32(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+
+DEVICE float reciprocal_ftz_f32(float x) { float r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
 DEVICE int count_bits(u64 x) { return __popcll(x); }
 
@@ -169,7 +171,7 @@ DEVICE void event_arrive_at(u32 event, u32 count, u32 rank) {
 // One arrival, after which the phase also waits for that many more bytes.
 DEVICE void event_expect(u32 event, u32 bytes) { asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(event), "r"(bytes) : "memory"); }
 
-// Lets bulk copies and MMAs see this thread's earlier stores to shared memory.
+// Orders this thread's earlier loads and stores in shared memory before later bulk copies and MMAs.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void fence_async() { asm volatile("fence.proxy.async;" ::: "memory"); }

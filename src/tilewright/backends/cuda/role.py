@@ -72,6 +72,9 @@ class Role(role.Role):
             helper = "pin_f32" if value.dtype.is_float else "pin_word"
             self.for_each(self.layouts[value].count, lambda i: f"{helper}({self.arrays[value]}[{i}]);")
 
+    def leave_undefined(self, value: ir.Value) -> None:
+        self.line(f"leave_undefined({self.arrays[value]});")
+
     def is_kept_in_pairs(self, value: ir.Value) -> bool:
         """An MMA takes pairs, and packing them just before it would keep the tensor cores waiting."""
         is_pairs = value.dtype.is_float and value.dtype.itemsize == 2 and self.layouts[value].count % 2 == 0
@@ -94,8 +97,6 @@ class Role(role.Role):
         return ir.flowing_into(lefts, self.op)
 
     def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
-        if op.result.dtype is ir.dtypes.float32 and (op.name == "exp2" or op.attrs.get("approximate")):
-            return f"{'exp2' if op.name == 'exp2' else 'reciprocal'}_f32({bare(texts[-1])})"
         is_widening = op.name == "cast" and op.result.dtype is ir.dtypes.float32
         if (
             is_widening

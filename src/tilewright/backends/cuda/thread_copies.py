@@ -13,13 +13,8 @@ from tilewright.backends.simt import addresses
 from tilewright.backends.simt.memory import Access
 from tilewright.ir.ops import is_pure
 from tilewright.passes import bulk
+from tilewright.passes.boxes import sides
 from tilewright.passes.layouts import WARP, Layout, blocked
-
-
-def sides(op: ir.Op) -> tuple[ir.View, ir.View]:
-    """A copy's tensor view and its shared view."""
-    source, destination = (ir.View.of(x) for x in op.operands[:2])
-    return (source, destination) if op.name == "copy_in" else (destination, source)
 
 
 def _axes_inward_first(view: ir.View) -> list[int]:

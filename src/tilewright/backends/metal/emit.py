@@ -22,11 +22,12 @@ _MOST_SCALARS = 511  # beside the first threadgroup's number, in the 4 KB that c
 _PRECISE = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh")
 _EXACT = ("floor", "ceil", "rint", "fabs")
 
-# Infinities and NaN must survive even where PyTorch has been told to use fast math.
+# Infinities, NaN and each rounding must survive even where PyTorch has been told to use fast math.
 _PREAMBLE = """#include <metal_stdlib>
 #if __METAL_VERSION__ >= 320
 #pragma METAL fp math_mode(safe)
-#endif"""
+#endif
+#pragma METAL fp contract(off)"""
 
 
 def _block_index(role: Role, op: ir.Op) -> None:

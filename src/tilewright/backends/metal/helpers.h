@@ -40,6 +40,16 @@ DEVICE float min_f32(float a, float b) { return lesser(a, b); }
 
 DEVICE float powf(float x, float y) { return metal::precise::pow(x, y); }
 
+DEVICE float fmaf(float x, float y, float z) { return metal::fma(x, y, z); }
+
+DEVICE float flushed(float x) { return fabsf(x) < 1.17549435e-38f ? x * 0 : x; }
+
+DEVICE float exp2_ftz_f32(float x) { return flushed(exp2f(x)); }
+
+DEVICE float reciprocal_f32(float x) { return 1 / x; }
+
+DEVICE float reciprocal_ftz_f32(float x) { return flushed(1 / flushed(x)); }
+
 DEVICE float fmod(float x, float y) { return metal::precise::fmod(x, y); }
 
 DEVICE float copysign(float x, float y) { return metal::copysign(x, y); }

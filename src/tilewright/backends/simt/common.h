@@ -79,3 +79,15 @@ template <class To, class From> DEVICE To bit_cast(From x) { union { From from; 
 
 // A byte offset in a swizzled array: bits 7 and up are folded into the number of the 16-byte chunk.
 template <int BYTES> DEVICE int swizzle(int offset) { return offset ^ (offset >> 3 & (BYTES - 16)); }
+
+// What rounding took from `sum`, which is a + b.
+DEVICE float sum_error(float a, float b, float sum) { return (a - (sum - (sum - a))) + (b - (sum - a)); }
+
+// x * y + z, rounded to odd. Sums and products whose errors are kept tell on which side the exact result lies.
+DEVICE float fma_odd_f32(float x, float y, float z) {
+  const float nearest = fmaf(x, y, z), product = x * y, rest = fmaf(x, y, -product);
+  const float low = z + rest, high = product + low;
+  const float error = high - nearest + sum_error(product, low, high) + sum_error(z, rest, low);
+  const u32 is_inexact = fabsf(error) > 0, is_too_far = is_inexact & ((error < 0) != (nearest < 0));
+  return from_bits<float>((bits_of(nearest) - is_too_far) | is_inexact);
+}

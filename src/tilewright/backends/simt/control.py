@@ -108,7 +108,9 @@ def _declare_variables(role: Role, op: ir.Op) -> None:
             role.adopt(arg, role.arrays[result])
         if _holds_product(result):
             role.accumulators.append(result)
-            if arg and not first.made_by("undefined", "mma"):
+            if arg and first.made_by("undefined"):
+                role.leave_undefined(result)
+            elif arg and not first.made_by("mma"):
                 role.pin(result)
 
 

@@ -55,6 +55,7 @@ class Role(ABC):
         self.is_solo = False  # one thread does it all
         self.checks_bounds = False  # then every element is accessed by itself
         self.readers: dict[ir.Value, Reader] = {}
+        self.depths: dict[ir.Value, int] = {}  # of the expressions of tiles that have no array
         self.arrays: dict[ir.Value, str] = {}  # tiles that own an array of their elements
         self.words: dict[ir.Value, str] = {}  # tiles that own an array of packed elements
         self.accumulators: list[ir.Value] = []  # in scope, and written by MMAs
@@ -99,6 +100,9 @@ class Role(ABC):
 
     def pin(self, value: ir.Value) -> None:  # noqa: B027
         """Keeps uses of an accumulator on their own side of this point, where MMAs are asynchronous."""
+
+    def leave_undefined(self, value: ir.Value) -> None:  # noqa: B027
+        """Stands where a loop's accumulator would have been given its first value."""
 
     @contextmanager
     def only_if(self, *conditions: str) -> Iterator[None]:

@@ -11,6 +11,8 @@ from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.layouts import Layout
 from tilewright.passes.placement import exchange_partner
 
+_MAX_DEPTH = 48  # of one expression; writing and parsing it both recurse
+
 
 def define_scalar(role: Role, value: ir.Value, text: str) -> None:
     role.line(f"const {c_type(value)} {role.names[value]} = {bare(text)};")
@@ -20,8 +22,13 @@ def _define(role: Role, op: ir.Op, element: Reader) -> None:
     """A tile with one reader, nearby, is computed inside that reader's loop and needs no array."""
     value, users = op.result, role.users[op.result]
     is_near = len(users) == 1 and value.block is not None and users[0] in value.block.ops
-    if is_near and (users[0].name in ("store", "reduce") or _is_fusing(users[0], value)):
-        role.readers[value] = element
+    depth = 1 + max(role.depths.get(x, 0) for x in op.operands)
+    if (
+        is_near
+        and depth < _MAX_DEPTH
+        and (users[0].name in ("store", "reduce") or _is_fusing(users[0], value))
+    ):
+        role.readers[value], role.depths[value] = element, depth
     elif role.is_kept_in_pairs(value):
         role.readers[value] = element
         word = role.word_reader(value, role.layouts[value])

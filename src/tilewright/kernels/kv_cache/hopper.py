@@ -64,7 +64,7 @@ def hopper_attend_to_cache(
                     ring.release()
                 result = out[0, mine][:MOST_SHARERS].T
                 if parts == 1 or length <= bn:
-                    result[:, :] = (acc * tw.reciprocal(total))[:, :sharers]
+                    result[:, :] = (acc * tw.reciprocal(total, flush=True))[:, :sharers]
                 else:
                     own = partial[g, part]
                     own[:width], own[width, None], own[width + 1, None] = acc, top, total
@@ -100,8 +100,8 @@ def hopper_attend_to_cache(
 def _merged(partial: tw.Tensor, columns: tw.Tile) -> tw.Tile:
     """These columns of the result, for each query."""
     sums, tops, totals = partial[:, columns], partial[:, -2, None].copy(), partial[:, -1, None].copy()
-    fade = tw.exp2(tops - tops.max(0, keepdims=True))
-    merged: tw.Tile = (sums * fade).sum(0) * tw.reciprocal((totals * fade).sum(0))
+    fade = tw.exp2(tops - tops.max(0, keepdims=True), flush=True)
+    merged: tw.Tile = (sums * fade).sum(0) * tw.reciprocal((totals * fade).sum(0), flush=True)
     return merged
 
 

@@ -49,7 +49,7 @@ def _partners(heads: tw.Tensor, width: int) -> tw.Tile:
 def softmax_step(top: tw.Tile, scores: tw.Tile, axis: int) -> tuple[tw.Tile, tw.Tile, tw.Tile]:
     """The greatest score so far, the weights of `scores` in base 2, and the factor for all earlier ones."""
     new_top = tw.maximum(top, scores.max(axis, keepdims=True))
-    return new_top, tw.exp2(scores - new_top), tw.exp2(top - new_top)
+    return new_top, tw.exp2(scores - new_top, flush=True), tw.exp2(top - new_top, flush=True)
 
 
 @tw.inline

@@ -44,7 +44,7 @@ def attend_to_cache(
             top, weights, fade = softmax_step(top, (old_keys * query).sum(1), 0)
             total = total * fade + weights.sum(keepdims=True)
             acc = acc * fade + (weights[:, None] * old_values).sum(0)
-        out[0, h, e] = acc * tw.reciprocal(total)
+        out[0, h, e] = acc * tw.reciprocal(total, flush=True)
         if h % (H // G) == 0:
             values[g, place, e] = value
             if e.start == 0:
