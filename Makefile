@@ -17,7 +17,7 @@ OLD_NVRTC := .venv/nvrtc-12.8/nvidia/cuda_nvrtc/lib
 test-nvrtc: venv
 	[ -d $(OLD_NVRTC) ] || $(PIP) --no-deps --target .venv/nvrtc-12.8 'nvidia-cuda-nvrtc-cu12==12.8.*'
 	TILEWRIGHT_TEST_NVRTC=12.8 LD_LIBRARY_PATH=$(abspath $(OLD_NVRTC)) LD_PRELOAD=libnvrtc.so.12 \
-		$(BIN)/python -m pytest -q -n 2 tests/bench/test_tuned_kernels.py tests/backends/test_clamps.py -k 'not clamped_integer'
+		$(BIN)/python -m pytest -q -n 2 tests/bench/test_tuned_kernels.py tests/backends/cuda/test_clamp_fault.py -k 'not clamped_integer'
 
 test-gpu: venv
 	$(BIN)/python tests/on_gpu.py $(ARGS)

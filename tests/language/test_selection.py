@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.passes.selection import group_sizes
+from tilewright.passes.expand.lower_topk import group_sizes
 
 
 def select(x, values, places, *, k, tile, axis, largest):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.backends.cuda import windows
+from tilewright.backends.cuda import ipc_memory
 from tilewright.ranks import memory
 
 BASE, STRIDE = 1 << 45, 2 << 20
@@ -60,7 +60,7 @@ class Driver:
 
 @pytest.mark.parametrize("broken", [None, "cuMemExportToShareableHandle", "cuMemSetAccess"])
 def test_parts_lie_at_one_stride_and_all_is_released(broken, monkeypatch):
-    monkeypatch.setattr(windows, "_call", driver := Driver(broken))
+    monkeypatch.setattr(ipc_memory, "_call", driver := Driver(broken))
     monkeypatch.setattr(
         memory.cuda, "device", lambda i: SimpleNamespace(index=i, current=contextlib.nullcontext)
     )

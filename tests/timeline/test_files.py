@@ -9,7 +9,7 @@ import torch
 from tilewright import timeline
 from tilewright.cli import main
 from tilewright.kernels.matmul import matmul
-from tilewright.passes.marks import Site
+from tilewright.passes.instrument import Site
 from tilewright.timeline import page
 from tilewright.timeline.spans import Call, Span, Track
 

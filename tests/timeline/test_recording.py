@@ -9,7 +9,7 @@ from targets import Target
 from tilewright import passes, timeline
 from tilewright.backends import cuda
 from tilewright.kernels.matmul import matmul, matmul_explicit
-from tilewright.passes.marks import add_marks
+from tilewright.passes.instrument import add_marks
 from tilewright.runtime import jit
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.timeline import recording

@@ -191,7 +191,7 @@ OPS: dict[str, OpInfo] = {
     "mark": OpInfo(
         "write",
         "number, [records]; code, kind, kept",
-        """Notes the time for a timeline; see `passes.marks`. An even code begins a span and the next ends
+        """Notes the time for a timeline. An even code begins a span and the next ends
         it. A wait that is not `kept` only adds to its role's total.""",
     ),
     # The explicit level
@@ -249,7 +249,7 @@ OPS: dict[str, OpInfo] = {
     "proxy_fence": OpInfo(
         "write",
         "; shared_only",
-        "Orders each thread's earlier accesses before later ones of TMA and `wgmma`; see `passes.fences`.",
+        "Orders each thread's earlier accesses before later ones of TMA and `wgmma`; see `proxy_fences`.",
     ),
     "mma": OpInfo(
         "write",

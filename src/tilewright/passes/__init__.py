@@ -1,6 +1,6 @@
 """From a kernel as written to an explicit one, with a place for every tile."""
 
-from tilewright.passes.architecture import architecture
-from tilewright.passes.lower import Lowered, lower
+from tilewright.passes.pipeline import Lowered, lower
+from tilewright.passes.target import architecture
 
 __all__ = ["Lowered", "architecture", "lower"]

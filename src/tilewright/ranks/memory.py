@@ -12,13 +12,13 @@ import torch
 
 from tilewright import ir
 from tilewright.backends import cuda
-from tilewright.backends.cuda import windows
+from tilewright.backends.cuda import ipc_memory
 
 Swap = Callable[[int], contextlib.AbstractContextManager[Sequence[int]]]  # one descriptor for each rank's
 
 
 def granularity(device: torch.device) -> int:
-    return windows.granularity(cuda.device(device.index)) if device.type == "cuda" else mmap.PAGESIZE
+    return ipc_memory.granularity(cuda.device(device.index)) if device.type == "cuda" else mmap.PAGESIZE
 
 
 def share(device: torch.device, rank: int, size: int, stride: int, swap: Swap) -> torch.UntypedStorage:
@@ -35,7 +35,7 @@ def share(device: torch.device, rank: int, size: int, stride: int, swap: Swap) -
             return torch.frombuffer(
                 mmap.mmap(descriptors[0], size * stride), dtype=torch.uint8
             ).untyped_storage()
-    mapping = windows.Mapping(cuda.device(device.index), stride)
+    mapping = ipc_memory.Mapping(cuda.device(device.index), stride)
     try:
         with swap(mapping.export()) as descriptors:
             mapping.map(rank, descriptors)
@@ -61,6 +61,6 @@ class _Owner:
     """Lives as long as a storage, whose attributes torch keeps while any tensor uses it."""
 
 
-def _close(mapping: windows.Mapping) -> None:
+def _close(mapping: ipc_memory.Mapping) -> None:
     with contextlib.suppress(ir.DeviceError):  # after a fault, the driver refuses every call
         mapping.close()

@@ -8,9 +8,9 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.backends.cpu.marks import HEADER_WORDS, MARK_WORDS
-from tilewright.passes.marks import add_marks, tensor_count
-from tilewright.passes.outline import outline
-from tilewright.passes.simplify import simplify
+from tilewright.passes.instrument import add_marks, tensor_count
+from tilewright.passes.plain.outline import outline
+from tilewright.passes.plain.simplify import simplify
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.cpu import Cpu
 from tilewright.timeline.spans import Call, Track, pair

@@ -10,9 +10,9 @@ import numpy as np
 
 from tilewright import ir, passes
 from tilewright.backends import cuda, host
-from tilewright.backends.cuda.marks import CODE_BITS, HEADER_WORDS, TRACK_WORDS
-from tilewright.passes import limits
-from tilewright.passes.marks import add_marks, tensor_count
+from tilewright.backends.cuda.instrument import CODE_BITS, HEADER_WORDS, TRACK_WORDS
+from tilewright.passes.analysis import resources
+from tilewright.passes.instrument import add_marks, tensor_count
 from tilewright.runtime import cache, executors
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors.cuda import Cuda
@@ -29,7 +29,7 @@ class CudaRecorder:
         target = replace(target, shared_bytes=min(target.shared_bytes, self._gpu.shared_bytes))
         lowered = passes.lower(kernel, target, executors.is_debugging())
         self._sites = add_marks(lowered.kernel, level, self._records_at)
-        self._role_counts = [len(limits.roles_of(launch)) for launch in lowered.plans]
+        self._role_counts = [len(resources.roles_of(launch)) for launch in lowered.plans]
         module = replace(cuda.emit(lowered), architecture=self._gpu.architecture)
         self._plan = host.load(module.host)
         self._program = cuda.Program(module, self.assemble(module), self._gpu)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.passes.marks import add_marks
+from tilewright.passes.instrument import add_marks
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.sim.interpreter import RULES

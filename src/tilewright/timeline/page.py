@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.passes.marks import Site
+from tilewright.passes.instrument import Site
 from tilewright.timeline.spans import Call
 from tilewright.timeline.summary import headline
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from tilewright import ir
 from tilewright.backends.launching import Launcher
-from tilewright.passes.marks import ROLES, TRANSFERS
+from tilewright.passes.instrument import ROLES, TRANSFERS
 from tilewright.runtime import executors, jit
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.cpu import Cpu

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.passes.marks import Site
+from tilewright.passes.instrument import Site
 
 Mark = tuple[float, int, int]  # its time, code and number
 

@@ -13,9 +13,9 @@ from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, c_type
 from tilewright.backends.writer import Writer, function_name
-from tilewright.passes.bits import expand_bits
-from tilewright.passes.outline import outline
-from tilewright.passes.simplify import simplify
+from tilewright.passes.expand.bits import expand_bits
+from tilewright.passes.plain.outline import outline
+from tilewright.passes.plain.simplify import simplify
 
 _ENDLESS = 1 << 40
 

@@ -8,8 +8,8 @@ from tilewright.backends.cuda.module import Site, TensorMap
 from tilewright.backends.expressions import c_type
 from tilewright.backends.host import HostWriter
 from tilewright.backends.simt import arguments
-from tilewright.passes.architecture import Architecture
-from tilewright.passes.bulk import Window
+from tilewright.passes.analysis.tma import Window
+from tilewright.passes.target import Architecture
 
 
 def _field(dtype: ir.DType) -> tuple[str, str]:

@@ -1,11 +1,11 @@
-"""Products of packed bits on the binary tensor cores, in the layouts of `passes.bits`."""
+"""Products of packed bits on the binary tensor cores, in the layouts of `passes.expand.bits`."""
 
 from __future__ import annotations
 
 from tilewright import ir
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare
-from tilewright.passes import bits
+from tilewright.passes.expand import bits
 
 
 def _bit_dot(role: Role, op: ir.Op) -> None:

@@ -13,9 +13,9 @@ from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare, digit, times, total
 from tilewright.backends.simt import addresses
 from tilewright.ir.signals import has_signals
-from tilewright.passes import bulk
-from tilewright.passes.boxes import Boxes, sides
-from tilewright.passes.outline import groups_touched
+from tilewright.passes.analysis import tma
+from tilewright.passes.layout.tma_boxes import Boxes, sides
+from tilewright.passes.plain.outline import groups_touched
 
 _OUTSIDE = 1 << 30  # a coordinate past the end of every tensor map
 
@@ -55,7 +55,7 @@ def _each_box(role: Role, op: ir.Op, cut: Boxes, sharers: int = 1) -> Iterator[t
             yield address, map, ", ".join(bare(x) for x in _in_map(role, tensor, window, coordinates))
 
 
-def _in_map(role: Role, tensor: ir.View, window: bulk.Window, indices: Sequence[str]) -> list[str]:
+def _in_map(role: Role, tensor: ir.View, window: tma.Window, indices: Sequence[str]) -> list[str]:
     """A box's coordinates. For im2col, they are its first row's place in the sweeps; offsets follow."""
     ordered = [indices[axis] for axis in window.order]
     if not window.sweeps:

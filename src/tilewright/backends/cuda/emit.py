@@ -9,19 +9,19 @@ from tilewright import ir
 from tilewright.backends import host
 from tilewright.backends.cuda import (
     bits,
+    cluster_tiles,
     copies,
     debugging,
-    early,
     events,
-    handoffs,
-    held,
+    fma,
+    instrument,
     lane_arrivals,
-    marks,
     memory,
     mma_sync,
-    multiply_adds,
+    named_barriers,
+    pdl,
+    remat,
     signals,
-    spreading,
     thread_copies,
     votes,
     wgmma,
@@ -32,12 +32,12 @@ from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare, times
 from tilewright.backends.simt import control, tiles
 from tilewright.backends.writer import Writer, function_name
-from tilewright.passes import limits
-from tilewright.passes.architecture import WARP
-from tilewright.passes.boxes import needs_threads
-from tilewright.passes.lower import LaunchPlan, Lowered
-from tilewright.passes.shared_plan import EVENT_BYTES
-from tilewright.passes.spreading import all_warps, spread_in
+from tilewright.passes.analysis import resources
+from tilewright.passes.layout.cluster_tiles import all_warps, spread_in
+from tilewright.passes.layout.smem_alloc import EVENT_BYTES
+from tilewright.passes.layout.tma_boxes import needs_threads
+from tilewright.passes.pipeline import LaunchPlan, Lowered
+from tilewright.passes.target import WARP
 
 _MOST_ARRIVALS = (1 << 20) - 1
 
@@ -49,7 +49,7 @@ def _block_index(role: Role, op: ir.Op) -> None:
 
 RULES: dict[str, Rule] = {
     **tiles.RULES, **control.RULES, **memory.RULES, **events.RULES, **copies.RULES, **bits.RULES,
-    **debugging.RULES, **marks.RULES, **signals.RULES, **votes.RULES, "block_index": _block_index,
+    **debugging.RULES, **instrument.RULES, **signals.RULES, **votes.RULES, "block_index": _block_index,
 }  # fmt: skip
 
 
@@ -86,28 +86,28 @@ class _FunctionWriter:
         self._early = start if plan.architecture.is_hopper and not unit.debug else None
         self._reserved_registers = self._early.registers if self._early else None
         if self._early:
-            early.check_reserves(self._early, launch, plan.architecture)
+            pdl.check_reserves(self._early, launch, plan.architecture)
         self.arguments = Arguments(launch, unit)
         self._is_hopper = plan.architecture.is_hopper
         cores = plan.architecture.tensor_cores
-        rules = (
-            RULES | (multiply_adds if cores.is_exact else wgmma if cores.is_asynchronous else mma_sync).RULES
-        )
+        rules = RULES | (fma if cores.is_exact else wgmma if cores.is_asynchronous else mma_sync).RULES
         rules |= debugging.guards(RULES) if unit.debug else {}
         self._common = Role(launch, launch, plan, self.arguments, unit, rules)
-        self._roles = [Role(launch, op, plan, self.arguments, unit, rules) for op in limits.roles_of(launch)]
+        self._roles = [
+            Role(launch, op, plan, self.arguments, unit, rules) for op in resources.roles_of(launch)
+        ]
         self._threads = WARP * sum(role.op.attrs["warps"] for role in self._roles)
         self._spread = spread_in(launch)
         self._cluster: int = launch.attrs["cluster"]
         self._events = [op.result for op in launch.body.ops if op.name == "events"]
-        self._registers = limits.registers_at_launch(launch)
+        self._registers = resources.registers_at_launch(launch)
         self._trades_registers = any(
             (role.op.attrs["registers"] or 0) > self._registers + 1 for role in self._roles
         )
         self._weights = dict.fromkeys(self._events, 1)
         for i, role in enumerate(self._roles):
             self._prepare(role, i)
-        named = {} if unit.debug else handoffs.find(self._roles)  # a named barrier cannot time out
+        named = {} if unit.debug else named_barriers.find(self._roles)  # a named barrier cannot time out
         self._late_waiters = self._find_late_waiters()
         for role in self._roles:
             role.handoffs, role.votes = named, votes.find(role)
@@ -132,9 +132,9 @@ class _FunctionWriter:
     def _find_late_waiters(self) -> dict[Role, ir.Op]:
         """The producers that wait for the previous kernel only at their first copy. Another role must not."""
         common = [op for op in self._launch.body.ops if op.name != "role"]
-        if not self._is_hopper or self._early or self._common.unit.debug or early.first_dependent(common, ()):
+        if not self._is_hopper or self._early or self._common.unit.debug or pdl.first_dependent(common, ()):
             return {}
-        found = {x: op for x in self._roles if x.is_solo and (op := early.first_in_producer(x.op))}
+        found = {x: op for x in self._roles if x.is_solo and (op := pdl.first_in_producer(x.op))}
         return found if len(found) < len(self._roles) else {}
 
     @property
@@ -177,7 +177,7 @@ class _FunctionWriter:
         out.line("")
         # With one block to a multiprocessor, the assembler may use all the registers that there are.
         is_alone = len(self._roles) > 1 or 2 * self._plan.memory.nbytes > self._plan.architecture.shared_bytes
-        resident = ", 1" if is_alone else ", 2" * any(map(spreading.must_leave_room, self._roles))
+        resident = ", 1" if is_alone else ", 2" * any(map(cluster_tiles.must_leave_room, self._roles))
         bounds = f"__launch_bounds__({self._threads}{resident})"
         if self._reserved_registers:
             bounds = f"__maxnreg__({self._reserved_registers})"
@@ -193,15 +193,15 @@ class _FunctionWriter:
     def _write_role(self, role: Role) -> None:
         events.declare_state(role)
         if self._early:
-            role.first_dependent = early.first_dependent(role.op.body.ops, self._early.settled)
+            role.first_dependent = pdl.first_dependent(role.op.body.ops, self._early.settled)
         elif role in self._late_waiters:
             role.first_dependent = self._late_waiters[role]
         else:  # what a role reads early must not be put off
             if self._late_waiters:
                 role.line("wait_for_previous_kernel();")
                 role.line("let_next_kernel_start();")
-            role.exceptions = held.rules(role)
-        (spreading.write_ops if role.blocks > 1 else control.write_ops)(role, role.op.body.ops)
+            role.exceptions = remat.rules(role)
+        (cluster_tiles.write_ops if role.blocks > 1 else control.write_ops)(role, role.op.body.ops)
         names = {op.name for op in role.op.walk()}
         if "mma" in names and self._plan.architecture.tensor_cores.is_asynchronous:
             role.line("mma_wait<0>();")
@@ -244,7 +244,7 @@ class _FunctionWriter:
             out.line("sync_cluster();" if self._cluster > 1 else "sync_block();")
         if self._starts_early and not self._late_waiters:
             common = [op for op in self._launch.body.ops if op.name != "role"]
-            if self._early is None or early.first_dependent(common, self._early.settled):
+            if self._early is None or pdl.first_dependent(common, self._early.settled):
                 out.line("wait_for_previous_kernel();")
             out.line("let_next_kernel_start();")
         for line in self._common.out.lines:

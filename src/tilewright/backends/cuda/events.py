@@ -12,9 +12,9 @@ from tilewright.backends.cuda import debugging
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import times
 from tilewright.backends.simt.tiles import define_scalar
-from tilewright.passes import limits
-from tilewright.passes.architecture import WARP
-from tilewright.passes.shared_plan import EVENT_BYTES
+from tilewright.passes.analysis import resources
+from tilewright.passes.layout.smem_alloc import EVENT_BYTES
+from tilewright.passes.target import WARP
 
 
 def address(role: Role, events: ir.Value, index: ir.Value) -> str:
@@ -58,7 +58,7 @@ def _hands_over_tensors(launch: ir.Op, events: ir.Value) -> bool:
     Arrivals and waits then need the cluster's scope, which costs too much to give to all of them.
     """
     stored, awaited = set(), set()
-    for role in limits.roles_of(launch):
+    for role in resources.roles_of(launch):
         signals = [op for op in role.walk() if op.name in ("arrive", "wait") and op.operands[0] is events]
         if any(op.attrs.get("cluster") for op in signals):
             stores = [op for op in role.walk() if op.name in ("store", "atomic")]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilewright import ir
 from tilewright.backends.cuda.role import Role
-from tilewright.passes.boxes import needs_threads
+from tilewright.passes.layout.tma_boxes import needs_threads
 
 
 def find(role: Role, roles: Sequence[Role]) -> set[ir.Value]:

@@ -10,7 +10,7 @@ from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses, memory
 from tilewright.backends.simt.memory import Access
 from tilewright.backends.simt.role import along, split_at_warps
-from tilewright.passes.layouts import Mode
+from tilewright.passes.layout.register_layouts import Mode
 
 
 def _matrix_rows(role: Role, access: Access) -> tuple[str, Callable[[str], str]] | None:

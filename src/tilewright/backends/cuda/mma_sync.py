@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.backends.cuda import products
+from tilewright.backends.cuda import mma_operands
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.cuda.sparsity import Positions
 from tilewright.backends.expressions import bare, total
 from tilewright.ir.sparsity import positions_of
-from tilewright.passes import mma
+from tilewright.passes.layout import mma
 
 
 def _load_fragments(role: Role, op: ir.Op, side: int, to: str, across: str, depth: int) -> str:
@@ -21,23 +21,23 @@ def _load_fragments(role: Role, op: ir.Op, side: int, to: str, across: str, dept
     if side and positions_of(op) is not None:
         second, deeper = "0", "lane / 8"
     within = ["lane % 8", "0"][:: -1 if is_transposed else 1]
-    corner = products.own_corner(role, products.split_of(role, op))[side]
+    corner = mma_operands.own_corner(role, mma_operands.split_of(role, op))[side]
     own = total([corner, f"{second} * 8", within[0]]), total([f"{deeper} * {half_step}", within[1]])
     order = -1 if side else 1
-    offset = products.operand_offset(role, view, own[::order], (across, str(depth))[::order])
+    offset = mma_operands.operand_offset(role, view, own[::order], (across, str(depth))[::order])
     address = role.shared_address(view.base, offset)
     return f"load_matrices<{str(is_transposed).lower()}>({to}, {address});"
 
 
 def _mma(role: Role, op: ir.Op) -> None:
     left, right, _, accumulate = op.operands[:4]
-    split, acc = products.split_of(role, op), products.accumulator(role, op)
+    split, acc = mma_operands.split_of(role, op), mma_operands.accumulator(role, op)
     if not ir.is_const(accumulate, True):
         role.for_each(
             role.layouts[op.result].count, lambda i: f"if (!{role.scalar(accumulate)}) {acc}[{i}] = 0;"
         )
     step, depth = role.plan.architecture.tensor_cores.step(left.dtype), left.shape[1]
-    words = products.left_words(role, op) if left.is_tile else ""
+    words = mma_operands.left_words(role, op) if left.is_tile else ""
     positions = Positions(role, op)
     columns = 16 // positions.ratio  # of B, in one load
     for k in range(0, depth, step):

@@ -19,7 +19,7 @@ class TensorMap:
     box: list[int]
     swizzle: int
     is_last: bool = False  # its box has only the rows that whole boxes leave over
-    sweeps: Sequence[Sequence[int]] = ()  # for im2col, each `passes.bulk.Sweep`; `box[1]` counts pixels
+    sweeps: Sequence[Sequence[int]] = ()  # for im2col, each `tma.Sweep`; `box[1]` counts pixels
 
     def box_for(self, sizes: Sequence[int]) -> list[int]:
         if not self.is_last:

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from tilewright import ir
-from tilewright.backends.cuda import pairs
+from tilewright.backends.cuda import half2
 from tilewright.backends.cuda.arguments import Arguments, Unit
 from tilewright.backends.cuda.natives import native_helper
 from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import role
-from tilewright.passes.architecture import WARP
-from tilewright.passes.layouts import Layout
-from tilewright.passes.lower import LaunchPlan
-from tilewright.passes.spreading import blocks_of
+from tilewright.passes.layout.cluster_tiles import blocks_of
+from tilewright.passes.layout.register_layouts import Layout
+from tilewright.passes.pipeline import LaunchPlan
+from tilewright.passes.target import WARP
 
 Rule = Callable[["Role", ir.Op], None]
 
@@ -82,7 +82,7 @@ class Role(role.Role):
 
     def word_reader(self, value: ir.Value, layout: Layout) -> role.Reader:
         is_wanted = value in self._left_operands and value not in self.words and value not in self.arrays
-        packed = pairs.arithmetic(self, value, layout) if is_wanted else None
+        packed = half2.arithmetic(self, value, layout) if is_wanted else None
         return packed or super().word_reader(value, layout)
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from tilewright import ir
 from tilewright.backends.cuda.role import Role
 from tilewright.backends.expressions import bare, times, total
 from tilewright.ir import sparsity
-from tilewright.passes.mma import STEP_BYTES
+from tilewright.passes.layout.mma import STEP_BYTES
 
 _KEPT = sparsity.BLOCK_DEPTH // 2  # values of a row that one line of words describes
 

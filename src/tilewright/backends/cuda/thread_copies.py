@@ -12,13 +12,13 @@ from tilewright.backends.expressions import C_TYPES, bare, digit
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.memory import Access
 from tilewright.ir.ops import is_pure
-from tilewright.passes import bulk
-from tilewright.passes.boxes import sides
-from tilewright.passes.layouts import WARP, Layout, blocked
+from tilewright.passes.analysis import tma
+from tilewright.passes.layout.register_layouts import WARP, Layout, blocked
+from tilewright.passes.layout.tma_boxes import sides
 
 
 def _axes_inward_first(view: ir.View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: (axis != bulk.unit_axis(view), -axis))
+    return sorted(range(len(view.shape)), key=lambda axis: (axis != tma.unit_axis(view), -axis))
 
 
 def _locate(role: Role, view: ir.View, indices: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -52,7 +52,7 @@ def by_elements(role: Role, op: ir.Op) -> None:
 def aligned_rows_out(role: Role, op: ir.Op, inner: int) -> None:
     """A copy out, 16 bytes at a time, of a matrix whose rows start and end on such boundaries."""
     tensor, shared = sides(op)
-    width = bulk.ALIGNMENT // tensor.base.dtype.itemsize
+    width = tma.ALIGNMENT // tensor.base.dtype.itemsize
     pieces = tensor.shape[inner] // width
     indices = [f"(i / {pieces})", f"(i % {pieces} * {width})"][:: 1 if inner else -1]
     count = f"{role.scalar(tensor.extents[1 - inner])} * {pieces}"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.backends.cuda import spreading
+from tilewright.backends.cuda import cluster_tiles
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare
 from tilewright.backends.simt.reductions import Reduction
-from tilewright.passes.architecture import WARP
+from tilewright.passes.target import WARP
 
 
 def find(role: Role) -> set[ir.Op]:
@@ -51,7 +51,7 @@ def _reduce(role: Role, op: ir.Op) -> None:
     if op in role.votes:
         _Vote(role, op).write()
     else:
-        spreading.RULES["reduce"](role, op)
+        cluster_tiles.RULES["reduce"](role, op)
 
 
 RULES: dict[str, Rule] = {"reduce": _reduce}

@@ -6,12 +6,12 @@ import itertools
 from functools import partial
 
 from tilewright import ir
-from tilewright.backends.cuda import products
+from tilewright.backends.cuda import mma_operands
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.cuda.sparsity import Positions
 from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses
-from tilewright.passes.limits import registers_at_launch
+from tilewright.passes.analysis.resources import registers_at_launch
 
 _WIDEST = 256
 _SPARE_REGISTERS = 32  # that `ptxas` wants beside an instruction's accumulators
@@ -76,16 +76,16 @@ class _LeftInParts:
 
 def _mma(role: Role, op: ir.Op) -> None:
     left, right, acc, accumulate = op.operands[:4]
-    value, split, array = op.result, products.split_of(role, op), products.accumulator(role, op)
+    value, split, array = op.result, mma_operands.split_of(role, op), mma_operands.accumulator(role, op)
     if acc.op is not None and acc.op.name not in ("mma", "undefined"):
         role.pin(value)  # what computed the accumulator must come before the fence
     role.accumulators.append(value)
 
     step, depth = role.plan.architecture.tensor_cores.step(left.dtype), left.shape[1]
-    row, column = products.own_corner(role, split)
+    row, column = mma_operands.own_corner(role, split)
     a, b = None if left.is_tile else SharedOperand(role, op, 0, row), SharedOperand(role, op, 1, column)
     in_parts = _LeftInParts(role, op) if op.attrs.get("unpacked") else None
-    words = in_parts.words if in_parts else products.left_words(role, op) if left.is_tile else ""
+    words = in_parts.words if in_parts else mma_operands.left_words(role, op) if left.is_tile else ""
     # `ptxas` refuses an instruction that outgrows the registers at launch, whatever the role's budget.
     widest = min(_WIDEST, max(2 * (registers_at_launch(role.launch) - _SPARE_REGISTERS), b.unit))
     n = max((n for n in range(b.unit, widest + 1, b.unit) if split.width % n == 0), default=split.width)

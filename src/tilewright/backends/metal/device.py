@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright import ir
-from tilewright.passes.architecture import WARP
-from tilewright.passes.layouts import weighted
-from tilewright.passes.simdgroup import LANES, SIDE
+from tilewright.passes.layout.register_layouts import weighted
+from tilewright.passes.layout.simdgroup import LANES, SIDE
+from tilewright.passes.target import WARP
 
 # Loads a matrix whose elements are their own places, and tells which two each lane was given.
 _PROBE = """#include <metal_stdlib>

@@ -14,8 +14,8 @@ from tilewright.backends.simt import control, reductions, tiles
 from tilewright.backends.simt.helpers import FLOAT8, Helpers
 from tilewright.backends.writer import Writer, function_name
 from tilewright.ir.integers import round_up
-from tilewright.passes.architecture import WARP
-from tilewright.passes.lower import Lowered
+from tilewright.passes.pipeline import Lowered
+from tilewright.passes.target import WARP
 
 _MOST_TENSORS = 29  # of 31 buffers, beside the scratch and the scalars
 _MOST_SCALARS = 511  # beside the first threadgroup's number, in the 4 KB that can be passed by value

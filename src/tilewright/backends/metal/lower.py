@@ -6,13 +6,13 @@ import sys
 from dataclasses import replace
 
 from tilewright import ir, passes
-from tilewright.backends.metal.pieces import cut_products
-from tilewright.backends.metal.singles import without_float64
+from tilewright.backends.metal.demote_f64 import without_float64
+from tilewright.backends.metal.split_dot import cut_products
 from tilewright.ir import dtypes
 from tilewright.ir.signals import SIGNALS
-from tilewright.passes.outline import outline
-from tilewright.passes.simdgroup import METAL
-from tilewright.passes.simplify import simplify
+from tilewright.passes.layout.simdgroup import METAL
+from tilewright.passes.plain.outline import outline
+from tilewright.passes.plain.simplify import simplify
 
 
 def lower(kernel: ir.Kernel) -> passes.Lowered:

@@ -7,8 +7,8 @@ from tilewright.backends.expressions import bare, convert, digit, times, total
 from tilewright.backends.metal.role import Role, Rule
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Reader
-from tilewright.passes.layouts import Layout
-from tilewright.passes.simdgroup import SIDE, MatrixSplit
+from tilewright.passes.layout.register_layouts import Layout
+from tilewright.passes.layout.simdgroup import SIDE, MatrixSplit
 
 _PER_COLUMN = 4  # registers for 16 rows and 8 columns: a pair in each of two matrices
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
-from tilewright.passes.simdgroup import METAL
+from tilewright.passes.layout.simdgroup import METAL
 
 
 @dataclass(frozen=True)

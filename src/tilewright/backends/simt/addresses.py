@@ -9,8 +9,8 @@ from tilewright import ir
 from tilewright.backends import remaps
 from tilewright.backends.expressions import bare, times, total
 from tilewright.backends.simt.role import Role
-from tilewright.passes.layouts import Layout
-from tilewright.passes.shared_layouts import SharedLayout
+from tilewright.passes.layout.register_layouts import Layout
+from tilewright.passes.layout.shared_layouts import SharedLayout
 
 VECTOR_BYTES = 16
 

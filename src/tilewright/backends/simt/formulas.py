@@ -9,7 +9,7 @@ from tilewright import ir
 from tilewright.backends.expressions import c_type, digit, times, total
 from tilewright.ir import facts
 from tilewright.ir.ops import COMPARISONS
-from tilewright.passes.placement import MOVES
+from tilewright.passes.layout.assignment import MOVES
 
 
 class Formulas:

@@ -9,7 +9,7 @@ from tilewright import ir
 from tilewright.backends.expressions import C_TYPES, bare, guarded, total
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Role, along
-from tilewright.passes.layouts import Layout
+from tilewright.passes.layout.register_layouts import Layout
 
 
 class Statements(NamedTuple):

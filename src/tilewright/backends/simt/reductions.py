@@ -9,7 +9,7 @@ from tilewright.backends.expressions import bare, elementwise, guarded, literal,
 from tilewright.backends.simt.role import Role, Rule, along, split_at_warps
 from tilewright.backends.simt.tiles import flat_index
 from tilewright.ir import scalars
-from tilewright.passes.layouts import WARP, Mode, weighted
+from tilewright.passes.layout.register_layouts import WARP, Mode, weighted
 
 _MOST_FOLDED_ALONE = 8  # partial results that a thread reads by itself; lanes share a longer list
 

@@ -12,10 +12,10 @@ from tilewright.backends.expressions import C_TYPES, bare, c_type, digit, elemen
 from tilewright.backends.simt.arguments import Arguments
 from tilewright.backends.simt.formulas import Formulas
 from tilewright.backends.writer import Writer
-from tilewright.passes.architecture import WARP
-from tilewright.passes.layouts import Layout, Mode, weighted
-from tilewright.passes.lower import LaunchPlan
-from tilewright.passes.spreading import all_warps
+from tilewright.passes.layout.cluster_tiles import all_warps
+from tilewright.passes.layout.register_layouts import Layout, Mode, weighted
+from tilewright.passes.pipeline import LaunchPlan
+from tilewright.passes.target import WARP
 
 Reader = Callable[[str], str]  # from a register's number to its element
 Rule = Callable[["Role", ir.Op], None]

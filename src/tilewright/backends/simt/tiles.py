@@ -8,8 +8,8 @@ from tilewright import ir
 from tilewright.backends.expressions import bare, c_type, times, total
 from tilewright.backends.simt.role import Reader, Role, Rule
 from tilewright.ir.ops import ELEMENTWISE
-from tilewright.passes.layouts import Layout
-from tilewright.passes.placement import exchange_partner
+from tilewright.passes.layout.assignment import exchange_partner
+from tilewright.passes.layout.register_layouts import Layout
 
 _MAX_DEPTH = 48  # of one expression; writing and parsing it both recurse
 

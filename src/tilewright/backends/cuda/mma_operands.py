@@ -1,0 +1,86 @@
+"""What every kind of MMA needs: an accumulator to write, and the places of its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright import ir
+from tilewright.backends.cuda.role import Role
+from tilewright.backends.expressions import digit, times, total
+from tilewright.backends.simt import addresses
+from tilewright.passes.layout.mma import Split
+
+
+def split_of(role: Role, op: ir.Op) -> Split:
+    return role.plan.architecture.tensor_cores.split(op.result.shape, role.warps)
+
+
+def own_corner(role: Role, split: Split) -> tuple[str, str]:
+    """The first row and column of the result that the thread's group computes."""
+    row = digit("warp", split.group, split.row_groups, role.warps) if split.row_groups > 1 else "0"
+    column = f"(warp / {split.group * split.row_groups})" if split.column_groups > 1 else "0"
+    return times(row, split.height), times(column, split.width)
+
+
+def operand_offset(role: Role, view: ir.View, own: Sequence[str], steps: Sequence[str]) -> str:
+    """Bytes into a shared array, for indices that add a thread's `own` to `steps` that unrolling makes known.
+
+    Whole periods of the swizzle are kept apart from the rest, so that they end up in the instruction.
+    """
+    layout, near, far = role.plan.shared[view.base], [], []
+    for axis, first, step in zip(view.axes, own, steps, strict=True):
+        period, nbytes = (
+            (layout.panel_width, layout.panel_bytes)
+            if axis.base == layout.inner
+            else (8, 8 * layout.row_bytes)
+        )
+        near.append(total([first, f"((u32)({step}) % {period})"]))
+        far.append(f"(u32)({step}) / {period} * {nbytes}")
+    at = addresses.base_indices(view, [role.scalar(x) for x in view.starts], near)
+    return total([addresses.shared_offset(layout, at), *far])
+
+
+def accumulator(role: Role, op: ir.Op) -> str:
+    """The array that the MMA adds to: its operand's own, if nothing else needs that."""
+    acc, value = op.operands[2], op.result
+    if role.can_overwrite(acc, op) and role.layouts[acc] == role.layouts[value]:
+        role.adopt(value, role.arrays[acc])
+    elif acc.made_by("undefined"):
+        _finish_with_last_product(role, op)
+        role.declare(value)
+    else:
+        role.define(value, role.reader(acc, role.layouts[value]))
+    return role.arrays[value]
+
+
+def _finish_with_last_product(role: Role, op: ir.Op) -> None:
+    """Keeps the sums that use up the last product ahead of `op`, which can then take its registers.
+
+    The assembler would overlap the two, and spill to make room for both products.
+    """
+    assert op.result.block is not None
+    ops = op.result.block.ops[: op.result.block.ops.index(op)]
+    last = next((other for other in reversed(ops) if other.name == "mma"), None)
+    if last is None or not role.plan.architecture.tensor_cores.is_asynchronous:
+        return
+    between, derived = ops[ops.index(last) + 1 :], {last.result: None}
+    if not all(user in between for user in role.users[last.result]):
+        return
+    for other in between:
+        if any(x in derived for x in other.operands):
+            derived |= dict.fromkeys(other.results)
+    kept = [x for x in derived if x in role.arrays and not all(user in between for user in role.users[x])]
+    if sums := [x for x in kept if x.type == last.result.type]:
+        for value in sums:
+            role.pin(value)
+        role.line("end_schedule();")
+
+
+def left_words(role: Role, op: ir.Op) -> str:
+    """A left operand in registers, packed as the instruction takes it."""
+    left, layout, name = op.operands[0], role.layouts[op], role.names.fresh("left")
+    per_word, read = 4 // left.dtype.itemsize, role.reader(left, layout)
+    word = role.word_reader(left, layout) if per_word > 1 else lambda i: f"bits_of({read(i)})"
+    role.line(f"u32 {name}[{layout.count // per_word}];")
+    role.for_each(layout.count, lambda i: f"pin_word({name}[{i} / {per_word}] = {word(i)});", per_word)
+    return name

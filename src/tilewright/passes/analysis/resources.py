@@ -1,0 +1,133 @@
+"""Refuses what cannot fit in a block, at the line that asks for it."""
+
+from __future__ import annotations
+
+from tilewright import ir
+from tilewright.ir.integers import round_up
+from tilewright.passes.layout.assignment import Placement
+from tilewright.passes.layout.cluster_tiles import spread_of
+from tilewright.passes.target import MOST_REGISTERS, REGISTERS, WARP, WARPGROUP, Architecture
+
+_TILE_BYTES = 232_000  # of a block's registers, after what addresses and counters take
+_OVERHEAD = 20  # registers that a thread needs beside an accumulator
+_HINT = "Use a smaller tile, or walk a long axis with tw.tiles(N, 1024)."
+
+
+def _describe(tile: ir.Value) -> str:
+    return f"{ir.format_shape(tile.shape)} {tile.dtype}"
+
+
+def check_tiles(kernel: ir.Kernel, architecture: Architecture) -> None:
+    users = ir.users_of(kernel.body)
+    spreads: dict[ir.Op, int] = {}
+    for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
+        spreads |= dict.fromkeys(loop.walk(), spread_of(loop, kernel.options, architecture))
+    for op in kernel.body.walk():
+        blocks = spreads.get(op, 1)
+        if op.name == "cast" and all(user.name == "store" for user in users[op.result]):
+            continue  # it is converted on its way out, a few elements at a time
+        for tile in (x for x in op.results if x.is_tile):
+            # Indices that are known to be small are kept in 32 bits.
+            is_narrowed = tile.dtype is ir.dtypes.int64 and tile.facts.fits(ir.dtypes.int32)
+            if (nbytes := tile.type.nbytes // (1 + is_narrowed)) > blocks * _TILE_BYTES:
+                holder = f"a cluster of {blocks}" if blocks > 1 else "a block"
+                raise ir.CompileError(
+                    f"this tile needs {nbytes:,} bytes of registers; {holder} on {architecture.name} "
+                    f"has {blocks * _TILE_BYTES:,} free",
+                    op.location,
+                    note=_describe(tile),
+                    hint=_HINT,
+                )
+
+
+def roles_of(launch: ir.Op) -> list[ir.Op]:
+    """The roles in the order of their warps. Whole warpgroups come first, which aligns them."""
+    return sorted(
+        (op for op in launch.body.ops if op.name == "role"), key=lambda op: op.attrs["warps"] % WARPGROUP > 0
+    )
+
+
+def registers_at_launch(launch: ir.Op) -> int:
+    warps = round_up(sum(role.attrs["warps"] for role in roles_of(launch)), WARPGROUP)
+    return min(REGISTERS // (WARP * warps) // 8 * 8, MOST_REGISTERS)
+
+
+def check_roles(launch: ir.Op, architecture: Architecture) -> None:
+    cores = architecture.tensor_cores
+    roles = roles_of(launch)
+    warps = sum(role.attrs["warps"] for role in roles)
+    if warps > 32 or len(roles) > 15:
+        raise ir.CompileError(
+            f"a block has at most 32 warps in 15 roles, not {warps} in {len(roles)}", launch.location
+        )
+    for role in roles:
+        budget, name = role.attrs["registers"], role.attrs["name"]
+        if any(op.name in ("mma", "mma_wait") for op in role.walk()) and role.attrs["warps"] % cores.group:
+            raise ir.CompileError(
+                f"role '{name}' starts MMAs, so it needs a multiple of 4 warps", role.location
+            )
+        if any(other.attrs["registers"] for other in roles):
+            if budget is None or role.attrs["warps"] % WARPGROUP:
+                raise ir.CompileError(
+                    f"with register budgets, role '{name}' too needs one, and a multiple of 4 warps",
+                    role.location,
+                )
+            if budget % 8 or not 24 <= budget <= 256:
+                raise ir.CompileError(
+                    f"a register budget is a multiple of 8 from 24 to 256, not {budget}", role.location
+                )
+    asked, available = (
+        sum(role.attrs["warps"] * (role.attrs["registers"] or 0) for role in roles),
+        registers_at_launch(launch),
+    )
+    if asked > warps * (available + (available == MOST_REGISTERS)):
+        raise ir.CompileError(
+            f"the roles ask for {asked * WARP:,} registers, "
+            f"and a block of {warps} warps has {warps * available * WARP:,}",
+            launch.location,
+        )
+    for op in (op for op in launch.walk() if op.name == "mma"):
+        dtype, depth = op.operands[0].dtype, op.operands[0].shape[1]
+        if not cores.takes(dtype):
+            needs = "; they need sm_89 or later" if dtype.is_float and dtype.itemsize == 1 else ""
+            raise ir.CompileError(
+                f"the tensor cores of {architecture.name} do not take {dtype}{needs}",
+                op.location,
+                hint="Use @.",
+            )
+        if depth % cores.step(dtype):
+            raise ir.CompileError(f"K is {depth}, and must be a multiple of {cores.step(dtype)}", op.location)
+    if not architecture.is_hopper:
+        _refuse_hopper_features(launch, architecture)
+
+
+def _refuse_hopper_features(launch: ir.Op, architecture: Architecture) -> None:
+    greedy = [
+        role for role in roles_of(launch) if (role.attrs["registers"] or 0) > registers_at_launch(launch) + 1
+    ]
+    if launch.attrs["cluster"] > 1 or greedy:
+        feature, op = (
+            ("a register budget above the block's even share", greedy[0])
+            if launch.attrs["cluster"] == 1
+            else ("a cluster", launch)
+        )
+        raise ir.CompileError(
+            f"{feature} needs sm_90a, and this is compiled for {architecture.name}", op.location
+        )
+
+
+def check_registers(launch: ir.Op, placement: Placement) -> None:
+    for role in roles_of(launch):
+        budget = max(role.attrs["registers"] or 0, registers_at_launch(launch))
+        for op in role.walk():
+            for tile in (x for x in op.results if x in placement.layouts):
+                words = placement.layouts[tile].count * min(tile.dtype.itemsize, 4) // 4
+                # Other tiles can spill, or never exist all at once; an MMA's result must be in registers.
+                if words > (budget - _OVERHEAD if op.name == "mma" else 2 * MOST_REGISTERS):
+                    raise ir.CompileError(
+                        f"this tile needs {words:,} registers in each thread of {role.attrs['warps']} warps, "
+                        f"and a thread has {budget - _OVERHEAD} free",
+                        op.location,
+                        note=_describe(tile),
+                        hint=_HINT,
+                    )

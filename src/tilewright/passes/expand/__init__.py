@@ -1,0 +1,1 @@
+"""Spells `dot`, bit operations, scans and sorts in simpler operations."""

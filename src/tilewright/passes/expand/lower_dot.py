@@ -1,0 +1,138 @@
+"""Turns each `dot` into MMAs on shared memory, or into a loop of multiply-adds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tilewright import ir
+from tilewright.ir.integers import round_up
+from tilewright.passes.layout import mma
+
+TRUE, FALSE = (ir.Const(flag, ir.dtypes.bool_) for flag in (True, False))
+Operand = tuple[ir.Op, int]  # a dot, and 0 or 1 for its left or right side
+
+
+def padded_shape(dot: ir.Op, side: int, warps: int, cores: mma.TensorCores) -> tuple[int, int]:
+    """The shape of the shared array that holds an operand of an MMA."""
+    split, left = cores.split(dot.result.shape, warps), dot.operands[0]
+    depth = round_up(left.shape[1], cores.step(left.dtype))
+    return (depth, split.columns) if side else (split.rows, depth)
+
+
+def operand_view(array: ir.Value, dot: ir.Op, side: int, *stage: ir.Value) -> ir.View:
+    """What an MMA sees of that array: all of K, but only the rows or columns that the result has."""
+    whole = ir.View.whole(array, *stage)
+    shape = (whole.shape[0], dot.result.shape[1]) if side else (dot.result.shape[0], whole.shape[1])
+    return replace(whole, shape=shape, extents=tuple(map(ir.Const, shape)))
+
+
+class Products(ir.Rewriter):
+    """Copies the body of a role of `warps` warps."""
+
+    def __init__(self, outer: ir.Rewriter, body: ir.Block, warps: int, cores: mma.TensorCores) -> None:
+        super().__init__(outer.b, dict(outer.mapping))
+        self.warps, self.cores = warps, cores
+        self.placed: dict[Operand, ir.View] = {}
+        self.unpacked: set[ir.Value] = set()  # computed from stages, which can be read in any layout
+        # An operand that a loop does not change goes to shared memory once, before the loop.
+        self._early: dict[ir.Value, list[Operand]] = {}
+        for dot in (op for op in body.walk() if op.name == "dot" and op.operands[2].host):
+            for side, operand in enumerate(dot.operands[:2]):
+                if operand.block is not dot.result.block and cores.suit(dot, warps):
+                    self._early.setdefault(operand, []).append((dot, side))
+
+    def visit(self, op: ir.Op) -> None:
+        if op.name != "dot":
+            self.copy(op)
+            self._place_early(op.results)
+        elif self.cores.suit(op, self.warps):
+            self.start_mma(op)
+            self.b.add("mma_wait", pending=0)
+        else:
+            self._multiply_add(op)
+
+    def _place_early(self, values: Iterable[ir.Value]) -> None:
+        for dot, side in [operand for value in values for operand in self._early.get(value, ())]:
+            extent = dot.operands[2]
+            if not self._stays_in_registers(dot, side) and (
+                isinstance(extent, ir.Const) or extent in self.mapping
+            ):
+                self.placed[dot, side] = self._place(dot, side)
+
+    def start_mma(self, dot: ir.Op) -> None:
+        b, type = self.b, dot.result.type
+        operands = [
+            self._masked(dot, side)
+            if (dot, side) not in self.placed and self._stays_in_registers(dot, side)
+            else b.view(self.placed.get((dot, side)) or self._place(dot, side))
+            for side in (0, 1)
+        ]
+        acc = [self[dot.operands[3]], TRUE] if dot.operands[3:] else [b.emit("undefined", [], type), FALSE]
+        exact = {"exact": True} if self.cores.is_exact else {}
+        unpacked = {"unpacked": True} if dot.operands[0] in self.unpacked and operands[0].is_tile else {}
+        self.bind(dot.results, [b.emit("mma", [*operands, *acc], type, **exact, **unpacked)])
+
+    def _stays_in_registers(self, dot: ir.Op, side: int) -> bool:
+        left = dot.operands[0]
+        if side or left.shape[1] % self.cores.step(left.dtype):
+            return False
+        if left in self.unpacked and self.cores.split(dot.result.shape, self.warps).column_groups == 1:
+            return left.dtype.itemsize == 2
+        return self.cores.takes_registers(left, self.warps) and self.cores.lay_out(left)
+
+    def _masked(self, dot: ir.Op, side: int) -> ir.Value:
+        """An operand with zeros past the end of K."""
+        operand, extent = self[dot.operands[side]], self[dot.operands[2]]
+        load = operand.made_by("load")
+        if load and ir.View.of(load.operands[0]).extents[1 - side] == extent:
+            return operand
+        extents = (extent, operand.shape[1]) if side else (operand.shape[0], extent)
+        if (cast := operand.made_by("cast")) and operand.dtype.is_narrow_float:
+            # Masking the wide values leaves pairs of them to be narrowed by one instruction.
+            wide = cast.operands[0]
+            return self.b.cast(
+                self.b.emit("mask", [wide, ir.constant(0, wide.dtype), *extents], wide.type), operand.dtype
+            )
+        return self.b.emit("mask", [operand, ir.constant(0, operand.dtype), *extents], operand.type)
+
+    def _place(self, dot: ir.Op, side: int) -> ir.View:
+        b, operand, depth_axis = self.b, self._masked(dot, side), 1 - side
+        array = b.shared(
+            operand.dtype, padded_shape(dot, side, self.warps, self.cores), "right" if side else "left"
+        )
+        view = operand_view(array, dot, side)
+        b.store(replace(view, shape=operand.shape, extents=tuple(map(ir.Const, operand.shape))), operand)
+        if extra := view.shape[depth_axis] - operand.shape[depth_axis]:
+            shape = tuple(extra if axis == depth_axis else n for axis, n in enumerate(operand.shape))
+            starts = tuple(ir.Const(n if axis == depth_axis else 0) for axis, n in enumerate(operand.shape))
+            rest = replace(view, starts=starts, shape=shape, extents=tuple(map(ir.Const, shape)))
+            b.store(rest, b.broadcast(ir.constant(0, operand.dtype), shape))
+        return view
+
+    def _multiply_add(self, dot: ir.Op) -> None:
+        """One outer product for each step of K."""
+        b, type = self.b, dot.result.type
+        left, right, extent, *acc = self.all(dot.operands)
+        views = [
+            ir.View.whole(b.shared(x.dtype, x.shape, name)) for x, name in ((left, "left"), (right, "right"))
+        ]
+        for view, operand in zip(views, (left, right), strict=True):
+            b.store(view, operand)
+        start = acc[0] if acc else b.broadcast(ir.constant(0, type.dtype), type.shape)
+        k, total, zero = b.loop_variable(0, extent, 1, "k"), ir.Value(type, name="acc"), ir.Const(0)
+        with b.block(k, total) as body:
+            lines = [
+                b.cast(
+                    b.load(replace(view, starts=starts, shape=shape, extents=tuple(map(ir.Const, shape)))),
+                    type.dtype,
+                )
+                for view, starts, shape in zip(
+                    views, [(zero, k), (k, zero)], [(type.shape[0], 1), (1, type.shape[1])], strict=True
+                )
+            ]
+            is_float = type.dtype.is_float
+            body.yields = [
+                b.apply("fma", *lines, total) if is_float else b.apply("add", total, b.apply("mul", *lines))
+            ]
+        self.bind(dot.results, b.add("for", [0, extent, 1, start], [type], [body]).results)

@@ -1,0 +1,1 @@
+"""Register and shared layouts, conversions between them, shared memory allocation, and barriers."""

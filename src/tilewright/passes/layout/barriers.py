@@ -1,0 +1,109 @@
+"""Finds where a role's warps must wait for each other, so that its operations happen in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright import ir
+from tilewright.passes.layout.cluster_tiles import blocks_of
+from tilewright.passes.schedule.epilogue import walked_axis
+
+_COMMUTING = ("add", "min", "max", "and", "or", "xor")
+
+
+class Touch(NamedTuple):
+    """An access to a range of shared bytes, or to a group of tensors."""
+
+    space: str
+    start: int
+    stop: int
+    mode: str  # "read", "write", or the kind of an atomic whose order does not matter
+
+    def clashes(self, other: Touch) -> bool:
+        overlaps = self.space == other.space and self.start < other.stop and other.start < self.stop
+        return overlaps and (self.mode != other.mode or self.mode == "write")
+
+
+Pending = frozenset[Touch]
+_WAITED = Touch("events", 0, 1, "read")
+
+
+class Barriers:
+    """`before` holds the operations that need a barrier first."""
+
+    def __init__(
+        self, role: ir.Op, ranges: dict[ir.Value, tuple[int, int]], scratch: dict[ir.Op, ir.Value]
+    ) -> None:
+        self._role, self._ranges, self._scratch = role, ranges, scratch
+        self._users = ir.users_of(role.body)
+        self.before: set[ir.Op] = set()
+        self._block(role.body, frozenset())
+
+    def _touch(self, array: ir.Value, mode: str) -> Touch:
+        if array.type.kind == "shared":
+            return Touch("shared", *self._ranges[array], mode)
+        group = array.definition.attrs["group"]
+        return Touch("global", group, group + 1, mode)
+
+    def _touches(self, op: ir.Op) -> Iterator[Touch]:
+        commutes = op.name == "atomic" and op.attrs["kind"] in _COMMUTING and not self._users[op.result]
+        for view, writes in ir.accesses(op):
+            mode = op.attrs["kind"] if commutes else "write" if writes else "read"
+            yield self._touch(view.definition.operands[0], mode)
+        if op in self._scratch:
+            yield self._touch(self._scratch[op], "write")
+
+    def _finished_by(self, wait: ir.Op) -> Pending:
+        """What one thread or warp knows to be over after a wait, and the others do not yet."""
+        started = "mma" if wait.name == "mma_wait" else "copy_out"
+        return frozenset(
+            touch for op in self._role.walk() if op.name == started for touch in self._touches(op)
+        )
+
+    def _block(self, block: ir.Block, pending: Pending) -> Pending:
+        for op in block.ops:
+            if op.attrs.get("acquired"):
+                continue
+            touches = frozenset(self._touches(op))
+            # One thread starts a copy for the whole role, which must have got that far.
+            is_elected = op.name == "copy_in" and pending
+            if op in self.before or is_elected or any(a.clashes(b) for a in touches for b in pending):
+                self.before.add(op)
+                pending = frozenset()
+            if op.name == "if":
+                pending = frozenset().union(*(self._block(inner, pending) for inner in op.blocks))
+            elif op.blocks:
+                pending = self._loop(op, pending)
+            elif op in self._scratch and blocks_of(self._role) > 1:  # its event orders nothing else
+                pending |= {self._touch(self._scratch[op], "read")}
+            elif op in self._scratch:  # it has a barrier of its own, between its writes and its reads
+                pending = frozenset({self._touch(self._scratch[op], "read")})
+            elif op.name in ("mma_wait", "copy_wait"):
+                pending |= self._finished_by(op)
+            elif op.name == "wait":
+                pending |= {_WAITED}
+            elif op.name not in ("copy_in", "copy_out"):  # those end at an event or a copy_wait
+                pending |= touches
+        return pending
+
+    def _loop(self, loop: ir.Op, entry: Pending) -> Pending:
+        disjoint, pending = self._disjoint_groups(loop), entry
+        while True:
+            after = self._block(loop.body, pending)
+            again = pending | {
+                touch for touch in after if touch.space != "global" or touch.start not in disjoint
+            }
+            if again == pending:
+                return after | entry
+            pending = again
+
+    def _disjoint_groups(self, loop: ir.Op) -> set[int]:
+        """The groups of tensors of which each iteration touches a part of its own."""
+        walks: dict[int, set[tuple[ir.Value, int | None]]] = {}
+        for view in (ir.View.of(view) for op in loop.walk() for view, _ in ir.accesses(op)):
+            if not view.is_shared:
+                walks.setdefault(view.base.definition.attrs["group"], set()).add(
+                    (view.base, walked_axis(view, loop))
+                )
+        return {group for group, found in walks.items() if len(found) == 1 and min(found)[1] is not None}

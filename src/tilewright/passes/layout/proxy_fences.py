@@ -1,0 +1,77 @@
+"""Places the proxy fences between what threads do to memory and what TMA and `wgmma` do to it.
+
+Those reach memory by another path, which barriers and events do not order. Without a fence they may miss a
+thread's earlier store, and a TMA copy may overwrite what a thread's load has yet to fetch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from tilewright import ir
+from tilewright.passes.layout.tma_boxes import Boxes, needs_threads
+
+Memory = ir.Value | int  # a shared array, or a group of tensors
+Pending = frozenset[Memory]  # what threads have touched since their last fence, and TMA overwrites
+
+
+def insert_proxy_fences(launch: ir.Op, tma_copies: Mapping[ir.Op, Boxes], has_wgmma: bool) -> None:
+    fences = _Fences(launch, tma_copies, has_wgmma)
+    for role in (op for op in launch.body.ops if op.name == "role"):
+        fences.block(role.body, frozenset())
+
+
+def _touched(ops: Iterable[ir.Op], *, written: bool = False) -> set[Memory]:
+    arrays = [ir.View.of(x).base for op in ops for x, writes in ir.accesses(op) if writes or not written]
+    return {x if x.type.kind == "shared" else x.definition.attrs["group"] for x in arrays}
+
+
+def _fence(memories: Iterable[Memory], beside: ir.Op) -> ir.Op:
+    attrs = {"shared_only": not any(isinstance(memory, int) for memory in memories)}
+    return ir.Op("proxy_fence", [], attrs=attrs, location=beside.location)
+
+
+class _Fences:
+    def __init__(self, launch: ir.Op, tma_copies: Mapping[ir.Op, Boxes], has_wgmma: bool) -> None:
+        self._tma_copies, self._has_wgmma = tma_copies, has_wgmma
+        self._used = _touched(op for op in launch.walk() if op.name in ("copy_in", "copy_out", "mma"))
+        self._overwritten = _touched(tma_copies, written=True)
+        self._published: set[ir.Op] = set()
+
+    def _at_risk(self, op: ir.Op) -> set[Memory]:
+        if op.name in ("copy_in", "copy_out"):  # only a wait orders its destination, and that has a fence
+            touched = _touched([op]) - _touched([op], written=True)
+            return touched & self._overwritten if needs_threads(self._tma_copies.get(op)) else set()
+        return set() if op.name == "mma" and self._has_wgmma else _touched([op]) & self._overwritten
+
+    def _handed_over(self, op: ir.Op, pending: Pending) -> Pending:
+        """What TMA may overwrite once `op` has happened. An arrival may lead to any copy."""
+        if op.name in ("for", "while"):  # one fence before the loop serves all its iterations
+            return frozenset().union(*(self._handed_over(inner, pending) for inner in op.body.walk()))
+        if op in self._tma_copies:
+            return pending & _touched([op], written=True)
+        return pending if op.name in ("arrive", "copy_in") else frozenset()
+
+    def block(self, block: ir.Block, pending: Pending) -> Pending:
+        """Adds fences, and gives what is pending at the block's end."""
+        i = 0
+        while i < len(block.ops):
+            op = block.ops[i]
+            if pending and (memories := self._handed_over(op, pending)):
+                block.ops.insert(i, _fence(memories, op))
+                continue
+            is_new_store = op.name in ("store", "atomic") and op not in self._published
+            if is_new_store and (memories := frozenset(_touched([op]) & self._used)):
+                block.ops.insert(i + 1, _fence(memories, op))
+                self._published.add(op)
+            if op.name == "proxy_fence":
+                pending = frozenset(x for x in pending if isinstance(x, int) and op.attrs["shared_only"])
+            elif op.name == "if":
+                pending = frozenset().union(*(self.block(inner, pending) for inner in op.blocks))
+            elif op.blocks:
+                while not (after := self.block(op.body, pending)) <= pending:
+                    pending |= after
+            else:
+                pending |= self._at_risk(op)
+            i += 1
+        return pending

@@ -1,0 +1,84 @@
+"""Finds room in shared memory for a launch's arrays. Scratch arrays that are never live at once share it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from tilewright import ir
+from tilewright.ir.integers import round_up
+from tilewright.passes.layout.cluster_tiles import blocks_of, cluster_reductions
+from tilewright.passes.layout.shared_layouts import SharedLayout
+from tilewright.passes.target import Architecture
+
+EVENT_BYTES = 8
+_SMALL_BYTES = 2048
+
+
+class SharedMemoryFull(ir.CompileError):
+    """The scheduler answers this by trying fewer stages."""
+
+
+@dataclass(frozen=True)
+class SharedPlan:
+    offsets: dict[ir.Value, int]  # of shared arrays and events; of a cluster's reduction, its event's
+    nbytes: int
+
+
+def plan(
+    launch: ir.Op,
+    layouts: dict[ir.Value, SharedLayout],
+    scratch: dict[ir.Op, ir.Value],
+    architecture: Architecture,
+) -> SharedPlan:
+    offsets: dict[ir.Value, int] = {}
+    end = 0
+    common = [op.result for op in launch.body.ops if op.name == "shared"]
+    for array in sorted(common, key=lambda array: -layouts[array].alignment):
+        offsets[array] = round_up(end, layouts[array].alignment)
+        end = offsets[array] + layouts[array].nbytes
+    for role in (op for op in launch.body.ops if op.name == "role"):
+        base, lives = end, _lifetimes(role, scratch)
+        for array, (born, _) in lives.items():
+            busy = [other for other in lives if other in offsets and lives[other][1] >= born]
+            at = round_up(base, layouts[array].alignment)
+            for other in sorted(busy, key=offsets.__getitem__):
+                if at + layouts[array].nbytes > offsets[other]:
+                    at = max(at, round_up(offsets[other] + layouts[other].nbytes, layouts[array].alignment))
+            offsets[array], end = at, max(end, at + layouts[array].nbytes)
+    for events in (op.result for op in launch.body.ops if op.name == "events"):
+        offsets[events] = round_up(end, EVENT_BYTES)
+        end = offsets[events] + EVENT_BYTES * events.type.size
+    for reduction in cluster_reductions(launch, scratch):
+        offsets[reduction.result] = round_up(end, EVENT_BYTES)
+        end = offsets[reduction.result] + EVENT_BYTES
+    if end > architecture.shared_bytes:
+        largest = max(layouts, key=lambda array: layouts[array].nbytes)
+        shape = ir.format_shape(largest.shape)
+        raise SharedMemoryFull(
+            f"this kernel needs {end:,} bytes of shared memory; a block on {architecture.name} "
+            f"has {architecture.shared_bytes:,}",
+            largest.definition.location,
+            note=f"{shape} {largest.dtype}, {layouts[largest].nbytes:,} bytes",
+            hint="Use smaller tiles, or fewer stages.",
+        )
+    return SharedPlan(offsets, end)
+
+
+def _lifetimes(role: ir.Op, scratch: dict[ir.Op, ir.Value]) -> dict[ir.Value, tuple[int, int]]:
+    """For each of the role's own arrays, when it is made and last used, counted in operations."""
+    ops = list(role.body.walk())
+    lives = {op.result: (i, i) for i, op in enumerate(ops) if op.name == "shared"}
+    loops = [(i, i + sum(1 for _ in op.walk())) for i, op in enumerate(ops) if op.name in ("for", "while")]
+    for i, op in enumerate(ops):
+        used = [view.definition.operands[0] for view, _ in ir.accesses(op)] + [scratch.get(op)]
+        for array in (array for array in used if array is not None and array in lives):
+            born, last = lives[array]
+            # A use inside a loop that began after the array was made comes round again.
+            lives[array] = born, max(last, i, *(stop for start, stop in loops if born < start < i < stop))
+    # Reusing the room of one reduction for the next would cost a barrier between them.
+    reductions = [scratch[op] for op in ops if op in scratch and op.name == "reduce"]
+    for array, following in itertools.pairwise(reductions):
+        if array.type.nbytes <= _SMALL_BYTES:
+            lives[array] = lives[array][0], len(ops) if blocks_of(role) > 1 else lives[following][1]
+    return lives

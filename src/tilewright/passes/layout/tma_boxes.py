@@ -1,0 +1,83 @@
+"""Which of a launch's copies TMA makes, given the layouts of their shared arrays, and in what boxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright import ir
+from tilewright.passes.analysis import tma
+from tilewright.passes.layout.shared_layouts import SharedLayout
+
+_BOX_ALIGNMENT = 128  # of a box's address in shared memory
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A copy cut into equal boxes: `counts` of them along the inner axis and the other, each of `sizes`."""
+
+    window: tma.Window
+    sizes: list[int]
+    counts: list[int]
+    is_last: bool = False  # they have only as many rows as are left for the tensor's last tile
+
+
+def sides(op: ir.Op) -> tuple[ir.View, ir.View]:
+    """A copy's tensor view and its shared view."""
+    source, destination = (ir.View.of(x) for x in op.operands[:2])
+    return (source, destination) if op.name == "copy_in" else (destination, source)
+
+
+def tma_copies(launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> dict[ir.Op, Boxes]:
+    copies = [op for op in launch.walk() if op.name in ("copy_in", "copy_out")]
+    return {op: boxes for op in copies if (boxes := _boxes(op, launch, layouts))}
+
+
+def needs_threads(boxes: Boxes | None) -> bool:
+    """Whether a role's own threads make the copy, always or at times."""
+    return boxes is None or boxes.window.only_whole_rows
+
+
+def _boxes(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> Boxes | None:
+    """How the copy engine does a copy; None if it cannot."""
+    tensor, shared = sides(op)
+    window, layout = tma.window(tensor, is_written=op.name == "copy_out"), layouts[shared.base]
+    if window is None or shared.axes[window.inner] != ir.Axis(layout.inner):
+        return None
+    length, is_matrix = shared.shape[window.inner], len(shared.shape) == 2
+    if is_matrix and shared.axes[1 - window.inner] != ir.Axis(layout.outer):
+        return None
+    # What each start must be a multiple of, for a box to begin on a boundary of the swizzle or of 128 bytes.
+    units = [
+        layout.alignment // math.gcd(layout.stride(axis), layout.alignment)
+        for axis in range(len(layout.shape))
+    ]
+    if layout.swizzle:
+        width = units[layout.inner] = layout.panel_width
+    elif is_matrix:
+        width = layout.row_bytes // layout.itemsize
+    else:
+        widths = range(min(length, tma.LARGEST_BOX), 0, -1)
+        width = next(
+            (n for n in widths if length % n == 0 and (n == length or n % units[layout.inner] == 0)), 0
+        )
+    if not 0 < width <= tma.LARGEST_BOX or length % width or (layout.swizzle and not is_matrix):
+        return None
+    if layout.alignment % _BOX_ALIGNMENT or any(
+        x.facts.multiple % unit for x, unit in zip(shared.starts, units, strict=True)
+    ):
+        return None
+    if not is_matrix:
+        return Boxes(window, [width], [length // width])
+    rows, sharers = (
+        shared.shape[1 - window.inner],
+        launch.attrs["cluster"] if op.attrs.get("multicast") else 1,
+    )
+    assert layout.outer is not None
+    cuts = [n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= tma.LARGEST_BOX]
+    cuts = [n for n in cuts if n == 1 or rows // n % units[layout.outer] == 0]
+    if not cuts:
+        return None
+    cut = next((n for n in cuts if n * (length // width) % sharers == 0), cuts[0])
+    return Boxes(window, [width, rows // cut], [length // width, cut])

@@ -1,0 +1,1 @@
+"""Rewrites from the plain level to the plain level."""

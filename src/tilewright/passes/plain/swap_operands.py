@@ -1,0 +1,120 @@
+"""Computes `(b.T @ a.T).T` for `a @ b` where a loop unpacks `b`.
+
+The tensor cores take only a left operand from registers. On that side unpacked weights never go back to
+shared memory, and a few rows of `a` are no longer padded to an instruction's height.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright import ir
+from tilewright.ir.ops import ELEMENTWISE
+from tilewright.passes.analysis.operand_prologue import Users, unpacking
+from tilewright.passes.layout import mma
+from tilewright.passes.plain.simplify import simplify
+
+
+def swap_sides(kernel: ir.Kernel, cores: mma.TensorCores) -> ir.Kernel:
+    users, turned = ir.users_of(kernel.body), set[ir.Value]()
+    for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
+        dots = [op for op in loop.walk() if op.name == "dot"]
+        # All or none, since products that meet in a sum or a gate must keep one layout.
+        if dots and all(dot not in loop.body.ops and _gains(dot, users, cores) for dot in dots):
+            turned |= _sums(dots, loop, users)
+    return simplify(_Swapper(turned, users).run(kernel)) if turned else kernel
+
+
+def _gains(dot: ir.Op, users: Users, cores: mma.TensorCores) -> bool:
+    left, right = dot.operands[:2]
+    fits = right.dtype.itemsize == 2 and right.shape[1] % (mma.WARP_ROWS * cores.group) == 0
+    return fits and cores.suit(dot) and bool(left.made_by("load") and unpacking(dot, 1, users))
+
+
+def _sums(dots: list[ir.Op], loop: ir.Op, users: Users) -> set[ir.Value]:
+    """The products, and the tiles that they reach element by element."""
+    slots = [slot for op in loop.walk() if op.blocks for slot in ir.carried(op)]
+    found, unseen = set(), [dot.result for dot in dots]
+    while unseen:
+        if (value := unseen.pop()) in found:
+            continue
+        found.add(value)
+        unseen += [op.result for op in users[value] if op.name in ELEMENTWISE]
+        for result, flows, arg in slots:
+            unseen += [result, arg or result] if value in flows else []
+    return found
+
+
+class _Swapper(ir.Rewriter):
+    """Each turned value is mapped to its transpose. Whatever else reads one gets it turned back."""
+
+    def __init__(self, turned: set[ir.Value], users: Users) -> None:
+        super().__init__()
+        self._turned, self._users = turned, users
+
+    def __getitem__(self, value: ir.Value) -> ir.Value:
+        copy = super().__getitem__(value)
+        return self._transpose(copy) if value in self._turned else copy
+
+    def _transpose(self, x: ir.Value) -> ir.Value:
+        if inner := x.made_by("transpose"):
+            return inner.operands[0]
+        return self.b.emit("transpose", [x], _flipped(x.type), order=(1, 0))
+
+    def _turn(self, value: ir.Value) -> ir.Value:
+        """The transpose of `value`. It is pushed towards the loads, whose views can take it for nothing."""
+        if value in self._turned or value.is_scalar:
+            return super().__getitem__(value)
+        op = value.made_by(*ELEMENTWISE)
+        is_here = self[value].block is self.b.current
+        if op and is_here and len(self._users[value]) == 1:
+            return self._turned_copy(op)
+        return self._transpose(self[value])
+
+    def _turned_copy(self, op: ir.Op) -> ir.Value:
+        return self.b.emit(op.name, list(map(self._turn, op.operands)), _flipped(op.result.type), **op.attrs)
+
+    def _flows(self, values: list[ir.Value], results: list[ir.Value]) -> list[ir.Value]:
+        """Operands or yields, of which the last flow into `results`."""
+        first = len(values) - len(results)
+        return [
+            self._turn(x) if i >= first and results[i - first] in self._turned else self[x]
+            for i, x in enumerate(values)
+        ]
+
+    def _type(self, value: ir.Value) -> ir.Type:
+        return _flipped(value.type) if value in self._turned else value.type
+
+    def visit(self, op: ir.Op) -> None:
+        b = self.b
+        is_turned_store = op.name == "store" and op.operands[1] in self._turned
+        if is_turned_store and not (view := ir.View.of(self[op.operands[0]])).is_gather:
+            turned = replace(view, axes=view.axes[::-1], shape=view.shape[::-1], extents=view.extents[::-1])
+            b.store(turned, self._turn(op.operands[1]))
+        elif self._turned.isdisjoint(op.results):
+            self.copy(op)
+        elif op.blocks:
+            operands = self._flows(op.operands, [] if op.name == "if" else op.results)
+            blocks = [self.copy_block(op, block) for block in op.blocks]
+            b.location = op.location
+            types = [self._type(x) for x in op.results]
+            self.bind(op.results, b.add(op.name, operands, types, blocks, **op.attrs).results)
+        elif op.name == "dot":
+            left, right, extent, *acc = op.operands
+            operands = [self._turn(right), self._turn(left), self[extent], *map(self._turn, acc)]
+            self.bind(op.results, [b.emit("dot", operands, self._type(op.result), **op.attrs)])
+        else:
+            self.bind(op.results, [self._turned_copy(op)])
+
+    def copy_block(self, owner: ir.Op, block: ir.Block) -> ir.Block:
+        args = self.copy_arguments(owner, block)
+        for old, new in zip(block.args, args, strict=True):
+            new.type = self._type(old)
+        with self.b.block(*args) as copy:
+            self.visit_all(block.ops)
+            copy.yields = self._flows(block.yields, owner.results)
+        return copy
+
+
+def _flipped(type: ir.Type) -> ir.Type:
+    return ir.tile_type(type.dtype, type.shape[::-1])

@@ -1,0 +1,1 @@
+"""The rewrite from the plain level to the explicit level."""

@@ -1,0 +1,167 @@
+"""Sends a product's result to memory in slabs, by way of shared memory and the copy engine.
+
+The elementwise work between the product and the store is cut into the same slabs, so that only one
+slab's worth of it is in registers at a time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright import ir
+from tilewright.ir.ops import ELEMENTWISE
+from tilewright.passes.analysis import tma
+from tilewright.passes.plain.outline import groups_touched
+from tilewright.passes.schedule.async_loads import Feeds
+
+SLOTS = 2  # one slab is written while the one before it is copied out
+_SLAB_BYTES = 16 * 1024
+Slab = dict[ir.Value, ir.Value]  # for each whole tile, its part in one slab
+
+
+class Staging:
+    """The shared slots by which slabs leave, in turn."""
+
+    def __init__(self, b: ir.Builder, slab: ir.Type) -> None:
+        self._cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=SLOTS).result
+        self._cursor.name = "next_slot"
+        self._array = b.shared(slab.dtype, (SLOTS, *slab.shape), "staging")
+
+    def slot(self, number: int) -> ir.View:
+        return ir.View.whole(self._array, ir.Const(number))
+
+    def acquire(self, b: ir.Builder) -> ir.View:
+        """The next slot, once its last slab has left."""
+        number = b.add("advance", [self._cursor], [ir.INDEX]).result
+        number.name, number.facts = "slot", ir.Facts(0, SLOTS - 1)
+        b.add("copy_wait", pending=SLOTS - 1)
+        return ir.View.whole(self._array, number)
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    store: ir.Op
+    slab: ir.Type
+    ops: list[ir.Op]  # what is computed slab by slab, in program order
+
+    @staticmethod
+    def of(store: ir.Op, feeds: Feeds) -> Epilogue | None:
+        view, value = ir.View.of(store.operands[0]), store.operands[1]
+        if len(view.shape) != 2 or not tma.window(view, is_written=True) or not feeds.cores.lay_out(value):
+            return None
+        (rows, columns), itemsize = view.shape, value.dtype.itemsize
+        widths = [n // itemsize for n in (128, 64, 32) if columns * itemsize % n == 0 and n >= 8 * itemsize]
+        if feeds.cores.split(view.shape, feeds.warps).column_groups > 1:
+            # Groups of warps hold different columns, so only the whole tile is a slab that all take part in.
+            widths = [columns] * (columns * itemsize % 128 == 0)
+        width = next((n for n in widths if rows * n * itemsize <= _SLAB_BYTES), None)
+        if width is None or rows % 8:
+            return None
+        # The copy lands late, so nothing after it in the iteration may touch the tensor.
+        group, ops = groups_touched([store]), list(feeds.loop.body.walk())
+        others = [op for op in ops if op is not store and not op.blocks and groups_touched([op]) & group]
+        repeats = any(op.name != "if" for op in feeds.ancestors(store))
+        if any(op.name != "load" or repeats or ops.index(op) > ops.index(store) for op in others):
+            return None
+        if repeats and not _moves_on(store, feeds):
+            return None
+
+        cut = [store]
+        for op in reversed(feeds.parents[store][1].ops):
+            if len(op.results) != 1 or op.result.shape[1:] != (columns,):
+                continue
+            is_own = all(user in cut for user in feeds.users[op.result])
+            if is_own and (op.name in ELEMENTWISE or _can_wait(op, store, feeds)):
+                cut.append(op)
+        return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), cut[:0:-1])
+
+    @property
+    def count(self) -> int:
+        return self.store.operands[0].shape[1] // self.slab.shape[1]
+
+    @property
+    def loads(self) -> list[ir.Op]:
+        return [op for op in self.ops if op.name == "load"]
+
+    def write(self, rewriter: ir.Rewriter, staging: Staging) -> None:
+        b = rewriter.b
+
+        def read(i: int) -> Slab:
+            loaded = {}
+            for op in self.loads if i < self.count else ():
+                b.location = op.location
+                loaded[op.result] = b.load(self.window(rewriter, op, i))
+            return loaded
+
+        following = read(0)
+        for i in range(self.count):
+            slab, following = following, read(i + 1)  # early, to hide their latency behind this slab
+            b.location = self.store.location
+            slot = staging.acquire(b)
+            for load, value in slab.items():
+                # Read in the accumulator's layout, each instruction would touch eight rows of the tensor.
+                if (value.dtype, value.shape) == (self.slab.dtype, self.slab.shape):
+                    b.store(slot, value)
+                    slab[load] = b.load(slot)
+            self.send(rewriter, i, self.compute(rewriter, i, slab), slot)
+
+    def window(self, rewriter: ir.Rewriter, access: ir.Op, i: int) -> ir.View:
+        """Slab `i` of the view that a load or the store has."""
+        return self.columns(rewriter.b, ir.View.of(rewriter[access.operands[0]]), i)
+
+    def columns(self, b: ir.Builder, whole: ir.View, i: int) -> ir.View:
+        width = self.slab.shape[1]
+        starts, (base, step) = list(whole.starts), whole.axes[1]
+        if base is not None:
+            starts[base] = b.apply("add", starts[base], i * width * step)
+        extents = whole.extents[0], b.extent(i * width, whole.extents[1], width)
+        return replace(whole, starts=tuple(starts), shape=(whole.shape[0], width), extents=extents)
+
+    def compute(self, rewriter: ir.Rewriter, i: int, loaded: Slab) -> ir.Value:
+        b, width, parts = rewriter.b, self.slab.shape[1], dict(loaded)
+
+        def part(value: ir.Value) -> ir.Value:
+            if value in parts or value.shape[1:] in ((), (1,)):
+                return parts.get(value) or rewriter[value]
+            type = ir.tile_type(value.dtype, (value.shape[0], width))
+            return b.emit("slice", [rewriter[value]], type, starts=(0, i * width))
+
+        for op in (op for op in self.ops if op.name != "load" and op.result not in loaded):
+            b.location, type = op.location, ir.tile_type(op.result.dtype, (op.result.shape[0], width))
+            parts[op.result] = b.emit(op.name, [part(x) for x in op.operands], type, **op.attrs)
+        return part(self.store.operands[1])
+
+    def send(self, rewriter: ir.Rewriter, i: int, value: ir.Value, slot: ir.View) -> None:
+        b = rewriter.b
+        b.location = self.store.location
+        b.store(slot, value)
+        b.add("copy_out", [b.view(slot), b.view(self.window(rewriter, self.store, i))])
+
+
+def _moves_on(store: ir.Op, feeds: Feeds) -> bool:
+    """Whether each iteration of the loops around a store writes other elements."""
+    view = ir.View.of(store.operands[0])
+    return all(op.name == "if" or walked_axis(view, op) is not None for op in feeds.ancestors(store))
+
+
+def walked_axis(view: ir.View, loop: ir.Op) -> int | None:
+    """The axis of the view's array along which each iteration of `loop` takes a part of its own."""
+    if loop.name != "for":
+        return None
+    for base, start in enumerate(view.starts):
+        moves = [
+            (size - 1) * abs(axis.step)
+            for axis, size in zip(view.axes, view.shape, strict=True)
+            if axis.base == base
+        ]
+        is_forward = all(axis.step > 0 for axis in view.axes)
+        if start is loop.body.args[0] and is_forward and sum(moves) < loop.operands[2].facts.low:
+            return base
+    return None
+
+
+def _can_wait(op: ir.Op, store: ir.Op, feeds: Feeds) -> bool:
+    """Whether a load gives the same if it is made slab by slab, between the slabs of the store."""
+    if op.name != "load" or (view := ir.View.of(op.operands[0])).is_shared or view.is_gather:
+        return False
+    return op.operands[0] is store.operands[0] or not groups_touched([op]) & feeds.written

@@ -1,0 +1,271 @@
+"""Splits the body of a `parallel` loop between a producer and a consumer, joined by rings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from tilewright import ir
+from tilewright.passes.expand.lower_dot import TRUE, Operand, Products, operand_view
+from tilewright.passes.schedule.async_loads import Channel, Feed, Feeds, PackedFeed
+from tilewright.passes.schedule.epilogue import Epilogue, Staging
+from tilewright.passes.schedule.mma_skew import Lag
+
+
+class Ring:
+    """The shared arrays, events and cursors of one channel. `partners` blocks fill each stage together."""
+
+    def __init__(
+        self, b: ir.Builder, channel: Channel, stages: int, partners: int = 1, *, by_engine: bool = True
+    ) -> None:
+        self._b, self.stages, self._is_shared, self._by_engine = b, stages, partners > 1, by_engine
+        self.arrays = [
+            b.shared(feed.type.dtype, (stages, *feed.type.shape), f"{feed.view.base.name}_stages")
+            for feed in channel.feeds
+        ]
+        self.full = self._declare("events", "full", (stages,), arrivals=len(channel.feeds), ready=False)
+        self._empty = self._declare("events", "empty", (stages,), arrivals=partners, ready=True)
+        if any(feed.overshoots(by_engine) for feed in channel.feeds):
+            self._cleared = self._declare("events", "cleared", (1,), arrivals=1, ready=False)
+        self._fill, self._use, self._free = (
+            self._declare("cursor", f"next_to_{name}", (), count=stages) for name in ("fill", "use", "free")
+        )
+
+    def _declare(self, kind: str, name: str, shape: ir.Shape, **attrs: int) -> ir.Value:
+        value = self._b.add(kind, [], [ir.Type(kind, ir.dtypes.int64, shape)], **attrs).result
+        value.name = name
+        return value
+
+    def _next(self, cursor: ir.Value) -> ir.Value:
+        stage = self._b.add("advance", [cursor], [ir.INDEX]).result
+        stage.name, stage.facts = "stage", ir.Facts(0, self.stages - 1)
+        return stage
+
+    def fill(
+        self, rewriter: ir.Rewriter, channel: Channel, multicast: Sequence[Feed] = (), **attrs: bool
+    ) -> None:
+        """Waits for a free stage, and starts the channel's copies into it."""
+        b = self._b
+        b.add("wait", [self._empty, stage := self._next(self._fill)])
+        for feed, array in zip(channel.feeds, self.arrays, strict=True):
+            b.location = feed.load.location
+            source = feed.source(ir.View.of(rewriter[feed.load.operands[0]]), b, self._by_engine)
+            views = b.view(source), b.view(ir.View.whole(array, stage))
+            kind = {"multicast": feed in multicast, "loose": feed.loose_axis, **attrs}
+            b.add("copy_in", [*views, self.full, stage], **kind)
+
+    def take(self, rewriter: Products, channel: Channel) -> dict[Operand, ir.View]:
+        """Waits for a full stage, and says where each operand lies in it."""
+        self._b.add("wait", [self.full, stage := self._next(self._use)])
+        for feed, array in zip(channel.feeds, self.arrays, strict=True):
+            if feed.overshoots(self._by_engine):
+                self._clear(rewriter, feed, ir.View.whole(array, stage))
+        self._unpack(rewriter, channel, stage)
+        return self.operands(channel, stage)
+
+    def _unpack(self, rewriter: Products, channel: Channel, stage: ir.Value) -> None:
+        b, location, steps = self._b, self._b.location, set[ir.Op]()
+        for feed, array in zip(channel.feeds, self.arrays, strict=True):
+            if isinstance(feed, PackedFeed):
+                b.location = feed.load.location
+                loads = [op.result for op in feed.steps if op.name == "load"]
+                rewriter.bind(loads, [b.load(feed.within(ir.View.whole(array, stage)))] * len(loads))
+                steps.update(op for op in feed.steps if op.name != "load")
+        for op in (op for op in channel.block.ops if op in steps):
+            b.location = op.location
+            rewriter.copy(op)
+            rewriter.unpacked.add(op.result)
+        b.location = location
+
+    def _clear(self, rewriter: ir.Rewriter, feed: Feed, stage: ir.View) -> None:
+        """Zeroes what was copied past the end of K. It may be NaN, which no factor of zero would cancel."""
+        b, axis, view = self._b, feed.depth_axis, ir.View.of(rewriter[feed.load.operands[0]])
+        end = b.apply("min", view.extents[axis], rewriter[feed.depth])
+        with b.when(b.apply("lt", end, feed.source(view, b, self._by_engine).extents[axis])):
+            starts, extents = list(stage.starts), list(stage.extents)
+            starts[1 + axis], extents[axis] = end, b.extent(end, stage.shape[axis], stage.shape[axis])
+            rest = b.view(replace(stage, starts=tuple(starts), extents=tuple(extents)))
+            # An event orders this, as a barrier would also stand in the way of every whole tile.
+            b.add("store", [rest, b.broadcast(ir.constant(0, rest.dtype), rest.shape)], acquired=True)
+            b.add("arrive", [self._cleared, 0], cluster=False)
+            b.add("wait", [self._cleared, 0])
+
+    def operands(self, channel: Channel, stage: ir.Value) -> dict[Operand, ir.View]:
+        pairs = zip(channel.feeds, self.arrays, strict=True)
+        return {use: operand_view(array, *use, stage) for feed, array in pairs for use in feed.uses}
+
+    def oldest(self) -> ir.Value:
+        """The stage that was taken first. The caller must release it by this number."""
+        return self._next(self._free)
+
+    def release(self, stage: ir.Value | None = None) -> None:
+        self._b.add("arrive", [self._empty, stage or self.oldest()], cluster=self._is_shared)
+
+
+class Producer(ir.Rewriter):
+    """Keeps of the body only the way to its feeds, and starts their copies."""
+
+    def __init__(
+        self, outer: ir.Rewriter, feeds: Feeds, rings: dict[Channel, Ring], multicast: Sequence[Feed]
+    ) -> None:
+        super().__init__(outer.b, dict(outer.mapping))
+        self._feeds, self._rings, self._multicast = feeds, rings, multicast
+        self._path = {op for channel in rings for op in feeds.ancestors(channel.first)}
+
+    def visit(self, op: ir.Op) -> None:
+        b = self.b
+        for channel, ring in self._rings.items():
+            if channel.first is op:
+                ring.fill(self, channel, self._multicast)
+        b.location = op.location
+        if op in self._feeds.computable:
+            self.copy(op)
+        elif op in self._path and op.name == "for":
+            start, stop, step = self.all(op.operands[:3])
+            with b.loop(start, stop, step) as variable:
+                self.bind(op.body.args[:1], [variable])
+                self.visit_all(op.body.ops)
+        elif op in self._path:
+            blocks = []
+            for block in op.blocks:
+                with b.block() as new:
+                    self.visit_all(block.ops)
+                blocks.append(new)
+            b.add("if", self.all(op.operands), [], blocks)
+
+
+class Consumer(Products):
+    """The body, with its feeds taken from the rings and its large results staged."""
+
+    def __init__(
+        self,
+        outer: ir.Rewriter,
+        feeds: Feeds,
+        rings: dict[Channel, Ring],
+        staged: dict[Epilogue, Staging],
+        registers: int,
+    ) -> None:
+        super().__init__(outer, feeds.loop.body, feeds.warps, feeds.cores)
+        self._feeds, self._rings, self._staged, self._registers = feeds, rings, staged, registers
+        self._skipped = {op for channel in rings for op in channel.deferred}
+        self._skipped.update(op for epilogue in staged for op in epilogue.ops)
+        self._overlapped: list[ir.Op] = []
+
+    def visit(self, op: ir.Op) -> None:
+        self._take(op)
+        if op in self._overlapped:
+            self.start_mma(op)
+            return
+        if due := next((epilogue for epilogue in self._staged if epilogue.store is op), None):
+            due.write(self, self._staged[due])
+        elif op.name == "for" and self._feeds.overlapped_products(op) and self._can_overlap(op):
+            start, stop, _, *inits = self.all(op.operands)
+            self._drain(op, self._overlap(op, start, stop, inits))
+        elif op.name == "for" and (lag := self._lag_of(op)):
+            self._run_lagging(lag)
+        elif op not in self._skipped:
+            super().visit(op)
+        self._release(channel for channel in self._rings if channel.last is op)
+
+    def _take(self, op: ir.Op) -> None:
+        for channel, ring in self._rings.items():
+            if channel.first is op:
+                self.placed |= ring.take(self, channel)
+
+    def _can_overlap(self, loop: ir.Op) -> bool:
+        rings = [ring for channel, ring in self._rings.items() if channel.block is loop.body]
+        return all(ring.stages > 1 for ring in rings) and loop.operands[2].facts.low > 0
+
+    def _release(self, channels: Iterable[Channel]) -> None:
+        for channel in channels:
+            self._rings[channel].release()
+
+    def _overlap(
+        self,
+        loop: ir.Op,
+        first: ir.Value,
+        stop: ir.Value,
+        carried: list[ir.Value],
+        chore: Callable[[ir.Value], None] = lambda position: None,
+    ) -> list[ir.Value]:
+        """A stretch of the loop. One iteration's products run on while the next one's are started."""
+        b, start, step = self.b, self[loop.operands[0]], self[loop.operands[2]]
+        self._overlapped = self._feeds.overlapped_products(loop)
+        position = b.loop_variable(first, stop, step)
+        self.bind(loop.body.args, [position, *(ir.Value(x.type, x.facts) for x in loop.body.args[1:])])
+        with b.block(*(self.mapping[x] for x in loop.body.args)) as body:
+            self.visit_all(loop.body.ops)
+            b.location = self._overlapped[-1].location
+            b.add("mma_wait", pending=len(self._overlapped))
+            # The stage is free only once the batch that read it has retired, which is one iteration late.
+            with b.when(b.apply("ne", position, start)):
+                self._release(channel for channel in self._rings if channel.block is loop.body)
+            chore(position)
+            body.yields = self.all(loop.body.yields)
+        b.location = loop.location
+        return b.add("for", [first, stop, step, *carried], [x.type for x in loop.results], [body]).results
+
+    def _drain(self, loop: ir.Op, results: list[ir.Value]) -> None:
+        """Waits for what the loop's last stretch left running."""
+        b, b.location = self.b, loop.location
+        self.bind(loop.results, results)
+        b.add("mma_wait", pending=0)
+        with b.when(b.apply("lt", *self.all(loop.operands[:2]))):
+            self._release(channel for channel in self._rings if channel.block is loop.body)
+
+    def _lag_of(self, loop: ir.Op) -> Lag | None:
+        lag = Lag.of(loop, self._feeds, self._registers)
+        return lag if lag and self._can_overlap(loop) and self._stays_in_registers(lag.dot, 0) else None
+
+    def _run_lagging(self, lag: Lag) -> None:
+        """The first iteration starts no late product, and the last one's runs after the loop."""
+        b, (start, stop, step, *inits) = self.b, self.all(lag.loop.operands)
+        with b.block() as some:
+            state = self._lagging_iteration(lag, start, inits, None)
+            second = b.apply("add", start, step)
+            variable = b.loop_variable(second, stop, step)
+            with b.block(variable, *(ir.Value(x.type) for x in state)) as body:
+                body.yields = self._lagging_iteration(lag, variable, body.args[1:-1], body.args[-1])
+            b.location = lag.loop.location
+            *some.yields, left = b.add(
+                "for", [second, stop, step, *state], [x.type for x in state], [body]
+            ).results
+            some.yields[lag.slot], stage = self._start_late(lag, left, some.yields[lag.slot])
+            b.add("mma_wait", pending=0)
+            self._rings[lag.channel].release(stage)
+        b.location = lag.loop.location
+        blocks = [some, ir.Block(yields=inits)]
+        whole = b.add("if", [b.apply("lt", start, stop)], [x.type for x in inits], blocks)
+        self.bind(lag.loop.results, whole.results)
+
+    def _lagging_iteration(
+        self, lag: Lag, position: ir.Value, carried: list[ir.Value], left: ir.Value | None
+    ) -> list[ir.Value]:
+        """Gives the carried values with the last product not yet added, and then its left operand."""
+        b, body, stage = self.b, lag.loop.body, None
+        self.bind(body.args, [position, *carried])
+        for op in body.ops:
+            b.location = op.location
+            if op is lag.leader and left is not None:
+                self._take(op)
+                self.start_mma(op)
+                self.mapping[body.args[1 + lag.slot]], stage = self._start_late(lag, left, carried[lag.slot])
+                b.add("mma_wait", pending=1)
+                self._release(channel for channel in self._rings if channel.last is op)
+            elif op is not lag.dot and op not in lag.late:
+                self.visit(op)
+        b.location = lag.dot.location
+        self._take(lag.dot)
+        if stage is not None:
+            b.add("mma_wait", pending=0)
+            self._rings[lag.channel].release(stage)
+        self.visit_all(lag.late)
+        following = [lag.dot.operands[3] if x is lag.dot.result else x for x in body.yields]
+        return [*self.all(following), self._masked(lag.dot, 0)]
+
+    def _start_late(self, lag: Lag, left: ir.Value, acc: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """The product, and the stage that it reads."""
+        b, ring = self.b, self._rings[lag.channel]
+        b.location, stage = lag.dot.location, ring.oldest()
+        right = b.view(ring.operands(lag.channel, stage)[lag.dot, 1])
+        return b.emit("mma", [left, right, acc, TRUE], acc.type), stage
