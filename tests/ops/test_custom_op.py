@@ -1,7 +1,9 @@
-"""A user's own operator. Once its calls are repeated from a plan, each that differs must be told apart."""
+"""A user's own operator. Once a pure one is replayed, each call that differs must be told apart."""
 
+import ctypes
 import functools
 import itertools
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,8 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.ops import plans
-from tilewright.ops.plans import lookup
+from tilewright.ops.core.replay import replayed
 
 OFFSET = 0
 numbers = itertools.count()
@@ -31,7 +32,7 @@ def scale(x, out, factor):
 class Registered:
     """A new operator, which counts how often its body runs."""
 
-    def __init__(self, body, **options):
+    def __init__(self, body, pure=True, **options):
         self.runs, name = 0, f"op{next(numbers)}"
 
         @functools.wraps(body)
@@ -39,7 +40,7 @@ class Registered:
             self.runs += 1
             return body(*args, **kwargs)
 
-        self.call = ops.custom_op(f"tests::{name}", **options)(counted)
+        self.call = ops.custom_op(f"tests::{name}", pure=pure, **options)(counted)
         self.overload = getattr(torch.ops.tests, name).default
 
     def settle(self, *args):
@@ -47,7 +48,7 @@ class Registered:
             self.call(*args)
         runs = self.runs
         result = self.call(*args)
-        assert self.runs == runs, "no plan was made"
+        assert self.runs == runs, "it is not replayed"
         return result
 
 
@@ -116,7 +117,7 @@ def test_gradients_are_not_dropped(op, x):
         assert torch.equal(*torch.autograd.grad(op.call(x).sum(), x), torch.full_like(x, 2))
 
 
-def test_a_plan_with_gradients(op, x):
+def test_a_replay_with_gradients(op, x):
     assert op.call(x.requires_grad_()).requires_grad
     op.settle(x, 3.0)
     for other in torch.randn(8, *x.shape, device=x.device):
@@ -136,7 +137,7 @@ def test_views_around_an_operator_keep_their_gradients(op, x):
         lambda x: op.call(x)[1:],
         lambda x: op.call(op.call(x, 1.0))[1:],
     ):
-        function = plans.planned(function)
+        function = replayed(function)
         for _ in range(8):
             (grad,) = torch.autograd.grad(function(x.requires_grad_()).sum(), x)
             assert grad[:, 0].tolist() == [0, 2, 2, 2]
@@ -190,7 +191,7 @@ def test_the_profiler_sees_the_operator(op, x):
     assert op.overload.name() in {event.name for event in profile.events()}
 
 
-def test_autocast_is_part_of_a_plan(x):
+def test_autocast_is_part_of_a_replay(x):
     def in_autocast_dtype(x: Tensor) -> Tensor:
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
@@ -276,12 +277,18 @@ def _with_numpy(x, out):
     out.numpy()[:] = x.numpy()
 
 
+def _with_an_address(x, out):
+    ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+
+
 def _with_a_global(x, out):
     scale(KEPT, out, 2.0)
 
 
-@pytest.mark.parametrize("work", [_with_torch, _with_a_copy, _with_a_value, _with_numpy, _with_a_global])
-def test_what_a_plan_would_miss_runs_every_time(work):
+@pytest.mark.parametrize(
+    "work", [_with_torch, _with_a_copy, _with_a_value, _with_numpy, _with_an_address, _with_a_global]
+)
+def test_what_a_replay_would_miss_runs_every_time(work):
     def body(x: Tensor) -> Tensor:
         work(x, out := torch.empty_like(x))
         return out
@@ -300,12 +307,118 @@ def test_threads(op, x):
         assert all(pool.map(run, [1.0, 2.0, 3.0, 4.0] * 2))
 
 
-def test_plans_are_bounded_and_hold_no_tensors():
-    op = Registered(scaled)
-    for n in range(1, lookup._MOST_KEYS + 40):
-        op.call(torch.ones(4 * n))
-    assert all(len(each._known) <= lookup._MOST_KEYS for each in lookup._all)
-    x = torch.randn(4, 8)
+def test_replays_hold_no_tensors():
+    op, x = Registered(scaled), torch.randn(4, 8)
     references = [weakref.ref(t) for t in (x, *(op.call(x) for _ in range(8)))]
     del x
     assert not any(reference() is not None for reference in references)
+
+
+def test_a_pure_operator_that_calls_the_librarys_is_replayed():
+    def layer(x: Tensor, w: Tensor) -> Tensor:
+        return ops.relu(ops.matmul(x, w))
+
+    x, w = torch.randn(5, 8), torch.randn(8, 8)
+    torch.testing.assert_close(Registered(layer).settle(x, w), (x @ w).relu())
+
+
+def ways_to_call(op):
+    """Directly, through the dispatcher, through autograd, and from a pure operator."""
+
+    def outer(x: Tensor) -> Tensor:
+        return op.call(x)
+
+    op.call.register_autograd(lambda ctx, grad: grad)
+    return op.call, op.overload, lambda x: op.call(x.requires_grad_()), Registered(outer).call
+
+
+def test_by_default_an_operator_sees_globals_seeds_and_new_kernels():
+    @tw.jit
+    def negate(x, out, factor):
+        out[:] = -x[:] * factor
+
+    def body(x: Tensor) -> Tensor:
+        kernel(x, out := torch.empty_like(x), factor * draw.random())
+        return out
+
+    for call in ways_to_call(Registered(body, pure=False)):
+        draw, twin = random.Random(0), random.Random(0)
+        for factor in range(1, 12):
+            kernel, sign = (scale, 1) if factor < 9 else (negate, -1)
+            assert call(torch.ones(4))[0].item() == pytest.approx(sign * factor * twin.random())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_by_default_an_operator_keeps_work_done_by_an_extension():
+    @torch.jit.script
+    def add_one(t: Tensor) -> None:
+        t.add_(1)
+
+    def body(x: Tensor) -> Tensor:
+        scale(x, out := torch.empty_like(x), 2.0)
+        add_one(out)
+        return out
+
+    for call in ways_to_call(Registered(body, pure=False)):
+        assert [call(torch.ones(4))[0].item() for _ in range(9)] == [3] * 9
+
+
+def test_the_default_is_not_pure():
+    runs = []
+
+    @ops.custom_op("tests::by_default")
+    def operator(x: Tensor, factor: float = 2.0) -> Tensor:
+        runs.append(factor)
+        return scaled(x, factor)
+
+    assert all(torch.equal(operator(factor=3.0, x=torch.ones(4)), torch.full((4,), 3.0)) for _ in range(9))
+    assert len(runs) == 9
+
+
+@pytest.mark.parametrize("pure", [False, True])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "view",
+    [lambda y: y, lambda y: y[4:], lambda y: y.detach().view(2, 4)[1], lambda y: y.data, Tensor.numpy],
+    ids=["whole", "slice", "detached", "data", "numpy"],
+)
+def test_a_write_to_an_undeclared_argument_is_refused(view, mode, pure):
+    def body(x: Tensor, out: Tensor, other: Tensor) -> None:
+        scale(x[:4], view(other), 2.0)
+
+    with mode():
+        x, out, other = torch.ones(3, 8)
+        for _ in range(4):  # so that the kernel's call cache would take the call
+            scale(x[:4], view(other), 1.0)
+        op = Registered(body, pure, mutates_args=("out",))
+        for call in (op.call, op.overload) * 4:
+            with pytest.raises(tw.ArgumentError, match=r"writes 'other'.*mutates_args"):
+                call(x, out, other)
+    assert (other == 1).all()
+
+
+def test_a_write_to_a_list_or_by_a_replayed_operator_is_refused():
+    inner, (x, y) = Registered(scale_into, mutates_args=("out",)), torch.ones(2, 8)
+    inner.settle(x, y)
+
+    def body(x: Tensor, outs: list[Tensor]) -> None:
+        inner.call(x, outs[0])
+
+    with pytest.raises(tw.ArgumentError, match=r"writes 'outs'.*mutates_args"):
+        Registered(body, pure=False).call(x, [y.zero_()])
+    assert (y == 0).all()
+    Registered(body, pure=False, mutates_args=("outs",)).call(x, [y])
+    assert (y == 2).all()
+
+
+def test_a_declared_argument_may_share_memory_with_others():
+    op, memory = Registered(scale_into, pure=False, mutates_args=("out",)), torch.ones(8, 2)
+    op.call(x := memory[:, 0], x)
+    op.call(x, memory[:, 1])
+    assert memory.tolist() == [[2, 4]] * 8
+
+
+def test_an_operator_that_a_compiler_would_drop_is_refused():
+    op = Registered(scale_into, pure=False)
+    with pytest.raises(Exception, match="mutates_args"):
+        torch.compile(lambda x, out: op.call(x, out), fullgraph=True, backend="aot_eager")(*torch.ones(2, 8))

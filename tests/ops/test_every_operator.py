@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import metal_shim
+import tilewright as tw
 from tilewright import harness, ops
 from tilewright.bench.contest import random_tensors
 from tilewright.bench.operator_calls import CALLS
-from tilewright.ops import operator, plans
-from tilewright.runtime import watching
+from tilewright.ops.core import custom_op
+from tilewright.runtime import call_cache
 
 gpu = pytest.mark.gpu
 ROWS = 40
@@ -77,23 +78,25 @@ def test_every_operator_has_a_call():
     assert public - {"coverage", "custom_op", "strict"} == {call.operator for call in CALLS.values()}
 
 
-def assert_comes_from_a_plan(call, inputs):
-    plans.forget()
+def assert_is_replayed(call, inputs):
+    call_cache.clear_all()
     others = [x.clone() for x in inputs]
     refill(others)
     expected = call.ours(*others)
     for _ in range(4):
         call.ours(*inputs)
-    with watching.launches(lambda kernel, *_: pytest.fail(f"the body ran, and called {kernel}")):
+    with mock.patch.object(
+        tw.Kernel, "__call__", lambda kernel, *_, **__: pytest.fail(f"{kernel} was called")
+    ):
         assert_same(call.ours(*others), expected)
 
 
-def test_a_repeated_call_comes_from_a_plan(call, device):
-    assert_comes_from_a_plan(call, inputs_of(call, device))
+def test_a_repeated_call_is_replayed(call, device):
+    assert_is_replayed(call, inputs_of(call, device))
 
 
 def test_gradients_do_not_change_with_repetition(call, device):
-    plans.forget()
+    call_cache.clear_all()
     inputs = leaves_of(call, device)
     results = [call.ours(*inputs) for _ in range(8)]
     assert_same(*((y, gradients(call, y, inputs)) for y in (results[-1], results[0])))
@@ -154,7 +157,7 @@ def test_compiled_once_for_all_sizes(call, device):
 @pytest.mark.parametrize("calls_before", [0, 5])
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_in_a_graph(call, calls_before, is_compiled):
-    plans.forget()
+    call_cache.clear_all()
     function, inputs = compiled(call, "cuda") if is_compiled else call.ours, inputs_of(call, "cuda", 1000)
     for _ in range(calls_before + is_compiled):  # torch.compile cannot compile during a capture
         function(*inputs)
@@ -195,12 +198,12 @@ def test_on_another_stream(call):
 
 @gpu
 def test_from_two_threads_on_two_streams(call):
-    """Each has sizes and values of its own, and they record their plans at the same time."""
+    """Each has sizes and values of its own, and they record their calls at the same time."""
     lanes = [[inputs_of(call, "cuda", rows) for rows in pair] for pair in ((1000, ROWS), (ROWS, 1000))]
     for inputs in lanes[1]:
         refill(inputs)
     expected = [[call.ours(*inputs) for inputs in lane] for lane in lanes]
-    plans.forget()
+    call_cache.clear_all()
     torch.cuda.synchronize()
 
     def run(lane):
@@ -239,17 +242,17 @@ def test_allocates_only_its_results(call, device):
 
 
 @pytest.mark.parametrize("name", BORROWERS)
-def test_long_rows_keep_to_their_workspace_and_get_a_plan(name, device):
+def test_long_rows_keep_to_their_workspace_and_are_replayed(name, device):
     call, (shapes, bound) = CALLS[name], BORROWERS[name]
     random = random_tensors("bf16" if device == "cuda" else "f32", device)
     inputs = [random(*shape) for shape in shapes]
     assert 0 <= borrowed(call, inputs) <= bound
-    assert_comes_from_a_plan(call, inputs)
+    assert_is_replayed(call, inputs)
 
 
 def test_on_metal(call, monkeypatch):
     # The stand-in for an mps tensor is a subclass, which the dispatcher would strip.
-    monkeypatch.setattr(operator, "is_plain", lambda values: True)
+    monkeypatch.setattr(custom_op, "is_plain", lambda values: True)
     inputs = inputs_of(call, "cpu", 12)
     with metal_shim.running(), metal_shim.allocating():
         got = tree_leaves(call.ours(*map(metal_shim.to_mps, inputs)))[0]

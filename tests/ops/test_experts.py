@@ -11,8 +11,8 @@ import tilewright as tw
 from data import laid_out, random
 from tilewright import harness, ops
 from tilewright.bench.blockscale import NOISE, dequantized
-from tilewright.ops import dense_model, plans
-from tilewright.runtime import watching
+from tilewright.ops import dense_model
+from tilewright.runtime import hooks
 
 E4M3 = torch.float8_e4m3fn
 gpu = pytest.mark.gpu
@@ -166,9 +166,8 @@ def test_few_tokens_take_one_launch_for_each_product(device, is_float8, swiglu, 
     weights, experts = logits.double().softmax(1).topk(3)
     got = ops.moe(x, logits, 3, **arguments, renormalize=True)
     assert_close(got, layer_in_float64(x, F.normalize(weights, 1), experts, layers))
-    plans.forget()
     launches = []
-    with watching.launches(lambda *call: launches.append(call)):
+    with hooks.intercept(lambda *call: launches.append(call)):
         ops.moe(x, logits, 3, **arguments)
     assert len(launches) == len(layers)
 
@@ -208,10 +207,9 @@ def meta(*shape, dtype=torch.float32):
 @pytest.mark.parametrize(("tokens", "dtype"), [(128, E4M3), (4096, E4M3), (4096, torch.bfloat16)])
 def test_hopper_kernels_use_the_copy_engine_and_do_not_spill(monkeypatch, tokens, dtype):
     monkeypatch.setattr(dense_model, "chip_of", lambda device: dense_model.Chip("hopper", 132))
-    plans.forget()
     found, scale = [], torch.empty(256, 4, 2) if dtype == E4M3 else None
     x, w = torch.empty(tokens, 256, dtype=torch.bfloat16), torch.empty(256, 512, 256, dtype=dtype)
-    with watching.launches(lambda kernel, args, kwargs: found.append((kernel, args, kwargs))):
+    with hooks.intercept(lambda kernel, args, kwargs: found.append((kernel, args, kwargs))):
         ops.moe(x, torch.empty(tokens, 256), 8, w, w_scale=scale)
     kernel, args, kwargs = found[2]
     built = kernel.compile(*args, **kwargs, target="sm_90a")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tilewright.ops import activations, norms, rotations, softmaxes, tiling
-from tilewright.runtime import watching
+from tilewright.runtime import hooks
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def compiled(monkeypatch):
     """Every kernel that is called is compiled into this list, and not run."""
     found = []
     monkeypatch.setattr(tiling, "has_clusters", lambda x: True)
-    with watching.launches(lambda kernel, args, kwargs: found.append(kernel.compile(*args, **kwargs))):
+    with hooks.intercept(lambda kernel, args, kwargs: found.append(kernel.compile(*args, **kwargs))):
         yield found
 
 

@@ -9,13 +9,13 @@ from lowbit_data import fused, random_blocks
 from targets import Target
 from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.ops import LowBit, dense_model, lowbit_decode
-from tilewright.runtime import watching
+from tilewright.runtime import hooks
 
 
 def chosen(monkeypatch, chip, format, operands, settled_norm=False):
     monkeypatch.setattr(dense_model, "chip_of", lambda device: dense_model.Chip(*chip))
     calls = []
-    with watching.launches(lambda *call: calls.append(call)):
+    with hooks.intercept(lambda *call: calls.append(call)):
         lowbit_decode.multiply(operands, FORMATS[format], False, settled_norm)
     return calls[0]
 

@@ -8,25 +8,18 @@ import torch
 from lowbit_data import BLOCKS, fused, random_blocks
 from tilewright import ops
 from tilewright.kernels.lowbit.layout import FORMATS
-from tilewright.ops import LowBit, dense_model, lowbit_cpu, lowbit_prefill, plans
-from tilewright.runtime import watching
+from tilewright.ops import LowBit, dense_model, lowbit_cpu, lowbit_prefill
+from tilewright.runtime import hooks
 
 H100, A100 = dense_model.Chip("hopper", 132), dense_model.Chip("cuda", 108)
 FLOATS = torch.float32, torch.bfloat16, torch.float16
-
-
-@pytest.fixture(autouse=True)
-def fresh_plans():
-    plans.forget()
-    yield
-    plans.forget()
 
 
 def launches(monkeypatch, chip, call):
     monkeypatch.setattr(dense_model, "chip_of", lambda device: chip)
     monkeypatch.setattr(lowbit_cpu, "multiply", lowbit_prefill.multiply)
     found = []
-    with watching.launches(lambda *launch: found.append(launch)):
+    with hooks.intercept(lambda *launch: found.append(launch)):
         return call(), found
 
 

@@ -1,6 +1,5 @@
-"""A plan with free sizes must do just what the operator's own Python would."""
+"""A replay with free sizes must do just what the operator's own Python would."""
 
-import contextlib
 import inspect
 import os
 import sys
@@ -8,7 +7,6 @@ import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -19,18 +17,11 @@ from tilewright import ops
 from tilewright.backends.launching import Sized
 from tilewright.bench.contest import random_tensors
 from tilewright.bench.host import CALLS
-from tilewright.ops import attention_tiling, dense_model, plans, sparse, tiling
-from tilewright.ops.plans import lookup, replays
-from tilewright.ops.plans.recorder import Recorder
-from tilewright.runtime import jit, targets
+from tilewright.ops import attention_tiling, dense_model, sparse, tiling
+from tilewright.ops.core.recorder import Recorder
+from tilewright.runtime import call_cache, hooks, jit, targets
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_PLAN_SEEDS", "2")))
-
-
-def forget():
-    plans.forget()
-    with jit.intercepted(lambda *_: None):
-        pass
 
 
 class Log(threading.local):
@@ -50,9 +41,9 @@ def log(monkeypatch):
     executor = Log()
     monkeypatch.setattr(targets, "executor", lambda target, device: executor)
     torch._C._set_deterministic_algorithms(False)  # nothing reads the tensors
-    forget()
+    call_cache.clear_all()
     yield executor.launches
-    forget()
+    call_cache.clear_all()
 
 
 @pytest.fixture
@@ -76,15 +67,9 @@ def watch(monkeypatch):
     return counts
 
 
-@contextlib.contextmanager
-def unplanned():
-    kept = {each: (each.latest, each.former) for each in lookup._all}
-    for each in kept:
-        each.latest = each.former = replays.never
-    with mock.patch.object(lookup.Plans, "look_up", lambda *_: replays.MISS):
-        yield
-    for each, pair in kept.items():
-        each.latest, each.former = pair
+def not_replayed():
+    """Under a hook, operators run their Python, and each kernel call is read in full."""
+    return hooks.intercept(lambda *call: jit.resolve(*call).run())
 
 
 def outcome(name, args, kwargs):
@@ -119,18 +104,18 @@ def test_every_operator_is_tried():
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
-def test_plans_launch_what_the_operator_would(name, device, log, watch, monkeypatch):
+def test_replays_launch_what_the_operator_would(name, device, log, watch, monkeypatch):
     replayed = 0
     for seed in SEEDS:
         if device == "cpu" and seed == len(SEEDS) // 2:
             for module in (dense_model, sparse, tiling):
                 monkeypatch.setattr(module, "chip_of", lambda device: dense_model.Chip("hopper", 132))
             monkeypatch.setattr(attention_tiling, "_is_hopper", lambda x: True)
-        plans.forget()
+        call_cache.clear_all()
         for args, kwargs in run_of(name, seed, 60, device):
             if seed % 4 == 3 and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
                 args[0].requires_grad_()
-            with unplanned():
+            with not_replayed():
                 expected = described(outcome(name, args, kwargs), log, (args, kwargs))
             before = watch["kernels"]
             assert described(outcome(name, args, kwargs), log, (args, kwargs)) == expected, (seed, args)
@@ -153,9 +138,9 @@ def test_threads_that_record_and_replay_at_once_launch_what_one_would(name, log)
         return found
 
     runs = [list(run_of(name, seed // 2, 60, "cpu")) for seed in range(2 * len(SEEDS))]
-    with unplanned():
+    with not_replayed():
         expected = list(map(run, runs))
-    forget()
+    call_cache.clear_all()
     usual = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
@@ -182,12 +167,12 @@ def test_growing_sizes_seldom_run_the_operator(name, device, watch, request):
     ("name", "device"),
     [("swiglu", "cpu"), *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in CALLS)],
 )
-def test_plans_give_the_same_bits(name, device):
+def test_replays_give_the_same_bits(name, device):
     call, random = CALLS[name], random_tensors("bf16", device)
-    plans.forget()
+    call_cache.clear_all()
     for n in (*range(272, 400, 8), 273, 289, 300, 321):
         inputs = call.inputs(random, n)
-        with unplanned():
+        with not_replayed():
             expected = tree_leaves(call.ours(*inputs))
         for got, wanted in zip(tree_leaves(call.ours(*inputs)), expected, strict=True):
             assert torch.equal(got.double(), wanted.double()), n

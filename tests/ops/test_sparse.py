@@ -2,16 +2,18 @@
 
 import functools
 import io
+from unittest import mock
 
 import pytest
 import torch
 
 import metal_shim
+import tilewright as tw
 from data import laid_out, random
 from sparse_data import packed_by_hand, pruned
 from tilewright import harness, ops
-from tilewright.ops import operator, plans
-from tilewright.runtime import watching
+from tilewright.ops.core import custom_op
+from tilewright.runtime import call_cache
 
 E4M3 = torch.float8_e4m3fn
 gpu = pytest.mark.gpu
@@ -156,12 +158,14 @@ def test_compiled_once_for_all_widths(device):
             assert_product(function(packed, b), a, b)
 
 
-def test_a_repeated_call_comes_from_a_plan(device):
-    plans.forget()
+def test_a_repeated_call_is_replayed(device):
+    call_cache.clear_all()
     a, packed, b = operands(device)
     for _ in range(4):
         ops.sparse_matmul(packed, -b)
-    with watching.launches(lambda kernel, *_: pytest.fail(f"the body ran, and called {kernel}")):
+    with mock.patch.object(
+        tw.Kernel, "__call__", lambda kernel, *_, **__: pytest.fail(f"{kernel} was called")
+    ):
         assert_product(ops.sparse_matmul(packed, b), a, b)
 
 
@@ -179,7 +183,7 @@ def test_in_a_graph(dtype):
 
 def test_on_metal(monkeypatch):
     # The stand-in for an mps tensor is a subclass, which the dispatcher would strip.
-    monkeypatch.setattr(operator, "is_plain", lambda values: True)
+    monkeypatch.setattr(custom_op, "is_plain", lambda values: True)
     a, b = pruned(20, 70, torch.float16), random(70, 24, dtype=torch.float16)
     with metal_shim.running(), metal_shim.allocating():
         got = ops.sparse_matmul(ops.pack_2to4(metal_shim.to_mps(a)), metal_shim.to_mps(b))

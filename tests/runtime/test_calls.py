@@ -10,10 +10,10 @@ import torch
 
 import tilewright as tw
 from runtime.samples import add, copy, poisoned, reverse_and_double, scale, warm
-from tilewright import ir
+from tilewright import ir, torch_internals
 from tilewright.ir.host import admits
 from tilewright.kernels.matmul import matmul
-from tilewright.runtime import executors, guards, repeats, targets
+from tilewright.runtime import executors, guards, targets
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.runtime.jit import specialise
 from tilewright.runtime.layouts import Layout
@@ -49,10 +49,10 @@ def test_new_sizes_and_scalars_of_a_known_kind_build_nothing(builds):
     assert [kernel.name for kernel in builds] == ["matmul", "scale"]
 
 
-@pytest.mark.parametrize("with_matcher", [True, False])
-def test_lookalike_tensors_are_told_apart(with_matcher, monkeypatch, builds):
-    if not with_matcher:
-        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+@pytest.mark.parametrize("with_guard", [True, False])
+def test_lookalike_tensors_are_told_apart(with_guard, monkeypatch, builds):
+    if not with_guard:
+        monkeypatch.setattr(torch_internals, "_TensorGuards", None)
     kernel, memory = tw.jit(copy), torch.randn(100)
     plain = memory[:64].view(8, 8)
     others = [plain.T, plain.view(torch.int32), memory[1:65].view(8, 8), memory[:96].view(8, 12)[:, :8]]
@@ -63,9 +63,9 @@ def test_lookalike_tensors_are_told_apart(with_matcher, monkeypatch, builds):
     assert len(builds) == 4  # only the padded rows are of a kind with the first
 
 
-def test_torch_still_has_the_quick_matcher():
+def test_torch_still_has_the_tensor_guard():
     x = torch.ones(4, 4)
-    matches = repeats.matcher([x])
+    matches = torch_internals.tensor_guard([x])
     assert matches(torch.zeros(4, 4))
     assert not any(map(matches, [x.T, x[:3], x.int(), x.to("meta"), torch._neg_view(x), x.to_sparse()]))
 

@@ -10,7 +10,7 @@ from tilewright import passes, timeline
 from tilewright.backends import cuda
 from tilewright.kernels.matmul import matmul, matmul_explicit
 from tilewright.passes.instrument import add_marks
-from tilewright.runtime import jit
+from tilewright.runtime import hooks, jit
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.timeline import recording
 
@@ -168,7 +168,7 @@ def test_warm_kernels_are_recorded_and_then_left_alone(tmp_path, monkeypatch):
         for _ in range(5):
             kernel(x, x, out)
     assert len(recorded.calls) == 3 and "repeats=3" in recorded.notes[0]
-    monkeypatch.setattr(jit.Kernel, "_plan_and_launch", None)
+    monkeypatch.setattr(jit.Kernel, "_resolve", None)
     kernel(x, x, out.zero_())
     assert len(recorded.calls) == 3 and torch.equal(out, 2 * x)
 
@@ -230,4 +230,4 @@ def test_other_refusals_leave_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.delitem(recording.RECORDERS, Simulator)
     with pytest.raises(tw.ArgumentError, match="the simulator target cannot record a timeline"):
         product("sim", 1, tmp_path)
-    assert not jit.interceptors and [path.name for path in tmp_path.iterdir()] == ["file"]
+    assert not hooks.installed and [path.name for path in tmp_path.iterdir()] == ["file"]

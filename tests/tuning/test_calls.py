@@ -58,16 +58,14 @@ def test_a_class_is_tuned_once_and_a_winner_that_refuses_yields(rigged):
     ]
 
 
-def test_an_outline_never_spans_two_classes():
-    generator, seen = torch.Generator().manual_seed(0), {}
-    for _ in range(3000):
-        shape, strides = (
-            torch.randint(*bounds, (2,), generator=generator).tolist() for bounds in ((9,), (20,))
-        )
-        x = torch.empty_strided(shape, strides, dtype=torch.float64)
-        name = classes.shape_class(["x"], tell._read((x, x, 0), {}).arguments[:1], {})
-        assert seen.setdefault(classes.outline((x.shape, x.stride())), name) == name
-    assert len(seen) < 2800
+def test_size_bounds_are_those_of_a_shape_class():
+    def name(n):
+        x = torch.empty(n, 4)
+        return classes.shape_class(["x"], tell._read((x, x, 0), {}).arguments[:1], {})
+
+    for n in range(2, 70):
+        low, high = classes.size_bounds(n)
+        assert name(low - 1) != name(low) == name(n) == name(high) != name(high + 1)
 
 
 def test_a_constant_that_is_passed_is_not_tuned(rigged):
@@ -189,7 +187,7 @@ def calls_made_by(function):
     return len(events)
 
 
-@pytest.mark.parametrize("sizes", [(512,), (512, 1024)])
+@pytest.mark.parametrize("sizes", [(512,), (512, 1023)])  # the second takes two specialisations in turn
 def test_a_repeated_call_does_no_more_than_a_plain_one(sizes, rigged, device):
     sets = [(torch.zeros(n, device=device), torch.zeros(n, device=device)) for n in sizes]
 
@@ -199,10 +197,11 @@ def test_a_repeated_call_does_no_more_than_a_plain_one(sizes, rigged, device):
     assert cost(tw.autotune(WIDTHS)(tell)) <= cost(tw.jit(tell))
 
 
-def test_inside_an_operator(rigged, monkeypatch, device):
+@pytest.mark.parametrize("pure", [False, True])
+def test_inside_an_operator(rigged, monkeypatch, device, pure):
     kernel = tw.autotune(WIDTHS)(tell)
 
-    @ops.custom_op(f"tuning_tests::tell_{device}")
+    @ops.custom_op(f"tuning_tests::tell_{device}_{pure}", pure=pure)
     def operator(x: torch.Tensor) -> torch.Tensor:
         kernel(x, out := torch.empty_like(x))
         return out

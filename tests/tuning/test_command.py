@@ -9,7 +9,7 @@ import torch
 
 from tilewright import cli, harness, ops
 from tilewright.ops import dense_tuning
-from tilewright.runtime import records, watching
+from tilewright.runtime import hooks, records
 
 SOURCE = """
 import sys
@@ -118,7 +118,7 @@ def test_a_record_overrides_the_cost_model(command, folder, device, monkeypatch)
         dense_tuning.forget()
         assert harness.compare(ops.matmul(a, b), a.double() @ b.double(), noise=3e-4).failure is None
         launched = []
-        with watching.launches(
+        with hooks.intercept(
             lambda kernel, _, kwargs, to=launched: to.append((kernel.__name__, kwargs["tile"]))
         ):
             ops.matmul(a, b)

@@ -17,7 +17,7 @@ from tilewright.ir import dtypes, scalars
 from tilewright.ir.integers import round_up
 
 _WORKSPACE_ALIGNMENT = 256
-_MOST_LAUNCHES = 1 << 20
+MAX_LAUNCHES = 1 << 20
 # Python's own operators, for operands of Python's own types.
 _INTEGERS = dtypes.int32, dtypes.int64
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -42,10 +42,8 @@ class Plan:
         self.workspace_bytes = 0
 
     def launch(self, *fields: Any) -> None:
-        if len(self.launches) == _MOST_LAUNCHES:
-            raise ir.ArgumentError(
-                f"the loops around this kernel's launches make more than {_MOST_LAUNCHES:,}"
-            )
+        if len(self.launches) == MAX_LAUNCHES:
+            raise ir.ArgumentError(f"the loops around this kernel's launches make more than {MAX_LAUNCHES:,}")
         self.launches.append(tuple.__new__(Launch, fields))  # a third of the time of Launch(*fields)
 
     def workspace(self, itemsize: int, *sizes: int) -> None:
@@ -111,7 +109,7 @@ class Values:
             return f"min(max({xs[1]} - {xs[0]}, 0), {op.attrs['capacity']})"
         source, result = op.operands[-1].dtype, op.result.dtype
         general = f"compute({name!r}, [{', '.join(xs)}], types[{source.name!r}], types[{result.name!r}])"
-        is_small = source.is_integer and op.operands[0].facts.fits(dtypes.int32)
+        is_small = trusts_facts and source.is_integer and op.operands[0].facts.fits(dtypes.int32)
         if result is dtypes.float32 and name == "cast" and (is_small or source is dtypes.float64):
             return f"c_float({xs[0]}).value"
         is_integer = source in _INTEGERS

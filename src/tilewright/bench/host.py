@@ -17,7 +17,7 @@ from tilewright.bench.operator_calls import Call
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import race_on_host
-from tilewright.ops.plans import forget
+from tilewright.runtime import call_cache
 
 CALLS = operator_calls.CALLS | operator_calls.PACKED_CALLS
 SITUATIONS = ("repeated", "new-size", "gradient", "new-size-gradient")
@@ -74,9 +74,9 @@ def measure(name: str, situation: str, device: str, rounds: int) -> Result:
             x.requires_grad_(situation.endswith("gradient"))
         return found
 
-    forget()  # so that no situation gains from the plans of another
+    call_cache.clear_all()  # so that no situation gains from the recordings of another
     first = inputs(_ROWS)
-    for _ in range(4):  # the last comes from a plan
+    for _ in range(4):  # the last is a replay
         verdict = _verify(call, first)
     if verdict.failure:
         return Result(case, name, failure=verdict.failure)

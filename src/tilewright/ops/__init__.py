@@ -3,13 +3,13 @@
 from tilewright.ops.activations import gelu, relu, silu, swiglu
 from tilewright.ops.attention import scaled_dot_product_attention
 from tilewright.ops.blockscale import blockscale_matmul, blockscale_quantize
-from tilewright.ops.fallbacks import FallbackError, coverage, strict
+from tilewright.ops.core.custom_op import custom_op
+from tilewright.ops.core.fallbacks import FallbackError, coverage, strict
 from tilewright.ops.grouped import grouped_matmul
 from tilewright.ops.lowbit import lowbit_embedding, lowbit_linear
 from tilewright.ops.lowbit_weights import LowBit
 from tilewright.ops.mixtures import moe
 from tilewright.ops.norms import add_rms_norm, layer_norm, rms_norm
-from tilewright.ops.operator import custom_op
 from tilewright.ops.packing import Packed2to4, pack_2to4
 from tilewright.ops.products import bmm, linear, matmul, scaled_matmul
 from tilewright.ops.residuals import add

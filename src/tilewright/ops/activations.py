@@ -7,34 +7,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.kernels import activations as kernels
-from tilewright.ops.fallbacks import fell_back, mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import fell_back, mismatch
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.tiling import elementwise
 
 
-@planned
+@replayed
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     if reason := "inplace is set" if inplace else mismatch(input):
         return fell_back("relu", reason, F.relu(input, inplace))
     return _forward(input, "relu")
 
 
-@planned
+@replayed
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     if reason := "inplace is set" if inplace else mismatch(input):
         return fell_back("silu", reason, F.silu(input, inplace))
     return _forward(input, "silu")
 
 
-@planned
+@replayed
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if reason := mismatch(input) if approximate in ("none", "tanh") else f"approximate is {approximate}":
         return fell_back("gelu", reason, F.gelu(input, approximate=approximate))
     return _forward(input, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
-@planned
+@replayed
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, rounded once. Without `up`, the two are the halves of `gate`'s last axis."""
     if up is None and (not gate.ndim or gate.shape[-1] % 2):
@@ -47,14 +47,14 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     return _swiglu(gate, up)
 
 
-@custom_op("tilewright::activation")
+@library_op("tilewright::activation")
 def _forward(x: Tensor, kind: str) -> Tensor:
     out = torch.empty_like(x)
     elementwise(kernels.activation, x, out, kind=kind)
     return out
 
 
-@custom_op("tilewright::activation_backward")
+@library_op("tilewright::activation_backward")
 def _backward(x: Tensor, grad: Tensor, kind: str) -> Tensor:
     out = torch.empty_like(x)
     elementwise(kernels.activation_backward, x, grad, out, kind=kind)
@@ -87,7 +87,7 @@ def _swiglu_output(gate: Tensor, up: Tensor | None) -> Tensor:
     return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2)) if up is None else torch.empty_like(gate)
 
 
-@custom_op("tilewright::swiglu")
+@library_op("tilewright::swiglu")
 def _swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
     out = _swiglu_output(gate, up)
     elementwise(kernels.swiglu, *_halves(gate, up), out)
@@ -98,7 +98,7 @@ def _swiglu_slopes(gate: Tensor, up: Tensor | None, grad: Tensor) -> tuple[Tenso
     return torch.empty_like(gate), gate.new_empty(0) if up is None else torch.empty_like(gate)
 
 
-@custom_op("tilewright::swiglu_backward")
+@library_op("tilewright::swiglu_backward")
 def _swiglu_backward(gate: Tensor, up: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
     of_gate, of_up = _swiglu_slopes(gate, up, grad)
     slopes = _halves(of_gate, None if up is None else of_up)

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.ops.attention_tiling import WIDEST_HEAD, attend
-from tilewright.ops.fallbacks import fell_back, mismatch, number_mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import fell_back, mismatch, number_mismatch
+from tilewright.ops.core.replay import replayed
 
 _NAME = "scaled_dot_product_attention"
 
 
-@planned
+@replayed
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -139,7 +139,7 @@ def _output(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
     return q.new_empty((B, H, L, E))
 
 
-@custom_op("tilewright::attention")
+@library_op("tilewright::attention")
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     out = _output(q, k, v)
     if not out.numel() or not k.shape[2]:

@@ -4,21 +4,21 @@ import math
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 import tilewright as tw
 from tilewright.kernels.blockscale import BLOCK
 from tilewright.kernels.blockscale.quantize import quantize_blocks, quantize_rows
 from tilewright.ops import expert_tiling
-from tilewright.ops.fallbacks import FLOATS
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.checks import check, check_result
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import FLOATS
+from tilewright.ops.core.replay import replayed
 
 E4M3 = torch.float8_e4m3fn
 _QUANTIZERS: dict[int, tw.Kernel] = {1: quantize_rows, BLOCK: quantize_blocks}
 
 
-@planned
+@replayed
 def blockscale_quantize(x: Tensor, rows: int = 1) -> tuple[Tensor, Tensor]:
     """The e4m3 values of `x`, and a float32 scale for each block of `rows` x 128 in its last two axes.
 
@@ -32,7 +32,7 @@ def blockscale_quantize(x: Tensor, rows: int = 1) -> tuple[Tensor, Tensor]:
     return _quantize(x, rows)
 
 
-@planned
+@replayed
 def blockscale_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
@@ -45,38 +45,8 @@ def blockscale_matmul(
     return _product(a, b, a_scale, b_scale, out_dtype)
 
 
-def check(
-    name: str,
-    x: object,
-    dtypes: tuple[torch.dtype, ...],
-    beside: Tensor,
-    shape: tuple[int | str, ...] | None = None,
-) -> None:
-    """Torch has no such operators to fall back to. A letter in `shape` stands for any size."""
-    if not isinstance(x, Tensor):
-        raise tw.ArgumentError(f"{name} must be a tensor, not {type(x).__name__}")
-    if x.is_nested or x.layout != torch.strided:
-        raise tw.ArgumentError(f"{name} must be a strided tensor, and is nested or sparse")
-    if forward_ad._current_level >= 0:  # a custom op would drop the tangents without a word
-        raise tw.ArgumentError("this operator has no derivative, and forward-mode differentiation is on")
-    if x.dtype not in dtypes:
-        raise tw.ArgumentError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
-    if x.device != beside.device:
-        raise tw.ArgumentError(f"{name} is on {x.device}, and the first argument on {beside.device}")
-    if shape is not None and (
-        x.ndim != len(shape) or any(n != m for n, m in zip(x.shape, shape, strict=True) if type(m) is not str)
-    ):
-        wanted = ", ".join([f"{n}" for n in shape])
-        raise tw.ArgumentError(f"{name} must have the shape [{wanted}], not {list(x.shape)}")
-
-
 def check_scale(name: str, scale: object, values: Tensor, rows: int) -> None:
     check(name, scale, (torch.float32,), values, scale_shape(values, rows))
-
-
-def check_result(dtype: torch.dtype) -> None:
-    if dtype not in FLOATS:
-        raise tw.ArgumentError(f"out_dtype must be {' or '.join(map(str, FLOATS))}, not {dtype}")
 
 
 def scale_shape(x: Tensor, rows: int) -> tuple[int, ...]:
@@ -88,7 +58,7 @@ def _values_and_scales(x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=E4M3), x.new_empty(scale_shape(x, rows), dtype=torch.float32)
 
 
-@custom_op("tilewright::blockscale_quantize")
+@library_op("tilewright::blockscale_quantize")
 def _quantize(x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     results = _values_and_scales(x, rows)
     if x.numel():
@@ -101,7 +71,7 @@ def _output(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch
     return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 
 
-@custom_op("tilewright::blockscale_matmul")
+@library_op("tilewright::blockscale_matmul")
 def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
     out = _output(a, b, a_scale, b_scale, dtype)
     if not out.numel() or not a.shape[1]:

@@ -10,8 +10,8 @@ from tilewright.ir.integers import round_up
 from tilewright.kernels.dense.repack import repack
 from tilewright.ops import dense_model, dense_tuning
 from tilewright.ops.axes import Axis, merged
+from tilewright.ops.core.symbolic import opaque
 from tilewright.ops.dense_costs import LINE, Operand, Problem
-from tilewright.ops.plans import opaque
 
 _gcd = opaque(math.gcd)
 _MOST_AXES = 5  # that the copy engine takes

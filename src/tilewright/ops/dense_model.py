@@ -16,9 +16,9 @@ from tilewright.kernels.dense.streamed import streamed_gemv
 from tilewright.kernels.dense.summed import summed_matmul
 from tilewright.kernels.dense.tiled import tiled_matmul
 from tilewright.ops import dense_costs
+from tilewright.ops.core.symbolic import opaque
 from tilewright.ops.dense_costs import LINE, Candidate, Problem
 from tilewright.ops.dense_costs import Chip as Chip
-from tilewright.ops.plans import opaque
 
 _KERNELS: dict[str, tw.Kernel] = {
     "tiled": tiled_matmul,

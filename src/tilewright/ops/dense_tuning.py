@@ -6,11 +6,11 @@ import warnings
 
 import torch
 
-from tilewright.ops import dense_model, plans
+from tilewright.ops import dense_model
+from tilewright.ops.core.symbolic import opaque
 from tilewright.ops.dense_costs import Operand, Problem
 from tilewright.ops.dense_model import Choice
-from tilewright.ops.plans import opaque
-from tilewright.runtime import records, targets
+from tilewright.runtime import call_cache, records, targets
 from tilewright.runtime.fingerprints import Fingerprint
 
 NAME = "ops.matmul"
@@ -25,7 +25,7 @@ def forget() -> None:
     """Makes the next products look at the records again."""
     _has_records.cache_clear()
     _recorded.cache_clear()
-    plans.forget()
+    call_cache.clear_all()
 
 
 def choices(p: Problem) -> dict[str, Choice]:

@@ -9,14 +9,15 @@ import tilewright as tw
 from tilewright.kernels.blockscale import BLOCK
 from tilewright.kernels.experts.tiles import most_tiles, tiles_from_offsets
 from tilewright.ops import expert_tiling
-from tilewright.ops.blockscale import E4M3, check, check_result, check_scale
-from tilewright.ops.fallbacks import FLOATS
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.blockscale import E4M3, check_scale
+from tilewright.ops.core.checks import check, check_result
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import FLOATS
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.routers import MOST_EXPERTS
 
 
-@planned
+@replayed
 def grouped_matmul(
     a: Tensor,
     w: Tensor,
@@ -67,7 +68,7 @@ def _output(a: Tensor, w: Tensor, *rest: Any) -> Tensor:
     return a.new_empty((a.shape[0], w.shape[1]), dtype=rest[-1])
 
 
-@custom_op("tilewright::grouped_matmul")
+@library_op("tilewright::grouped_matmul")
 def _product(
     a: Tensor, w: Tensor, offsets: Tensor, a_scale: Tensor | None, w_scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:

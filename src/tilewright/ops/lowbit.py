@@ -9,10 +9,10 @@ import tilewright as tw
 from tilewright.kernels.lowbit.convert import look_up
 from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.ops import lowbit_cpu, lowbit_decode, lowbit_prefill
-from tilewright.ops.blockscale import check, check_result
-from tilewright.ops.fallbacks import FLOATS
+from tilewright.ops.core.checks import check, check_result
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import FLOATS
 from tilewright.ops.lowbit_weights import LowBit
-from tilewright.ops.operator import custom_op
 
 
 def lowbit_linear(
@@ -68,7 +68,7 @@ def _check_weight(name: str, weight: object, beside: Tensor) -> None:
         raise tw.ArgumentError(f"{name} is on {weight.device}, and the first argument on {beside.device}")
 
 
-@custom_op("tilewright::lowbit_linear")
+@library_op("tilewright::lowbit_linear")
 def _linear(
     x: Tensor,
     codes: Tensor,
@@ -98,7 +98,7 @@ def _linear(
     return out
 
 
-@custom_op("tilewright::lowbit_embedding")
+@library_op("tilewright::lowbit_embedding")
 def _embedding(
     indices: Tensor, codes: Tensor, scales: Tensor, rows: int, columns: int, format: str, dtype: torch.dtype
 ) -> Tensor:

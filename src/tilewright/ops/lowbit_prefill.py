@@ -13,8 +13,8 @@ from tilewright.kernels.lowbit.mma import SLAB, mma_product
 from tilewright.kernels.lowbit.portable import unpacking_product
 from tilewright.kernels.lowbit.rows import narrow_rows
 from tilewright.ops import dense_model
+from tilewright.ops.core.symbolic import opaque
 from tilewright.ops.dense_model import Chip
-from tilewright.ops.plans import opaque
 from tilewright.ops.tiling import row_tiling
 
 # Rows of x, rows of the weights, columns of both, and warpgroups.

@@ -11,8 +11,8 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.kernels.lowbit import convert
 from tilewright.kernels.lowbit.layout import CHUNK, FORMATS, STRIP, WORDS, Format
-from tilewright.ops.blockscale import check
-from tilewright.ops.fallbacks import FLOATS
+from tilewright.ops.core.checks import check
+from tilewright.ops.core.fallbacks import FLOATS, staged
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,7 @@ class LowBit:
     format: str
 
     @classmethod
+    @staged("LowBit.from_blocks")
     def from_blocks(cls, data: Tensor, shape: Sequence[int], format: str) -> LowBit:
         """Repacks a uint8 tensor of GGUF blocks, on its device."""
         check("data", data, (torch.uint8,), data)
@@ -42,6 +43,7 @@ class LowBit:
         return _settled(cls(codes, scales, (rows, columns), format))
 
     @classmethod
+    @staged("LowBit.quantize")
     def quantize(cls, weight: Tensor, format: str) -> LowBit:
         """Rounds a float matrix as llama.cpp does."""
         check("weight", weight, FLOATS, weight, ("N", "K"))
@@ -80,6 +82,7 @@ class LowBit:
             raise tw.ArgumentError(f"a LowBit moves between devices; for {device} use dequantize")
         return _settled(replace(self, codes=self.codes.to(device), scales=self.scales.to(device)))
 
+    @staged("LowBit.to_blocks")
     def to_blocks(self) -> Tensor:
         """GGUF blocks, as N rows of uint8."""
         form, (rows, columns) = FORMATS[self.format], self.shape
@@ -87,6 +90,7 @@ class LowBit:
         convert.unpack(self.codes, self.scales, blocks, form=form)
         return blocks.flatten(1)
 
+    @staged("LowBit.dequantize")
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights, which float32 holds exactly."""
         if dtype not in FLOATS:

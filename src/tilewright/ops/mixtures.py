@@ -9,11 +9,12 @@ import tilewright as tw
 from tilewright.kernels.experts import mixture
 from tilewright.kernels.experts.direct import direct_product
 from tilewright.ops import expert_tiling
-from tilewright.ops.blockscale import E4M3, check, scale_shape
-from tilewright.ops.fallbacks import FLOATS
+from tilewright.ops.blockscale import E4M3, scale_shape
+from tilewright.ops.core.checks import check
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import FLOATS
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.grouped import check_weights, new_table
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
 from tilewright.ops.routers import check_routing, rows_at_once
 
 _PLACES = 1024  # that one tile of `dispatch` holds
@@ -29,7 +30,7 @@ class _Router(NamedTuple):
     soft_cap: float | None
 
 
-@planned
+@replayed
 def moe(
     x: Tensor,
     logits: Tensor,
@@ -76,7 +77,7 @@ def _operand(rows: int, w: Tensor) -> tuple[Tensor, Tensor | None]:
     return values, w.new_empty(scale_shape(values, 1), dtype=torch.float32) if w.dtype == E4M3 else None
 
 
-@custom_op("tilewright::moe")
+@library_op("tilewright::moe")
 def _layer(
     x: Tensor,
     logits: Tensor,

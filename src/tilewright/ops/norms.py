@@ -9,16 +9,16 @@ from torch import Tensor
 
 from tilewright.kernels import norms as kernels
 from tilewright.ops.axes import as_rows
-from tilewright.ops.fallbacks import autocast_mismatch, fell_back, mismatch, number_mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import autocast_mismatch, fell_back, mismatch, number_mismatch
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.tiling import row_tiling
 
 # Torch's default follows the type that it computes in, not the input's.
 _DEFAULT_EPS = torch.finfo(torch.float32).eps
 
 
-@planned
+@replayed
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -32,7 +32,7 @@ def layer_norm(
     return _parted(_forward(x, weight, bias, eps, True), normalized_shape)
 
 
-@planned
+@replayed
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -42,7 +42,7 @@ def rms_norm(
     return _parted(_forward(x, weight, None, _or_default(eps), False), normalized_shape)
 
 
-@planned
+@replayed
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -85,7 +85,7 @@ def _parted(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x if len(shape) == 1 else x.view(*x.shape[:-1], *shape)
 
 
-@custom_op("tilewright::norm")
+@library_op("tilewright::norm")
 def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
     out = x.new_empty(x.shape)
     if out.numel():
@@ -97,7 +97,7 @@ def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, 
     return out
 
 
-@custom_op("tilewright::add_rms_norm")
+@library_op("tilewright::add_rms_norm")
 def _fused(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     out, total = x.new_empty(x.shape), x.new_empty(x.shape)
     if out.numel():
@@ -111,7 +111,7 @@ def _backward_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty((3, x.shape[0], 1), dtype=torch.float32)
 
 
-@custom_op("tilewright::norm_backward")
+@library_op("tilewright::norm_backward")
 def _backward(
     x: Tensor, weight: Tensor | None, grad: Tensor, addend: Tensor | None, eps: float, centred: bool
 ) -> tuple[Tensor, Tensor]:
@@ -128,7 +128,7 @@ def _parameter_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
 
 
-@custom_op("tilewright::norm_parameter_gradients")
+@library_op("tilewright::norm_parameter_gradients")
 def _parameter_gradients(x: Tensor, grad: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
     of_weight, of_bias = _parameter_outputs(x)
     if not x.numel():

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.sparse_packing import BLOCK_DEPTH, BLOCK_ROWS, LINE_WORDS, pack, unpack
-from tilewright.ops.operator import custom_op
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import staged
 
 FORMAT_VERSION = 1
 _DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
@@ -87,6 +88,7 @@ class Packed2to4:
         return packed
 
 
+@staged("pack_2to4")
 def pack_2to4(a: Tensor) -> Packed2to4:
     """Packs a matrix that has at most two non-zeros in each four along a row. Waits for the device."""
     _check_dtype("pack_2to4", a.dtype)
@@ -113,7 +115,7 @@ def pack_2to4(a: Tensor) -> Packed2to4:
     return Packed2to4(values, positions, (M, K))
 
 
-@custom_op("tilewright::unpack_2to4")
+@library_op("tilewright::unpack_2to4")
 def unpacked(values: Tensor, positions: Tensor, depth: int) -> Tensor:
     out = values.new_empty((values.shape[0], depth))
     if out.numel():

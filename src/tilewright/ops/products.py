@@ -10,16 +10,17 @@ from torch import Tensor
 
 from tilewright.kernels.activations import KINDS
 from tilewright.ops import activations, dense
-from tilewright.ops.fallbacks import FLOATS, fell_back, mismatch, refuse_tangents
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.checks import refuse_tangents
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import FLOATS, fell_back, mismatch
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.residuals import add
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _broadcast_shapes: Callable[..., torch.Size] = torch.broadcast_shapes
 
 
-@planned
+@replayed
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -58,7 +59,7 @@ def linear(
     return _product(input, weight.T, bias, residual, activation)
 
 
-@planned
+@replayed
 def bmm(
     input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
@@ -73,7 +74,7 @@ def bmm(
     return _product(input, mat2, dtype=out_dtype)
 
 
-@planned
+@replayed
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     reason = "out is given" if out is not None else _mismatch(input, other)
     if not reason and not (input.ndim and other.ndim and input.shape[-1] == other.shape[-2:][0]):
@@ -85,7 +86,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     return result.squeeze(-1) if other.ndim == 1 else result
 
 
-@planned
+@replayed
 def scaled_matmul(
     a: Tensor,
     b: Tensor,
@@ -145,7 +146,7 @@ def _output(a: Tensor, b: Tensor, dtype: torch.dtype | None, batch: Sequence[int
     return a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=dtype)
 
 
-@custom_op("tilewright::product")
+@library_op("tilewright::product")
 def _product(
     a: Tensor,
     b: Tensor,
@@ -168,7 +169,7 @@ _product.register_fake(
 )
 
 
-@custom_op("tilewright::scaled_product")
+@library_op("tilewright::scaled_product")
 def _scaled_product(
     a: Tensor,
     b: Tensor,

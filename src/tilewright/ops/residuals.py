@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels import elementwise as kernels
-from tilewright.ops.fallbacks import fell_back, mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import fell_back, mismatch
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.tiling import elementwise
 
 
-@planned
+@replayed
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     if reason := "alpha or out is set" if alpha != 1 or out is not None else _mismatch(input, other):
         return fell_back("add", reason, torch.add(input, other, alpha=alpha, out=out))
@@ -31,7 +31,7 @@ def _output(x: Tensor, y: Tensor) -> Tensor:
     return torch.empty_like(y if 0 in x.stride() else x)
 
 
-@custom_op("tilewright::add")
+@library_op("tilewright::add")
 def _add(x: Tensor, y: Tensor) -> Tensor:
     out = _output(x, y)
     elementwise(kernels.add, x, y, out)

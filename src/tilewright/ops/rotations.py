@@ -8,15 +8,15 @@ from torch import Tensor
 from tilewright.ir.integers import power_of_two
 from tilewright.kernels import rope as kernels
 from tilewright.ops.axes import as_rows
-from tilewright.ops.fallbacks import fell_back, mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import fell_back, mismatch
+from tilewright.ops.core.replay import replayed
 
 _PAIRS_IN_TILE = 1024
 _MOST_PAIRS = 4096
 
 
-@planned
+@replayed
 def rope(input: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
     """Rotates pairs of elements along the last axis, by the angles whose cosines and sines are given.
 
@@ -61,7 +61,7 @@ def _by_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([turned.to(x.dtype), x[..., 2 * pairs :]], -1)
 
 
-@custom_op("tilewright::rope")
+@library_op("tilewright::rope")
 def _rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool) -> Tensor:
     out, pairs = torch.empty_like(x), cos.shape[-1]
     if out.numel():

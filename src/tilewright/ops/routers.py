@@ -9,15 +9,15 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.ir.integers import power_of_two
 from tilewright.kernels import routing
-from tilewright.ops.fallbacks import fell_back, mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import fell_back, mismatch
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.selections import rows_per_tile
 
 MOST_EXPERTS = 4096  # one tile holds a number for each
 
 
-@planned
+@replayed
 def softmax_topk(
     logits: Tensor,
     k: int,
@@ -81,7 +81,7 @@ def rows_at_once(logits: Tensor) -> int:
     return rows_per_tile(logits.numel() // experts, power_of_two(experts))
 
 
-@custom_op("tilewright::softmax_topk")
+@library_op("tilewright::softmax_topk")
 def _forward(
     logits: Tensor, bias: Tensor | None, k: int, renormalize: bool, soft_cap: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -92,7 +92,7 @@ def _forward(
     return weights, experts
 
 
-@custom_op("tilewright::softmax_topk_backward")
+@library_op("tilewright::softmax_topk_backward")
 def _backward(
     logits: Tensor, experts: Tensor, grad: Tensor, renormalize: bool, soft_cap: float | None
 ) -> Tensor:

@@ -10,9 +10,9 @@ import tilewright as tw
 from tilewright.ir.integers import power_of_two
 from tilewright.kernels import topk as kernels
 from tilewright.ops.axes import as_rows
-from tilewright.ops.fallbacks import axis_mismatch, fell_back, is_integer, mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import axis_mismatch, fell_back, is_integer, mismatch
+from tilewright.ops.core.replay import replayed
 
 WIDEST = 8192  # columns of a tile, which waits in shared memory
 MOST_K = WIDEST // 8  # so that a tile holds k groups of eight
@@ -24,7 +24,7 @@ _ROWS_OF_A_LINE, _ROWS_OF_A_SECTOR = 32, 8
 _topk_in_8_warps = tw.jit(warps=8)(kernels.topk)
 
 
-@planned
+@replayed
 def topk(
     input: Tensor,
     k: int,
@@ -47,7 +47,7 @@ def topk(
     return torch.return_types.topk(_topk(input, k, dim % max(input.ndim, 1), largest))
 
 
-@planned
+@replayed
 def argmax(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -110,7 +110,7 @@ def _results(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Tensor
     return _resized(x, dim, k, x.dtype), _resized(x, dim, k, torch.int64)
 
 
-@custom_op("tilewright::topk")
+@library_op("tilewright::topk")
 def _topk(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
     values, indices = _results(x, k, dim, largest)
     if values.numel():
@@ -119,7 +119,7 @@ def _topk(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
-@custom_op("tilewright::argmax")
+@library_op("tilewright::argmax")
 def _argmax(x: Tensor, dim: int) -> Tensor:
     indices = _resized(x, dim, 1, torch.int64)
     if indices.numel():
@@ -128,7 +128,7 @@ def _argmax(x: Tensor, dim: int) -> Tensor:
     return indices
 
 
-@custom_op("tilewright::topk_backward")
+@library_op("tilewright::topk_backward")
 def _backward(grad: Tensor, indices: Tensor, dim: int, size: int) -> Tensor:
     out = _resized(grad, dim, size, grad.dtype)
     if not grad.numel():

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from tilewright.kernels import softmax as kernels
 from tilewright.ops.axes import as_rows
-from tilewright.ops.fallbacks import autocast_mismatch, axis_mismatch, fell_back, mismatch
-from tilewright.ops.operator import custom_op
-from tilewright.ops.plans import planned
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import autocast_mismatch, axis_mismatch, fell_back, mismatch
+from tilewright.ops.core.replay import replayed
 from tilewright.ops.tiling import row_tiling
 
 
-@planned
+@replayed
 def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -25,7 +25,7 @@ def softmax(
     return _forward(x, dim % max(x.ndim, 1))
 
 
-@custom_op("tilewright::softmax")
+@library_op("tilewright::softmax")
 def _forward(x: Tensor, dim: int) -> Tensor:
     out = x.new_empty(x.shape)
     if out.numel():
@@ -35,7 +35,7 @@ def _forward(x: Tensor, dim: int) -> Tensor:
     return out
 
 
-@custom_op("tilewright::softmax_backward")
+@library_op("tilewright::softmax_backward")
 def _backward(y: Tensor, grad: Tensor, dim: int) -> Tensor:
     out = y.new_empty(y.shape)
     if out.numel():

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tilewright.kernels.sparse_matmul import sparse_matmul_ampere, sparse_matmul_hopper
 from tilewright.ops import dense, sparse_tiling
+from tilewright.ops.core.checks import refuse_tangents
+from tilewright.ops.core.custom_op import library_op
+from tilewright.ops.core.fallbacks import FLOATS
 from tilewright.ops.dense_model import chip_of
-from tilewright.ops.fallbacks import FLOATS, refuse_tangents
-from tilewright.ops.operator import custom_op
 from tilewright.ops.packing import Packed2to4, unpacked
 from tilewright.ops.products import matmul
 
@@ -36,7 +37,7 @@ def _output(values: Tensor, positions: Tensor, b: Tensor, dtype: torch.dtype) ->
     return b.new_empty((values.shape[0], b.shape[1]), dtype=dtype)
 
 
-@custom_op("tilewright::sparse_product")
+@library_op("tilewright::sparse_product")
 def _product(values: Tensor, positions: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     out, chip = _output(values, positions, b, dtype), chip_of(b.device)
     (M, N), K = out.shape, b.shape[0]

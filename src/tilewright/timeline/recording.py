@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tilewright import ir
-from tilewright.backends.launching import Launcher
 from tilewright.passes.instrument import ROLES, TRANSFERS
-from tilewright.runtime import executors, jit
+from tilewright.runtime import executors, hooks, jit
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.cpu import Cpu
 from tilewright.runtime.executors.cuda import Cuda
@@ -57,9 +56,9 @@ class Recording:
         self._counts: Counter[_Key] = Counter()
         self._recorders: dict[Any, Recorder] = {}
 
-    def intercept(
-        self, executor: executors.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
-    ) -> Launcher | None:
+    def intercept(self, kernel: jit.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        launch = jit.resolve(kernel, args, kwargs)
+        executor, variant, parameters = launch.executor, launch.variant, launch.parameters
         if type(executor) not in RECORDERS:
             raise ir.ArgumentError(
                 f"the {type(executor).__name__.lower()} target cannot record a timeline",
@@ -72,8 +71,8 @@ class Recording:
         elif self._room <= 0:
             self._note(f"The timeline was full at {self._capacity:,} marks: later calls are missing.")
         else:
-            return functools.partial(self._run, key, parameters, arrays)
-        return None
+            return launch.run(functools.partial(self._run, key, parameters, launch.call.arrays))
+        launch.run()
 
     def _run(self, key: _Key, parameters: list[ir.Number], arrays: list[Array], pointers: list[int]) -> None:
         executor, variant, _ = key
@@ -120,12 +119,12 @@ def record(
     if not level:
         yield recording
         return
-    if jit.interceptors:
+    if None in dict(hooks.installed):
         raise ir.ArgumentError("a timeline is being recorded already")
     folder = Path(directory).absolute()
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    with jit.intercepted(recording.intercept):
+    with hooks.intercept(recording.intercept, all_threads=True):
         yield recording
     files = {
         folder / "timeline.html": page.render(recording.calls, level, recording.notes),

@@ -8,7 +8,6 @@ from typing import Any
 from tilewright.ir.integers import power_of_two
 from tilewright.runtime.arguments import Argument, Array
 from tilewright.runtime.layouts import ALIGNED, UNIT, VECTOR_BYTES
-from tilewright.runtime.readers import Numbers
 from tilewright.tuning.space import label
 
 
@@ -31,11 +30,9 @@ def _class_of(x: Array) -> str:
     return f"{x.dtype}[{sizes}]{order}{'' if is_aligned else ' unaligned'}"
 
 
-def outline(numbers: Numbers) -> tuple[int, ...]:
-    """Calls of one kind and outline are of one class. It keeps each size's and stride's ends, in bits."""
-    return tuple(
-        [(n - 1).bit_length() << 4 | n & -n & 15 for x in numbers if isinstance(x, tuple) for n in x]
-    )
+def size_bounds(size: int) -> tuple[int, int]:
+    """The least and the greatest size in the class of one that is over 1."""
+    return power_of_two(size) // 2 + 1, power_of_two(size)
 
 
 def example(arrays: Sequence[Array]) -> str:

@@ -12,7 +12,7 @@ from tilewright import ir
 from tilewright.ops import dense, dense_model, dense_tuning
 from tilewright.ops.dense_costs import Problem
 from tilewright.ops.dense_model import Choice
-from tilewright.runtime import executors, jit, records, targets, watching
+from tilewright.runtime import executors, hooks, jit, records, targets
 from tilewright.tuning import job, search
 from tilewright.tuning.space import Settings
 from tilewright.tuning.worker import Built
@@ -27,8 +27,8 @@ def tune(a: Tensor, b: Tensor, settings: Settings, *, again: bool = False) -> re
     if records.device_name(executor) is None or executors.is_debugging():
         raise ir.ArgumentError("only the cuda and cpu targets can be tuned, and not in debug mode")
     problem, (*repacks, (kernel, args, kwargs)) = _launches(a, b, out, None)
-    for repack, *call in repacks:
-        jit.launch(repack, *call)  # type: ignore[arg-type]
+    for repack in repacks:
+        jit.resolve(*repack).run()
     arrays = kernel._read(*kernel._complete(args, kwargs)).arrays
 
     def build(choice: Choice) -> Built:
@@ -58,6 +58,6 @@ def _launches(a: Tensor, b: Tensor, out: Tensor, choice: Choice | None) -> tuple
         problems.append(problem)
         return choice or dense_model.choose(problem)
 
-    with watching.launches(lambda *launch: launches.append(launch)):
+    with hooks.intercept(lambda *launch: launches.append(launch)):
         dense.multiply(a, b, out, choose=choose)
     return problems[0], launches

@@ -1,11 +1,10 @@
-"""`@tw.autotune`: a kernel that picks a candidate when it plans a call, and so repeats as fast as any."""
+"""`@tw.autotune`: a kernel that picks a candidate when its call cache misses, so repeats cost no more."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import os
-import sys
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,19 +13,18 @@ from typing import Any, NamedTuple
 
 from tilewright import ir
 from tilewright.pickling import Recipe
-from tilewright.runtime import executors, records, repeats
+from tilewright.runtime import call_cache, executors, records, side_effects
 from tilewright.runtime.binding import Call, Signature
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.fingerprints import Fingerprint
 from tilewright.runtime.jit import Kernel, jit
-from tilewright.runtime.planners import Plan
-from tilewright.runtime.readers import Kind, Numbers
+from tilewright.runtime.launch import Launch
 from tilewright.runtime.records import Record, TuningWarning
 from tilewright.runtime.variants import Variants
 from tilewright.tuning import classes, space
 from tilewright.tuning.space import Candidate, Grids, Settings, Tolerance
 
-_OPEN = "<left to the autotuner>"  # the default of a tuned constant; a string, which plans compare quickly
+_OPEN = "<left to the autotuner>"  # the default of a tuned constant; a string, which guards compare quickly
 
 
 class _Entrant(NamedTuple):
@@ -53,7 +51,7 @@ class Tuned(Kernel):
         self._tuned = dict.fromkeys(name for candidate in candidates for name in candidate)
         self._with_options = {variants.options: Kernel(variants, target)}
         self._source: Fingerprint | None = None
-        # The entrants in the order in which a call tries them, by its class and by its outline.
+        # The entrants in the order in which a call tries them, for each shape class.
         self._rankings: dict[object, list[_Entrant]] = {}
         self._found: dict[records.Key, Record] = {}  # by this process, which may be unable to save them
         super().__init__(variants, target)
@@ -96,24 +94,24 @@ class Tuned(Kernel):
         known = first | options | (self._function.__kwdefaults__ or {})
         return {name: known[name] for name in self._tuned}
 
-    def _plan_and_launch(
-        self, given: Sequence[Any], constants: dict[str, Any], kind: Kind, numbers: Numbers
-    ) -> Plan | None:
+    def _resolve(self, given: Sequence[Any], constants: dict[str, Any]) -> Launch:
+        """The best candidate that takes the call. A winner may assert what fails for some of its class."""
+        side_effects.refuse_tracers(given, self._location)
         if self._source is None or self._source.captures.changed():
             self._refresh()
-        outline = (kind, classes.outline(numbers)) if kind else None
-        ranking, is_final = self._rankings.get(outline), True
-        if ranking is None:
-            ranking, is_final = self._ranking(given, constants)
-            if outline and is_final:
-                self._rankings[outline] = ranking
-        plan = _launch_first_that_accepts(ranking, given, constants)
-        if plan is None or not is_final:
-            return None
-        # A plan keeps its shortcut, which compares the constants of the kernel that made it.
-        plan = Plan(plan.is_stale, plan.clashes, plan.shared, plan.launcher)
-        self._keep(self._known.setdefault(kind, ({}, {}))[0], numbers, plan)
-        return plan
+        ranking, is_final = self._ranking(given, constants)
+        refusals: list[ir.Error] = []
+        for kernel, own in ranking:
+            try:
+                launch = kernel._resolve(given, constants | own)
+                launch.program(launch.parameters, launch.call.arrays)
+            except (ir.ArgumentError, ir.CompileError) as error:
+                refusals.append(error)
+            else:
+                launch.is_cacheable = is_final
+                launch.size_bounds = (lambda n: (n, n)) if refusals else classes.size_bounds
+                return launch
+        raise refusals[0]
 
     def _refresh(self) -> Fingerprint:
         self._rankings.clear()
@@ -217,20 +215,6 @@ class Tuned(Kernel):
         return record
 
 
-def _launch_first_that_accepts(
-    ranking: list[_Entrant], given: Sequence[Any], constants: dict[str, Any]
-) -> Plan | None:
-    """A winner may assert something that does not hold for every size in its class."""
-    refusals = []
-    for kernel, own in ranking:
-        try:
-            kernel._latest_plan = None  # the caller will repeat the launch itself
-            return kernel._look_up(given, constants | own)
-        except (ir.ArgumentError, ir.CompileError) as error:
-            refusals.append(error)
-    raise refusals[0]
-
-
 def _may_tune_at_calls() -> bool:
     if (setting := os.environ.get("TILEWRIGHT_TUNE", "")) not in ("", "0", "1"):
         raise ir.ArgumentError(f"TILEWRIGHT_TUNE must be 0 or 1, not {setting!r}")
@@ -262,11 +246,8 @@ def tune(
         raise kernel._error(f"cannot tune {field.key.kernel}: {reason}")
     settings = dataclasses.replace(kernel._settings, **changes)
     record = kernel._search(field, given, settings, again=again, resume=True)
-    kernel._known.clear()
-    kernel._repeat = repeats.never
     kernel._rankings.clear()
-    if plans := sys.modules.get("tilewright.ops.plans"):
-        plans.forget()
+    call_cache.clear_all()  # operators' too, which may have recorded the old choice
     return record
 
 

@@ -23,7 +23,7 @@ from tilewright.backends.cuda.module import Function, TensorMap
 from tilewright.ir.integers import merge_overlaps
 
 # The driver's constants, from cuda.h.
-_MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
+_NUM_SMS, _MAJOR, _MINOR, _MAX_SHARED_BYTES = 16, 75, 76, 97
 _DYNAMIC_SHARED_LIMIT, _SHARED_PERCENTAGE = 8, 9
 _PORTABLE_AND_MAPPED = 3
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned types of each size: a copy never looks at values
@@ -31,7 +31,7 @@ _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128_BYTES, _PROMOTE_256_BYTES = 2, 3
 
 
-class _MapRoom(threading.local):
+class _TensorMapBuffer(threading.local):
     """Where the driver writes a tensor map: 128 bytes on a boundary of 64, for each thread."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class _MapRoom(threading.local):
         self.bytes = (ctypes.c_char * 128).from_buffer(buffer, -ctypes.addressof(buffer) % 64)
 
 
-_map_room = _MapRoom()
+_tensor_map_buffer = _TensorMapBuffer()
 
 
 @functools.cache
@@ -90,11 +90,13 @@ class Device:
     def __init__(self, index: int) -> None:
         import torch
 
+        from tilewright import torch_internals
+
         self.index = index
         handle = _number("cuDeviceGet", index)
         major, minor, self.sm_count, self.shared_bytes = (
             _number("cuDeviceGetAttribute", attribute, handle)
-            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _MOST_SHARED_BYTES)
+            for attribute in (_MAJOR, _MINOR, _NUM_SMS, _MAX_SHARED_BYTES)
         )
         self.capability = major, minor
         self.is_only_one = _number("cuDeviceGetCount") == 1
@@ -102,10 +104,9 @@ class Device:
             raise ir.DeviceError("this build of torch has no CUDA, and kernels are launched on its streams")
         torch.cuda.init()  # type: ignore[no-untyped-call]
         self._context = _handle("cuDevicePrimaryCtxRetain", handle)
-        self.current_index: Callable[[], int] = torch._C._cuda_getDevice
-        self.current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
-        # It allocates on the current device, in a third of the time of `torch.empty`.
-        self._empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        self.current_index: Callable[[], int] = torch_internals.current_device
+        self.current_stream: Callable[[int], int] = torch_internals.current_stream
+        self._empty, self._byte = torch_internals.empty_strided(torch.device("cuda", index)), torch.uint8
         self.launch: Callable[..., int] = _driver().cuLaunchKernelEx
         self._encode: Callable[..., int] = _driver().cuTensorMapEncodeTiled
         self._encode_im2col: Callable[..., int] = _driver().cuTensorMapEncodeIm2col
@@ -148,26 +149,21 @@ class Device:
         def encode(pointer: int, sizes: Sequence[int], strides: Sequence[int]) -> bytes:
             # Rows that straddle cache lines already touch two each, and fetching wider still only slows them.
             promotion = _PROMOTE_128_BYTES if strides and strides[0] % 128 else _PROMOTE_256_BYTES
-            room = _map_room.bytes
+            out = _tensor_map_buffer.bytes
             arguments = (
-                room, element, rank, c_void_p(pointer), wide(*sizes), pack_strides(*strides),
+                out, element, rank, c_void_p(pointer), wide(*sizes), pack_strides(*strides),
                 *(box or [narrow(*map.box_for(sizes))]), steps, 0, swizzle, promotion, 0,
             )  # fmt: skip
             if call(*arguments):
                 with self.current():  # a new thread has no context yet
                     check(name, call(*arguments))
-            return room.raw
+            return out.raw
 
         return encode
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
         """Memory for work on the current stream, and its owner. A graph being captured keeps it."""
-        import torch
-
-        if self._empty and (self.is_only_one or self.current_index() == self.index):
-            owner = self._empty((nbytes,), (1,), torch.uint8)
-        else:
-            owner = torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{self.index}")
+        owner = self._empty((nbytes,), (1,), self._byte)
         return owner.data_ptr(), owner
 
     def host_words(self, count: int) -> np.ndarray:
@@ -212,6 +208,8 @@ _devices: dict[int, Device] = {}
 
 def device(index: int | None) -> Device:
     """The GPU of that number, or else the current one."""
+    if (loaded := sys.modules.get("torch")) and loaded.version.hip:
+        raise ir.DeviceError("kernels need an NVIDIA GPU, and this build of torch is for ROCm")
     _driver()
     if index is None:
         import torch

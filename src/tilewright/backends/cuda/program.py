@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p
 
 from tilewright import ir
@@ -13,14 +13,15 @@ from tilewright.backends import host
 from tilewright.backends.cuda import reports
 from tilewright.backends.cuda.driver import Device, check
 from tilewright.backends.cuda.module import Function, Module
-from tilewright.backends.launching import Launcher, Replayer, Spell
+from tilewright.backends.launching import Launcher, Spell
 
-_MOST_BLOCKS = (1 << 31) - 1
-_MOST_REMEMBERED = 256
+MAX_BLOCKS = (1 << 31) - 1
+MAX_CACHED = 256
 # CUlaunchConfig: the number of blocks, the rest of the grid and the block, the stream, and the attributes.
 _BLOCK, _ATTRIBUTES = struct.Struct("<6I4x"), struct.Struct("<QI4x")
 _LAUNCH_CONFIG = struct.Struct(f"<I{_BLOCK.size}sQ{_ATTRIBUTES.size}s").pack
-_START_EARLY = ctypes.create_string_buffer(struct.pack("<I4xI60x", 6, 1))  # programmatic stream serialisation
+# The CUlaunchAttribute for programmatic dependent launch.
+_PDL = ctypes.create_string_buffer(struct.pack("<I4xI60x", 6, 1))
 
 
 class Program:
@@ -31,22 +32,14 @@ class Program:
         self._device = device
         self._plan = host.load(module.host)
         handles = device.load(cubin, module.functions) if module.functions else []
-        self._entries = [_Entry(device, *pair) for pair in zip(module.functions, handles, strict=True)]
+        self._functions = [
+            _LoadedFunction(device, *pair) for pair in zip(module.functions, handles, strict=True)
+        ]
 
     def prepare(self, parameters: Sequence[ir.Number]) -> Launcher:
         """A function that runs the kernel with these sizes and scalars, on tensors at any addresses."""
-        return self._launcher(self._plan(parameters))
-
-    def launch(self, parameters: Sequence[ir.Number], pointers: list[int]) -> None:
         plan = self._plan(parameters)
-        if plan.workspaces or self._module.sites:
-            return self._launcher(plan)(pointers)
-        for launch in self._launches(plan):
-            entry = self._entries[launch.function]
-            entry.start(launch.blocks, entry.arguments(launch, pointers))
-
-    def _launcher(self, plan: host.Plan) -> Launcher:
-        steps = [_Step(self._entries[launch.function], launch) for launch in self._launches(plan)]
+        steps = [_PreparedLaunch(self._functions[x.function], x) for x in self._launches(plan)]
         if len(steps) == 1 and not plan.workspaces and not self._module.sites:
             return steps[0]
         return functools.partial(self._run, plan, steps)
@@ -61,14 +54,14 @@ class Program:
         if plan.workspaces:
             lines.append(f"base, owner = {spell(self._device.allocate)}({spell(plan.workspace_bytes)})")
         pointers = [*pointers, *(f"base + {spell(offset)}" for offset in plan.workspaces), "0"]
-        return lines + [self._entries[x.function].write(x, pointers, spell) for x in self._launches(plan)]
+        return lines + [self._functions[x.function].write(x, pointers, spell) for x in self._launches(plan)]
 
     def _launches(self, plan: host.Plan) -> list[host.Launch]:
         launches = []
         for launch in plan.launches:
-            if launch.blocks > _MOST_BLOCKS:
+            if launch.blocks > MAX_BLOCKS:
                 raise ir.ArgumentError(
-                    f"this needs {launch.blocks:,} blocks, and a launch can have {_MOST_BLOCKS:,}",
+                    f"this needs {launch.blocks:,} blocks, and a launch can have {MAX_BLOCKS:,}",
                     self._module.location,
                     hint="Use larger tiles.",
                 )
@@ -76,7 +69,7 @@ class Program:
                 launches.append(launch)
         return launches
 
-    def _run(self, plan: host.Plan, steps: list[_Step], pointers: list[int]) -> None:
+    def _run(self, plan: host.Plan, steps: list[_PreparedLaunch], pointers: list[int]) -> None:
         if plan.workspaces:
             # The allocator is ordered by stream, so the memory may be handed back before the kernels run.
             base, _owner = self._device.allocate(plan.workspace_bytes)
@@ -91,33 +84,26 @@ class Program:
                 step([*pointers, buffer])
 
 
-class _Entry:
+class _LoadedFunction:
     """What all launches of one loaded function share."""
 
     def __init__(self, device: Device, function: Function, handle: object) -> None:
-        self.device, self.function, self.handle = device, function, handle
+        self.device, self.pointers, self.handle = device, function.pointers, handle
         self.stream = functools.partial(device.current_stream, device.index)
         self.pack = struct.Struct(f"<{len(function.pointers)}Q{function.scalars}64x").pack
         self.block = _BLOCK.pack(1, 1, function.threads, 1, 1, function.shared_bytes)
-        self.attributes = _ATTRIBUTES.pack(ctypes.addressof(_START_EARLY), function.starts_early)
+        self.attributes = _ATTRIBUTES.pack(ctypes.addressof(_PDL), function.starts_early)
         self.launch = device.launch if device.is_only_one else functools.partial(_on_own_device, device)
-        # Encoding a map takes about as long as a launch, and weights stay where they are.
-        remembered = functools.lru_cache(maxsize=_MOST_REMEMBERED)
+        # Encoding a TMA tensor map takes about as long as a launch, and weights stay where they are.
+        remembered = functools.lru_cache(maxsize=MAX_CACHED)
         self.encoders = [(map.pointer, remembered(device.map_encoder(map))) for map in function.maps]
-
-    def arguments(self, launch: host.Launch, pointers: list[int]) -> bytes:
-        fields = self.pack(*map(pointers.__getitem__, self.function.pointers), *launch.scalars)
-        if not launch.maps:
-            return fields
-        pairs = zip(self.encoders, launch.maps, strict=True)
-        return b"".join([encode(pointers[i], *form) for (i, encode), form in pairs]) + fields
 
     def write(self, launch: host.Launch, pointers: Sequence[str], spell: Spell) -> str:
         parts = [
             f"{spell(encode)}({pointers[i]}, {spell(sizes)}, {spell(strides)})"
             for (i, encode), (sizes, strides) in zip(self.encoders, launch.maps, strict=True)
         ]
-        fields = [*(pointers[i] for i in self.function.pointers), *(spell(x) for x in launch.scalars)]
+        fields = [*(pointers[i] for i in self.pointers), *(spell(x) for x in launch.scalars)]
         parts.append(f"{spell(self.pack)}({', '.join(fields)})")
         return f"{spell(self.start)}({spell(launch.blocks)}, {' + '.join(parts)})"
 
@@ -129,28 +115,33 @@ class _Entry:
                 check("cuLaunchKernelEx", self.launch(config, self.handle, addresses, None))
 
 
-class _Step(Replayer):
+class _PreparedLaunch:
     """One launch. Allocators hand out the same few addresses again and again, so whole launches are kept."""
 
-    __slots__ = ("_entry", "_launch")
+    __slots__ = ("_function", "_launch", "_recent", "shortcut")
 
-    def __init__(self, entry: _Entry, launch: host.Launch) -> None:
-        self._entry, self._launch, self.stream, self.recent = entry, launch, entry.stream, {}
+    def __init__(self, function: _LoadedFunction, launch: host.Launch) -> None:
+        self._function, self._launch = function, launch
+        self._recent: dict[tuple[int, ...], Callable[[], int]] = {}
+        self.shortcut = function.stream, self._recent.get  # see `launching.recent_launches`
 
     def __call__(self, pointers: list[int]) -> None:
-        key, recent = (self.stream(), *pointers), self.recent
-        start = recent.get(key)
+        function, recent = self._function, self._recent
+        start = recent.get(key := (function.stream(), *pointers))
         if start is None:
-            entry = self._entry
-            arguments = entry.arguments(self._launch, pointers)
-            config = _LAUNCH_CONFIG(self._launch.blocks, entry.block, key[0], entry.attributes)
-            if len(recent) >= _MOST_REMEMBERED:
+            _, blocks, scalars, maps = self._launch
+            arguments = function.pack(*map(pointers.__getitem__, function.pointers), *scalars)
+            if maps:
+                pairs = zip(function.encoders, maps, strict=True)
+                arguments = b"".join([encode(pointers[i], *form) for (i, encode), form in pairs]) + arguments
+            config = _LAUNCH_CONFIG(blocks, function.block, key[0], function.attributes)
+            if len(recent) >= MAX_CACHED:
                 recent.clear()
             start = recent[key] = functools.partial(
-                entry.launch, config, entry.handle, byref(c_char_p(arguments)), None
+                function.launch, config, function.handle, byref(c_char_p(arguments)), None
             )
         if start():
-            with self._entry.device.current():  # a new thread has no context yet
+            with function.device.current():  # a new thread has no context yet
                 check("cuLaunchKernelEx", start())
 
 

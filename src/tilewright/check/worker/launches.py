@@ -5,11 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from tilewright import ir
-from tilewright.backends.launching import Launcher
-from tilewright.runtime import executors, jit, targets
-from tilewright.runtime.arguments import Array
+from tilewright.runtime import hooks, jit, targets
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.variants import Variant
 
@@ -20,14 +18,16 @@ _TMA_STORE = re.compile(r"async\.bulk(\.tensor\.\w+)?\.global\.shared")
 def simulated() -> Iterator[list[str]]:
     names: list[str] = []
 
-    def intercept(
-        executor: executors.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
-    ) -> Launcher:
-        names.append(variant.kernel.name)
-        simulator = targets.executor("sim", arrays[0].device if arrays else None)
-        return variant.program(simulator)([simulator.sm_count, *parameters[1:]], arrays)
+    def intercept(kernel: jit.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        launch = jit.resolve(kernel, args, kwargs)
+        names.append(launch.variant.kernel.name)
+        launch.executor = targets.executor(
+            "sim", launch.call.arrays[0].device if launch.call.arrays else None
+        )
+        launch.parameters[0] = launch.executor.sm_count
+        launch.run()
 
-    with jit.intercepted(intercept):
+    with hooks.intercept(intercept, all_threads=True):
         yield names
 
 
@@ -35,12 +35,17 @@ def simulated() -> Iterator[list[str]]:
 def tma_stores() -> Iterator[list[str]]:
     names: list[str] = []
 
-    def intercept(
-        executor: executors.Executor, variant: Variant, parameters: list[ir.Number], arrays: list[Array]
-    ) -> None:
-        if isinstance(executor, Cuda):
-            ptx = targets.compile_for(variant.kernel, executor.architecture).ptx
-            names.extend([variant.kernel.name] * bool(_TMA_STORE.search(ptx)))
+    seen: set[Variant] = set()
 
-    with jit.intercepted(intercept):
+    def intercept(kernel: jit.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        launch = jit.resolve(kernel, args, kwargs)
+        if isinstance(launch.executor, Cuda) and launch.variant not in seen:
+            seen.add(launch.variant)
+            if _TMA_STORE.search(
+                targets.compile_for(launch.variant.kernel, launch.executor.architecture).ptx
+            ):
+                names.append(launch.variant.kernel.name)
+        launch.run()
+
+    with hooks.intercept(intercept, all_threads=True):
         yield names

@@ -84,7 +84,7 @@ class Cuda:
 
     def load(self, kernel: ir.Kernel) -> Program:
         program = cuda.Program(*build(kernel, self.architecture, self.gpu), self.gpu)
-        return launching.Sized(program.prepare, program.write, program.launch)
+        return launching.Sized(program.prepare, program.write)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()

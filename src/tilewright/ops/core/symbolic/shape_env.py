@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ops.plans.symbols import Size, Terms, settled, sizes_in, spelled, terms_of, value_of
+from tilewright.ops.core.symbolic.sizes import Size, Terms, simplified, sizes_in, spelled, terms_of, value_of
 
 Range = tuple[float, float]
 
@@ -14,27 +14,27 @@ _ANY: Range = -math.inf, math.inf
 
 
 @dataclass
-class _Unknown:
+class _Symbol:
     value: int
-    inputs: frozenset[int]  # the unknowns that it was computed from, and that were not computed themselves
+    inputs: frozenset[int]  # the symbols that it was computed from, and that were not computed themselves
     implied: Range  # by how it is computed; any narrower range has to be tested
     low: float
     high: float
 
 
-class Trace:
-    """The unknowns of one call and the guards on them, in order."""
+class ShapeEnv:
+    """The symbols of one call and the guards on them, in order."""
 
     def __init__(self) -> None:
         self.scope: dict[str, Any] = {}  # the functions that the guards call
-        self._unknowns: list[_Unknown] = []
+        self._symbols: list[_Symbol] = []
         self._lines: list[tuple[str, tuple[Any, ...], int | None]] = []  # text, operands, what it defines
         self._seen: dict[str, Any] = {}
 
     def input(self, value: int) -> Any:
-        """A size or stride of 2 or more, which the plan will read into the name that `spelled` gives it."""
-        number = len(self._unknowns)
-        self._unknowns.append(_Unknown(value, frozenset([number]), (0, math.inf), 2, math.inf))
+        """A size or stride of 2 or more, which the replay will read into the name that `spelled` gives it."""
+        number = len(self._symbols)
+        self._symbols.append(_Symbol(value, frozenset([number]), (0, math.inf), 2, math.inf))
         self._lines.append(("", (), number))
         return self.size({(number,): 1})
 
@@ -44,26 +44,26 @@ class Trace:
         for product, coefficient in terms.items():
             free = []
             for i in product:
-                if (unknown := self._unknowns[i]).low == unknown.high:
-                    coefficient *= unknown.value
+                if (symbol := self._symbols[i]).low == symbol.high:
+                    coefficient *= symbol.value
                 else:
                     free.append(i)
             folded[tuple(free)] = folded.get(tuple(free), 0) + coefficient
         folded = {product: coefficient for product, coefficient in folded.items() if coefficient}
-        value = sum(c * math.prod(self._unknowns[i].value for i in product) for product, c in folded.items())
+        value = sum(c * math.prod(self._symbols[i].value for i in product) for product, c in folded.items())
         return Size(self, folded, value) if any(folded) else value
 
     def derived(self, text: str, operands: tuple[Any, ...], value: int, implied: Range) -> Any:
         """The result of something that is no polynomial."""
         if (key := text.format(*map(spelled, operands))) not in self._seen:
-            self._seen[key] = number = len(self._unknowns)
-            self._unknowns.append(_Unknown(value, self.inputs_of(operands), implied, *implied))
+            self._seen[key] = number = len(self._symbols)
+            self._symbols.append(_Symbol(value, self.inputs_of(operands), implied, *implied))
             self._lines.append((text, operands, number))
         return self.size({(self._seen[key],): 1})
 
     def inputs_of(self, x: Any) -> frozenset[int]:
-        unknowns = (self._unknowns[i] for size in sizes_in(x) for product in size.terms for i in product)
-        return frozenset().union(*(unknown.inputs for unknown in unknowns))
+        symbols = (self._symbols[i] for size in sizes_in(x) for product in size.terms for i in product)
+        return frozenset().union(*(symbol.inputs for symbol in symbols))
 
     def guard(self, text: str, *operands: Any) -> None:
         if (key := text.format(*map(spelled, operands))) not in self._seen:
@@ -73,13 +73,13 @@ class Trace:
     def range_of(self, x: Any) -> Range:
         low: float = 0
         high: float = 0
-        for product, coefficient in terms_of(settled(x)).items():
-            factors = [self._unknowns[i] for i in product]
+        for product, coefficient in terms_of(simplified(x)).items():
+            factors = [self._symbols[i] for i in product]
             if any(factor.low < 0 for factor in factors) and len(factors) > 1:
                 return _ANY
             ends = math.prod(f.low for f in factors), math.prod(f.high for f in factors)
-            least, most = sorted(coefficient * end for end in ends)
-            low, high = low + least, high + most
+            smallest, largest = sorted(coefficient * end for end in ends)
+            low, high = low + smallest, high + largest
         return low, high
 
     def is_negative(self, x: Any) -> bool:
@@ -87,11 +87,11 @@ class Trace:
         x = -1 - x if is_negative else x
         if isinstance(x, Size) and self.range_of(x)[0] < 0:
             if line := self._line(x):
-                unknown, slope, constant = line
+                symbol, slope, constant = line
                 if slope > 0:
-                    unknown.low = -(constant // slope)
+                    symbol.low = -(constant // slope)
                 else:
-                    unknown.high = constant // -slope
+                    symbol.high = constant // -slope
             else:
                 self.guard("{} >= 0", x)
         return is_negative
@@ -105,15 +105,15 @@ class Trace:
                 self.guard("{} != 0" if x.value else "{} == 0", x)
         return bool(value_of(x) == 0)
 
-    def _line(self, x: Size) -> tuple[_Unknown, int, int] | None:
-        """The unknown, slope and constant of a size that is linear in one unknown."""
+    def _line(self, x: Size) -> tuple[_Symbol, int, int] | None:
+        """The symbol, slope and constant of a size that is linear in one symbol."""
         product, *others = (product for product in x.terms if product)
         if others or len(product) > 1:
             return None
-        return self._unknowns[product[0]], x.terms[product], x.terms.get((), 0)
+        return self._symbols[product[0]], x.terms[product], x.terms.get((), 0)
 
     def code(self, users: Iterable[str], failure: str) -> list[str]:
-        """Lines that test the guards, and compute the unknowns that they and the lines `users` need."""
+        """Lines that test the guards, and compute the symbols that they and the lines `users` need."""
         needed, lines = set(re.findall(r"\bn\d+\b", " ".join(users))), []
         for text, operands, number in reversed(self._lines):
             texts = [spelled(x) for x in operands]
@@ -122,13 +122,13 @@ class Trace:
                 lines += [f"if not ({text.format(*texts)}): {failure}"] * bool(names)
                 needed.update(names)
                 continue
-            unknown, name = self._unknowns[number], f"n{number}"
-            if unknown.low == unknown.high and not names:
+            symbol, name = self._symbols[number], f"n{number}"
+            if symbol.low == symbol.high and not names:
                 # If it is an input, it is tested with its tensor's other constants.
-                lines += [f"{name} = {unknown.value}"] * (name in needed)
+                lines += [f"{name} = {symbol.value}"] * (name in needed)
                 continue
-            tests = [f"{name} < {unknown.low}"] * (unknown.low > unknown.implied[0])
-            tests += [f"{name} > {unknown.high}"] * (unknown.high < unknown.implied[1])
+            tests = [f"{name} < {symbol.low}"] * (symbol.low > symbol.implied[0])
+            tests += [f"{name} > {symbol.high}"] * (symbol.high < symbol.implied[1])
             lines += [f"if {' or '.join(tests)}: {failure}"] * bool(tests)
             if text and (tests or name in needed):
                 lines.append(f"{name} = {text.format(*texts)}")

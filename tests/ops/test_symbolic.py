@@ -1,4 +1,4 @@
-"""Whatever passes the guards of a trace must give what Python, torch or the launcher would have given."""
+"""Whatever passes the guards on its sizes must give what Python, torch or the launcher would have given."""
 
 import ctypes
 import functools
@@ -16,15 +16,15 @@ from tilewright import ops, passes
 from tilewright.backends import cuda
 from tilewright.backends.launching import Sized
 from tilewright.kernels.attention_decode import split_attention
-from tilewright.ops import plans
-from tilewright.ops.plans import symbols
-from tilewright.ops.plans.traces import Trace
+from tilewright.ops.core.replay import replayed
+from tilewright.ops.core.symbolic import opaque, sizes
+from tilewright.ops.core.symbolic.shape_env import ShapeEnv
 from tilewright.runtime import jit, targets
 
 STEPS = [
     *[operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod] * 2,
     *[min, max, operator.lt, operator.ge, operator.eq, operator.ne, operator.and_, math.gcd],
-    plans.opaque(math.gcd),
+    opaque(math.gcd),
     lambda x, y: -(-x // y) * y,
     lambda x, y: abs(x) if y else -x,
     lambda x, y: 1 << (x - 1).bit_length(),
@@ -46,29 +46,26 @@ def compute(seed, numbers):
 def test_arithmetic():
     draw, passed = random.Random(0), 0
     for seed in range(400):
-        trace = Trace()
+        env = ShapeEnv()
         try:
-            found = compute(seed, [trace.input(draw.randint(2, 40)) for _ in range(2)])
+            found = compute(seed, [env.input(draw.randint(2, 40)) for _ in range(2)])
         except ZeroDivisionError:
             continue
-        ending = f"return [{', '.join(map(symbols.spelled, found))}]"
+        ending = f"return [{', '.join(map(sizes.spelled, found))}]"
         constants = [
-            f"if n{i} != {x}: return None" for i, x in enumerate(symbols.settled(found[:2])) if type(x) is int
+            f"if n{i} != {x}: return None"
+            for i, x in enumerate(sizes.simplified(found[:2]))
+            if type(x) is int
         ]
-        lines = ["def run(n0, n1):", *constants, *trace.code([ending], "return None"), ending]
-        exec("\n    ".join(lines), trace.scope)
-        assert trace.scope["run"](*symbols.value_of(found[:2])) == symbols.value_of(found)
+        lines = ["def run(n0, n1):", *constants, *env.code([ending], "return None"), ending]
+        exec("\n    ".join(lines), env.scope)
+        assert env.scope["run"](*sizes.value_of(found[:2])) == sizes.value_of(found)
         for _ in range(60):
             numbers = draw.randint(0, 40), draw.randint(0, 40)
-            if (got := trace.scope["run"](*numbers)) is not None:
+            if (got := env.scope["run"](*numbers)) is not None:
                 assert got == compute(seed, numbers), (seed, numbers)
                 passed += 1
     assert passed > 4000
-
-
-def as_ours(function):
-    function.__module__ = "tilewright.tests"
-    return plans.planned(function)
 
 
 VIEWS = [
@@ -123,7 +120,7 @@ def test_views_and_allocations():
     draw, runs = random.Random(0), Counter()
     for _ in range(120):
         chain = draw.choices(VIEWS, k=draw.randint(1, 3))
-        function, order = as_ours(viewed(chain, runs)), draw.sample(range(3), 3)
+        function, order = replayed(viewed(chain, runs)), draw.sample(range(3), 3)
         for _ in range(30):
             shape = draw.choice([0, 1, 2, 3, 4, 4, 6, 8, 8, 10]), 4, draw.choice([1, 2, 4, 5, 6, 6, 8, 12])
             x = torch.empty(shape).permute(order)
@@ -132,7 +129,7 @@ def test_views_and_allocations():
 
 
 def test_a_tensor_like_a_sparse_view_follows_its_strides():
-    function, memory, draw = as_ours(lambda x: torch.empty_like(x)), torch.empty(9000), random.Random(0)
+    function, memory, draw = replayed(lambda x: torch.empty_like(x)), torch.empty(9000), random.Random(0)
     for _ in range(400):
         shape, strides = [draw.randint(2, 9) for _ in range(3)], [draw.randint(2, 99) for _ in range(3)]
         x = memory.as_strided(shape, strides)
@@ -154,7 +151,7 @@ def copy(x, out):
     ],
     ids=["alignment", "overlap in one tensor", "overlap of two"],
 )
-def test_a_kernel_is_specialised_as_without_a_plan(views, monkeypatch):
+def test_a_kernel_is_specialised_as_without_a_replay(views, monkeypatch):
     launched, kernel, memory, draw = [], tw.jit(copy), torch.empty(999), random.Random(0)
 
     def load(built):
@@ -162,7 +159,7 @@ def test_a_kernel_is_specialised_as_without_a_plan(views, monkeypatch):
 
     executor = type("Executor", (), {"sm_count": 1, "load": staticmethod(load)})
     monkeypatch.setattr(targets, "executor", lambda *_: executor)
-    function = as_ours(lambda x, y: kernel(*views(x, y)))
+    function = replayed(lambda x, y: kernel(*views(x, y)))
     for _ in range(200):
         n = 4 * draw.randint(9, 40)
         x, y = memory[:n], memory[100 : 100 + n]
@@ -174,7 +171,7 @@ def test_a_kernel_is_specialised_as_without_a_plan(views, monkeypatch):
 def test_a_size_that_keys_a_cache_is_left_fixed():
     widths, runs = functools.cache(lambda n: n + 1), []
 
-    @as_ours
+    @replayed
     def function(x):
         runs.append(x)
         return x.new_empty(x.shape[0], widths(x.shape[1]))
@@ -218,27 +215,26 @@ def test_written_launches_are_those_of_the_launcher():
     def read(keys):
         q, k = (torch.empty(1, 2, n, 64, dtype=torch.bfloat16, device="meta") for n in (4, keys))
         args, constants = (q, k, k, q.clone(), 0.125, None, None), {"splits": 8, "bm": 16, "bn": 64}
-        call = split_attention._read(*jit.complete(split_attention, args, constants))
+        call = split_attention._read(*split_attention._complete(args, constants))
         return jit.specialise(split_attention, args, constants), [132, *call.slots]
 
     def spell(x):
         if isinstance(x, tuple):
             return f"({''.join(f'{spell(item)}, ' for item in x)})"
-        if isinstance(x, symbols.Size):
-            return symbols.spelled(x)
+        if isinstance(x, sizes.Size):
+            return sizes.spelled(x)
         scope[name := f"c{len(scope)}"] = x
         return name
 
-    (kernel, slots), trace, device, scope = read(300), Trace(), Listener(), {}
+    (kernel, slots), env, device, scope = read(300), ShapeEnv(), Listener(), {}
     program = cuda.Program(cuda.emit(passes.lower(kernel, passes.architecture("sm_90a"), False)), b"", device)
-    keys, pointers = trace.input(300), [4096 * i for i in range(1, 5)]
+    keys, pointers = env.input(300), [4096 * i for i in range(1, 5)]
     slots = [keys * (n // 300) if n and n % 300 == 0 else n for n in slots]
     lines = program.write(slots, list(map(str, pointers)), spell)
-    exec("\n    ".join(["def run(n0):", *trace.code(lines, "return False"), *lines, "return True"]), scope)
+    exec("\n    ".join(["def run(n0):", *env.code(lines, "return False"), *lines, "return True"]), scope)
     for n in (300, 257, 448):
         device.heard = written = []
         assert scope["run"](n)
         device.heard = []
         program.prepare(read(n)[1])(pointers)
-        program.launch(read(n)[1], pointers)
-        assert written * 2 == device.heard and len(written) == 3
+        assert written == device.heard and len(written) == 3

@@ -1,7 +1,7 @@
 """Sizes that act as their values do, and note what a function assumed of them.
 
-A `Size` is a polynomial in unknowns, and has the value that it takes in the call being watched. Arithmetic
-makes another. Whatever else looks at it gets the true answer, and leaves a guard in its `Trace`. So any
+A `Size` is a polynomial in symbols, and has the value that it takes in the call being watched. Arithmetic
+makes another. Whatever else looks at it gets the true answer, and leaves a guard in its `ShapeEnv`. So any
 call that passes the guards would have gone the same way.
 """
 
@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from tilewright.ops.plans.traces import Trace
+    from tilewright.ops.core.symbolic.shape_env import ShapeEnv
 
-Terms = dict[tuple[int, ...], int]  # a coefficient for each product of unknowns, which are sorted
+Terms = dict[tuple[int, ...], int]  # a coefficient for each product of symbols, which are sorted
 
 
 class Unhashable(Exception):
-    """A cache that took a size for a key might hand out what was made of it, long after the trace."""
+    """A cache that took a size for a key might hand out what was made of it, long after the recording."""
 
     def __init__(self, size: Size) -> None:
         self.size = size
@@ -31,27 +31,27 @@ def terms_of(x: Any) -> Terms:
     return x.terms if isinstance(x, Size) else {(): int(x)}
 
 
-def _add(trace: Trace, x: Any, y: Any, sign: int = 1) -> Any:
+def _add(env: ShapeEnv, x: Any, y: Any, sign: int = 1) -> Any:
     terms = dict(terms_of(x))
     for product, coefficient in terms_of(y).items():
         terms[product] = terms.get(product, 0) + sign * coefficient
-    return trace.size(terms)
+    return env.size(terms)
 
 
-def _subtract(trace: Trace, x: Any, y: Any) -> Any:
-    return _add(trace, x, y, -1)
+def _subtract(env: ShapeEnv, x: Any, y: Any) -> Any:
+    return _add(env, x, y, -1)
 
 
-def _multiply(trace: Trace, x: Any, y: Any) -> Any:
+def _multiply(env: ShapeEnv, x: Any, y: Any) -> Any:
     terms: Terms = {}
     for left, a in terms_of(x).items():
         for right, b in terms_of(y).items():
             product = tuple(sorted(left + right))
             terms[product] = terms.get(product, 0) + a * b
-    return trace.size(terms)
+    return env.size(terms)
 
 
-def _exact_quotient(trace: Trace, x: Any, y: Any) -> Any:
+def _exact_quotient(env: ShapeEnv, x: Any, y: Any) -> Any:
     """None unless `y` is one term, which divides each term of `x`."""
     (divisor, factor), *others = terms_of(y).items()
     terms: Terms = {}
@@ -62,34 +62,34 @@ def _exact_quotient(trace: Trace, x: Any, y: Any) -> Any:
         for i in divisor:
             rest.remove(i)
         terms[tuple(rest)] = coefficient // factor
-    return trace.size(terms)
+    return env.size(terms)
 
 
-def _divide(trace: Trace, x: Any, y: Any) -> Any:
+def _divide(env: ShapeEnv, x: Any, y: Any) -> Any:
     if y <= 0:
         return int(x) // int(y)
-    if (quotient := _exact_quotient(trace, x, y)) is not None:
+    if (quotient := _exact_quotient(env, x, y)) is not None:
         return quotient
-    low, high = trace.range_of(x)
+    low, high = env.range_of(x)
     if isinstance(y, Size):
         low, high = min(low, 0), max(high, 0)
     else:
         low, high = (end if math.isinf(end) else end // y for end in (low, high))
-    return trace.derived("{} // {}", (x, y), value_of(x) // value_of(y), (low, high))
+    return env.derived("{} // {}", (x, y), value_of(x) // value_of(y), (low, high))
 
 
-def _remainder(trace: Trace, x: Any, y: Any) -> Any:
+def _remainder(env: ShapeEnv, x: Any, y: Any) -> Any:
     if y <= 0:
         return int(x) % int(y)
-    if _exact_quotient(trace, x, y) is not None:
+    if _exact_quotient(env, x, y) is not None:
         return 0
-    return trace.derived("{} % {}", (x, y), value_of(x) % value_of(y), (0, trace.range_of(y)[1] - 1))
+    return env.derived("{} % {}", (x, y), value_of(x) % value_of(y), (0, env.range_of(y)[1] - 1))
 
 
-def _shift_left(trace: Trace, x: Any, y: Any) -> Any:
+def _shift_left(env: ShapeEnv, x: Any, y: Any) -> Any:
     if not isinstance(y, Size) or y < 0:
         return x * (1 << int(y))
-    return x * trace.derived("1 << {}", (y,), 1 << y.value, (1, math.inf))
+    return x * env.derived("1 << {}", (y,), 1 << y.value, (1, math.inf))
 
 
 def _method(exact: Callable[..., Any], rule: Callable[..., Any] | None = None, swap: bool = False) -> Any:
@@ -100,7 +100,7 @@ def _method(exact: Callable[..., Any], rule: Callable[..., Any] | None = None, s
             if isinstance(other, torch.Tensor) or other is None or isinstance(other, str):
                 return NotImplemented
         elif rule and not isinstance(other, float):
-            return rule(self.trace, other, self) if swap else rule(self.trace, self, other)
+            return rule(self.env, other, self) if swap else rule(self.env, self, other)
         return exact(pinned(other), int(self)) if swap else exact(int(self), pinned(other))
 
     return method
@@ -113,8 +113,8 @@ def _both(exact: Callable[..., Any], rule: Callable[..., Any] | None = None) -> 
 class Size(torch.SymInt):
     """It is no `int`, so nothing can read its value unnoticed. Torch's parsers let a `SymInt` through."""
 
-    def __init__(self, trace: Trace, terms: Terms, value: int) -> None:
-        self.trace, self.terms, self.value = trace, terms, value
+    def __init__(self, env: ShapeEnv, terms: Terms, value: int) -> None:
+        self.env, self.terms, self.value = env, terms, value
 
     __add__, __radd__ = _both(operator.add, _add)
     __sub__, __rsub__ = _both(operator.sub, _subtract)
@@ -129,10 +129,10 @@ class Size(torch.SymInt):
     __and__, __rand__ = _both(operator.and_)
     __or__, __ror__ = _both(operator.or_)
     __xor__, __rxor__ = _both(operator.xor)
-    __lt__, __gt__ = _both(operator.lt, lambda trace, x, y: trace.is_negative(x - y))
-    __ge__, __le__ = _both(operator.ge, lambda trace, x, y: not trace.is_negative(x - y))
-    __eq__ = _method(operator.eq, lambda trace, x, y: trace.is_zero(x - y))
-    __ne__ = _method(operator.ne, lambda trace, x, y: not trace.is_zero(x - y))
+    __lt__, __gt__ = _both(operator.lt, lambda env, x, y: env.is_negative(x - y))
+    __ge__, __le__ = _both(operator.ge, lambda env, x, y: not env.is_negative(x - y))
+    __eq__ = _method(operator.eq, lambda env, x, y: env.is_zero(x - y))
+    __ne__ = _method(operator.ne, lambda env, x, y: not env.is_zero(x - y))
 
     def __neg__(self) -> Any:
         return 0 - self
@@ -144,7 +144,7 @@ class Size(torch.SymInt):
         return bool(self != 0)
 
     def __index__(self) -> int:
-        self.trace.is_zero(self - self.value)
+        self.env.is_zero(self - self.value)
         return self.value
 
     __int__ = __index__
@@ -162,12 +162,12 @@ class Size(torch.SymInt):
         raise Unhashable(self)
 
     def bit_length(self) -> Any:
-        return self.trace.derived("({}).bit_length()", (self,), self.value.bit_length(), (0, math.inf))
+        return self.env.derived("({}).bit_length()", (self,), self.value.bit_length(), (0, math.inf))
 
 
 def spelled(x: Any) -> str:
     """A size or an integer, as an operand in Python."""
-    x = x.trace.size(x.terms) if isinstance(x, Size) else x
+    x = x.env.size(x.terms) if isinstance(x, Size) else x
     terms = [
         " * ".join([*(f"n{i}" for i in product), *[str(coefficient)] * (coefficient != 1 or not product)])
         for product, coefficient in terms_of(x).items()
@@ -209,10 +209,10 @@ def value_of(x: Any) -> Any:
 
 
 def pinned(x: Any) -> Any:
-    """With each size replaced by its value, which it must then have in every call of the plan."""
+    """With each size replaced by its value, which it must then have in every call of the replay."""
     return replaced(x, int)
 
 
-def settled(x: Any) -> Any:
+def simplified(x: Any) -> Any:
     """With each size that has been left only one value replaced by it."""
-    return replaced(x, lambda size: size.trace.size(size.terms))
+    return replaced(x, lambda size: size.env.size(size.terms))

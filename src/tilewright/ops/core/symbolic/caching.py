@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
-from tilewright.ops.plans.symbols import Unhashable, replaced, sizes_in, value_of
-from tilewright.ops.plans.traces import Trace
+from tilewright.ops.core.symbolic.shape_env import ShapeEnv
+from tilewright.ops.core.symbolic.sizes import Unhashable, replaced, sizes_in, value_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 
-_MOST_CACHED = 4096
+MAX_CACHED = 4096
 
 
 class Cached(Protocol[Parameters, Result]):
@@ -20,8 +20,8 @@ class Cached(Protocol[Parameters, Result]):
 
 
 def opaque(function: Callable[Parameters, Result]) -> Cached[Parameters, Result]:
-    """Caches a pure function. A plan then holds for all sizes for which it gives an equal result."""
-    cached: Any = functools.lru_cache(maxsize=_MOST_CACHED)(function)
+    """Caches a pure function. A replay then holds for all sizes for which it gives an equal result."""
+    cached: Any = functools.lru_cache(maxsize=MAX_CACHED)(function)
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -29,20 +29,20 @@ def opaque(function: Callable[Parameters, Result]) -> Cached[Parameters, Result]
             result: Result = cached(*args, **kwargs)
         except Unhashable as error:
             result = cached(*value_of(args), **value_of(kwargs))
-            _guard_result(error.size.trace, cached, (args, kwargs), result)
+            _guard_result(error.size.env, cached, (args, kwargs), result)
         return result
 
     vars(call).update(cache_clear=cached.cache_clear)
     return cast(Cached[Parameters, Result], call)
 
 
-def _guard_result(trace: Trace, function: Callable[..., Any], arguments: Any, result: Any) -> None:
-    @functools.lru_cache(maxsize=_MOST_CACHED)
+def _guard_result(env: ShapeEnv, function: Callable[..., Any], arguments: Any, result: Any) -> None:
+    @functools.lru_cache(maxsize=MAX_CACHED)
     def agrees(*values: int) -> bool:
         remaining = iter(values)
         args, kwargs = replaced(arguments, lambda _: next(remaining))
         return bool(function(*args, **kwargs) == result)
 
-    sizes, name = list(sizes_in(arguments)), f"agrees{len(trace.scope)}"
-    trace.scope[name] = agrees
-    trace.guard(f"{name}({', '.join(['{}'] * len(sizes))})", *sizes)
+    sizes, name = list(sizes_in(arguments)), f"agrees{len(env.scope)}"
+    env.scope[name] = agrees
+    env.guard(f"{name}({', '.join(['{}'] * len(sizes))})", *sizes)

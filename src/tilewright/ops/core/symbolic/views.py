@@ -9,46 +9,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-
-class Geometry(NamedTuple):
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    offset: Any = 0  # in elements, from the start of the tensor that it is a view of
-
-    def with_axes(self, axes: Sequence[tuple[Any, Any]], skipped: Any = 0) -> Geometry:
-        return Geometry(tuple(n for n, _ in axes), tuple(s for _, s in axes), self.offset + skipped)
-
-    @property
-    def axes(self) -> list[tuple[Any, Any]]:
-        return list(zip(self.shape, self.strides, strict=True))
-
-    @property
-    def numel(self) -> Any:
-        return math.prod(self.shape)
-
-    def is_contiguous(self) -> bool:
-        return not self.numel or _is_packed(self.axes[::-1])
-
-    def is_dense(self) -> bool:
-        """Whether it holds each element of a stretch of memory once."""
-        return _is_packed(sorted((axis for axis in self.axes if axis[0] != 1), key=lambda axis: axis[1]))
+from tilewright.ops.core.tensors import Geometry
 
 
 class NoRule(Exception):
     """These arguments have a form that the rule does not know."""
-
-
-def _is_packed(axes: Sequence[tuple[Any, Any]]) -> bool:
-    expected = 1
-    for size, stride in axes:
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
 
 
 def _listed(items: tuple[Any, ...]) -> list[Any]:
@@ -218,7 +187,7 @@ def _stride(x: Geometry, dim: int | None = None) -> Any:
     return x.strides if dim is None else x.strides[dim]
 
 
-QUESTIONS: dict[str, Callable[..., Any]] = {
+QUERIES: dict[str, Callable[..., Any]] = {
     "shape": _size,
     "size": _size,
     "stride": _stride,

@@ -1,23 +1,27 @@
 """What the kernels cover, and what happens to the calls that they do not."""
 
+import functools
 import os
 import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 import tilewright as tw
+from tilewright import torch_internals
+from tilewright.ops.core.tensors import PLAIN_TYPES, storage_span
+from tilewright.runtime import targets
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _strict: ContextVar[bool | None] = ContextVar("strict", default=None)
@@ -56,18 +60,41 @@ def mismatch(x: torch.Tensor, *parameters: torch.Tensor | None) -> str | None:
         return "the input is nested or not strided"
     if x.dtype not in FLOATS:
         return f"the input is {x.dtype}, not float32, float16 or bfloat16"
-    if not (x.is_cuda or x.is_cpu or x.is_mps or x.is_meta):
-        return f"the input is on {x.device.type}, not cpu, cuda or mps"
     for p in parameters:
         if p is not None and not isinstance(p, torch.Tensor):
             return "a parameter is not a tensor"
         if p is not None and (p.dtype != x.dtype or p.device != x.device or p.layout != x.layout):
             return "a parameter differs from the input in dtype, device or layout"
     # A custom op would drop the tangents without a word.
-    if forward_ad._current_level >= 0:
+    if torch_internals.is_forward_mode(x, *parameters):
         return "forward-mode differentiation is on"
-    if torch._C._are_functorch_transforms_active():
+    if torch_internals.is_transformed(x, *parameters):
         return "a torch.func transform is active"
+    return _out_of_reach(x, *parameters)
+
+
+def _out_of_reach(*values: Any) -> str | None:
+    """Why no kernel can use the memory of these tensors, which are on one device, if none can."""
+    if values[0].device.type not in ("cpu", "meta") and (reason := _unsupported(values[0].device)):
+        return reason
+    # A compiled graph has no addresses yet, so there the registered operator looks at them.
+    if not torch.compiler.is_dynamo_compiling() and any(map(_is_misaligned, values)):
+        return "an address is not a multiple of the element size"
+    return None
+
+
+def _is_misaligned(x: Any) -> bool:
+    return type(x) in PLAIN_TYPES and x.layout == torch.strided and x.data_ptr() % x.itemsize != 0
+
+
+@torch_internals.assume_constant_result
+def _unsupported(device: torch.device) -> str | None:
+    if device.type == "cuda" and not torch.cuda.is_available():  # a fake tensor, traced for another machine
+        return None
+    try:
+        targets.executor(None, str(device))
+    except tw.Error as error:
+        return error.message
     return None
 
 
@@ -86,15 +113,6 @@ def number_mismatch(name: str, value: object) -> str | None:
     return None if is_number else f"{name} is not a number"
 
 
-def refuse_tangents(name: str, *tensors: torch.Tensor | None) -> None:
-    """For an operator that has nothing to fall back to. A custom op would drop them without a word."""
-    if forward_ad._current_level < 0:
-        return
-    for x in tensors:
-        if x is not None and forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
-            raise NotImplementedError(f"{name} has no forward-mode derivative")
-
-
 def autocast_mismatch(x: torch.Tensor) -> str | None:
     """For the operators that CUDA's autocast may widen to float32."""
     if x.is_cuda and x.dtype != torch.float32 and torch.is_autocast_enabled("cuda"):
@@ -104,12 +122,43 @@ def autocast_mismatch(x: torch.Tensor) -> str | None:
 
 def fell_back(name: str, reason: str, result: Result) -> Result:
     """Takes torch's result, so an invalid call has already raised torch's error and is never counted."""
-    _record(name, reason)
+    _record(name, reason, "torch ran it instead")
     return result
 
 
-def _record(name: str, reason: str) -> None:
-    message = f"no kernel covers this call of tilewright.ops.{name}: {reason}"
+def staged(name: str) -> Callable[[Function], Function]:
+    """The fallback where torch has none: a function that writes no argument runs on copies in CPU memory."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            held = [x for x in (*args, *kwargs.values()) if isinstance(getattr(x, "device", 0), torch.device)]
+            if not held or not (reason := _out_of_reach(*held)):
+                return function(*args, **kwargs)
+            result = function(*map(_on_cpu, args), **{key: _on_cpu(x) for key, x in kwargs.items()})
+            _record(name, reason, "it ran on a copy in CPU memory instead")
+            device = held[0].device
+            return tuple(x.to(device) for x in result) if isinstance(result, tuple) else result.to(device)
+
+        return cast(Function, run)
+
+    return decorate
+
+
+def _on_cpu(x: Any) -> Any:
+    if not isinstance(getattr(x, "device", 0), torch.device) or (
+        x.device.type == "cpu" and not _is_misaligned(x)
+    ):
+        return x
+    if not isinstance(x, torch.Tensor):  # a packed matrix
+        return x.to("cpu")
+    # With its strides, from which those of the results follow. A compiled graph relies on them.
+    return x.as_strided([storage_span(x)], [1]).to("cpu", copy=True).as_strided(x.shape, x.stride())
+
+
+@torch_internals.assume_constant_result  # torch.compile runs it while it traces, and does not break the graph
+def _record(name: str, reason: str, outcome: str) -> None:
+    message = f"no kernel covers this call of {name if '::' in name else f'tilewright.ops.{name}'}: {reason}"
     setting = _strict.get()
     if os.getenv("TILEWRIGHT_STRICT", "") not in ("", "0") if setting is None else setting:
         raise FallbackError(message)
@@ -117,12 +166,7 @@ def _record(name: str, reason: str) -> None:
         _counts[name, reason] += 1
         first = _counts[name, reason] == 1
     if first:
-        warnings.warn(f"{message}; torch ran it instead", stacklevel=_depth_of_caller())
-
-
-# torch.compile then runs it while it traces, instead of breaking the graph. This is all that
-# `torch.compiler.assume_constant_result` does, but that imports dynamo, which takes seconds.
-vars(_record)["_dynamo_marked_constant"] = True
+        warnings.warn(f"{message}; {outcome}", stacklevel=_depth_of_caller())
 
 
 def _depth_of_caller() -> int:

@@ -1,0 +1,1 @@
+"""What all operators share: registration, replay, checks of arguments and fallbacks."""

@@ -1,0 +1,48 @@
+"""A kernel call that has been read in full."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import ir
+from tilewright.backends.launching import Launcher
+from tilewright.runtime import side_effects
+from tilewright.runtime.arguments import Array
+from tilewright.runtime.binding import Call
+from tilewright.runtime.executors import Executor, Program
+from tilewright.runtime.overlaps import Clash, Overlaps
+from tilewright.runtime.variants import Variant
+
+
+@dataclass
+class Launch:
+    given: Sequence[Any]  # the run-time arguments, as they were passed
+    call: Call
+    executor: Executor
+    parameters: list[ir.Number]
+    variant: Variant
+    alias_ranges: list[Clash]
+    overlaps: Overlaps
+    # The autotuner's choice may hold only for now, or only while each size stays between two bounds.
+    is_cacheable: bool = True
+    size_bounds: Callable[[int], tuple[int, int]] | None = None
+
+    @property
+    def program(self) -> Program:
+        return self.variant.program(self.executor)
+
+    def run(self, launcher: Launcher | None = None) -> None:
+        """A hook may give a launcher of its own."""
+        call = self.call
+        launcher = launcher or self.program(self.parameters, call.arrays)
+        arrays = [
+            (x.name, raw) for x, raw in zip(call.arguments, self.given, strict=True) if isinstance(x, Array)
+        ]
+        side_effects.before_writing(
+            dict(arrays[i] for i in self.variant.written), self.variant.kernel.location
+        )
+        launcher(call.pointers)
+        if any(array.loan is not None for array in call.arrays):
+            self.executor.synchronize()  # the library that lent the array does not know our stream

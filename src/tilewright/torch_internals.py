@@ -1,0 +1,148 @@
+"""The private names of torch that calls rely on. Each has a slower stand-in, for a torch that lacks it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _private(path: str, stand_in: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return stand_in
+
+
+def _never(*values: object) -> bool:
+    return False
+
+
+def _always(*values: object) -> bool:
+    return True
+
+
+increment_version = _private("_C._increment_version", torch.autograd.graph.increment_version)
+current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _private("_C._cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+
+# These may say yes when they cannot tell.
+is_view = _private("Tensor._is_view", _always)
+has_dispatch_mode = _private("_C._len_torch_dispatch_stack", _always)
+has_function_mode = _private("_C._is_torch_function_mode_enabled", _always)
+is_torch_function_disabled = _private("_C._is_torch_function_all_disabled", _always)
+
+_TensorGuards = _private("_C._dynamo.guards.TensorGuards")
+_GlobalStateGuard = _private("_C._dynamo.guards.GlobalStateGuard")
+_keys_of = _private("_C._dispatch_keys")
+_included_keys = _private("_C._dispatch_tls_local_include_set")
+_is_transforming = _private("_C._are_functorch_transforms_active")
+_knows_dual_level = _private("autograd.forward_ad._current_level") is not None
+_knows_profiler = _private("autograd.profiler._is_profiler_enabled") is not None
+
+
+def tensor_guard(tensors: Sequence[Tensor], sizes: Any = None, strides: Any = None) -> Callable[..., bool]:
+    """Dynamo's guard. It passes distinct tensors that are like these, and it may refuse any.
+
+    It compares types, dtypes, devices, sizes, strides, `requires_grad` and dispatch keys, in a tenth of
+    Python's time. `sizes` and `strides` may hold a list for each tensor, in which None matches any number.
+    """
+    try:
+        guard = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        check: Callable[..., bool] = guard.check
+    except (AttributeError, TypeError):
+        return _never
+    return check
+
+
+def global_state_guard() -> Callable[[], bool]:
+    """It passes while grad mode, autocast, TF32 and the like are as they are now, and it may always fail."""
+    return getattr(_GlobalStateGuard and _GlobalStateGuard(), "check", _never)
+
+
+def empty_strided(device: torch.device, is_deterministic: bool = False) -> Callable[..., Tensor]:
+    """Allocates on that device. Inductor's allocators take a third of the time of the public one.
+
+    The result takes a shape, strides and a dtype.
+    """
+
+    def public(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    quick: Callable[..., Tensor] = _private(f"_C._dynamo.guards._empty_strided_{device.type}", public)
+    if is_deterministic:  # only the public one fills new memory with NaN
+        return public
+    if device.type == "cuda" and torch.cuda.device_count() > 1:  # it knows only the current GPU
+        return lambda *args: (quick if current_device() == device.index else public)(*args)
+    return quick
+
+
+def _unusual_keys() -> int | None:
+    """Modes, transforms, tracing, functionalisation, sparsity and lazy negation each have a dispatch key."""
+    key_set, parse = _private("_C.DispatchKeySet"), _private("_C._dispatch_key_parse")
+    layers = [f"{layer}{kind}" for layer in ("", "Autograd", "Autocast") for kind in ("CPU", "CUDA", "MPS")]
+    try:
+        masks = [key_set(parse(name)).raw_repr() for name in (*layers, "ADInplaceOrView", "BackendSelect")]
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    return ~int(functools.reduce(operator.or_, masks)) if _keys_of and _included_keys else None
+
+
+_UNUSUAL_KEYS = _unusual_keys()
+
+
+def has_only_usual_keys(tensors: Iterable[Tensor]) -> bool:
+    """Whether, autograd aside, the dispatcher would go straight to an operator's body. It may say no."""
+    if _UNUSUAL_KEYS is None:
+        return False
+    keys = _included_keys().raw_repr()
+    for x in tensors:
+        keys |= _keys_of(x).raw_repr()
+    return not keys & _UNUSUAL_KEYS
+
+
+def _is_observed() -> bool:
+    return profiler._is_profiler_enabled or forward_ad._current_level >= 0 or has_dispatch_mode()
+
+
+# Whether the profiler, forward-mode AD or a dispatch mode wants to see each operator. It may say yes.
+is_observed = _is_observed if _knows_profiler and _knows_dual_level else _always
+
+
+def is_forward_mode(*tensors: Tensor | None) -> bool:
+    """Whether these may have tangents."""
+    return forward_ad._current_level >= 0 if _knows_dual_level else has_tangent(*tensors)
+
+
+def has_tangent(*tensors: Tensor | None) -> bool:
+    if _knows_dual_level and forward_ad._current_level < 0:
+        return False
+    unpack: Any = forward_ad.unpack_dual
+    return any(x is not None and unpack(x).tangent is not None for x in tensors)
+
+
+def is_transformed(*tensors: Tensor | None) -> bool:
+    """Whether these may be under a transform of `torch.func`."""
+    if _is_transforming is not None:
+        return bool(_is_transforming())
+    if torch.compiler.is_dynamo_compiling():
+        return False  # Dynamo cannot trace the public test
+    return any(x is not None and torch.func.debug_unwrap(x) is not x for x in tensors)
+
+
+def apply_of(function: Any) -> Any:
+    """An `autograd.Function`'s `apply`, less what only the transforms of `torch.func` need."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def assume_constant_result(function: Function) -> Function:
+    """All that `torch.compiler.assume_constant_result` does. That imports Dynamo, which takes seconds."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
