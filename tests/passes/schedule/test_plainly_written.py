@@ -149,7 +149,7 @@ def test_a_result_that_is_split_by_columns_leaves_by_the_copy_engine(target):
     out.check(a.double() @ b.double(), sums=32)
 
 
-@pytest.mark.parametrize(("is_held", "expected"), [(True, "wave"), (False, "turn")])
+@pytest.mark.parametrize(("is_held", "expected"), [(True, "wave"), (False, "tile_id")])
 def test_a_window_that_meets_the_edge_is_balanced(is_held, expected):
     @tw.jit
     def banded(a, b, out):

@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 from tilewright import ir
-from tilewright.passes.schedule.tile_scheduler import SlopedOrder
+from tilewright.passes.schedule.tile_scheduler import CausalOrder
 
 
 def walk(sizes, steps, **options):
-    b, order = ir.Builder(), SlopedOrder([ir.Const(n) for n in sizes], steps, **options)
+    b, order = ir.Builder(), CausalOrder([ir.Const(n) for n in sizes], steps, **options)
     turns = range(order.turns(b).value)
     return [tuple(x.value for x in order.starts(b, ir.Const(turn), ir.Const(0))) for turn in turns]
 

@@ -1,7 +1,7 @@
-"""Finds the loads of a `parallel` loop that another role can make ahead of time.
+"""Finds the loads of a `parallel` loop that can become asynchronous copies, which start iterations early.
 
-Such a load feeds only MMAs, directly or by way of `unpacking`. It reads a tensor that the loop never writes,
-and has an address that follows from scalars which that role can compute for itself.
+Such a load feeds only MMAs, directly or through an operand prologue. It reads a tensor that the loop never
+writes, and has an address that follows from scalars which a producer can compute for itself.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ from tilewright.passes.plain.outline import groups_touched
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class AsyncLoad:
+    """A load that is copied into a stage of shared memory, where its MMAs read it."""
+
     load: ir.Op
     uses: list[Operand]
     type: ir.Type  # of one stage
@@ -36,43 +38,43 @@ class Feed:
     @property
     def loose_axis(self) -> int | None:
         """The axis past whose extent the stage may hold anything."""
-        return 1 - self.depth_axis
+        return 1 - self.k_axis
 
     @property
-    def depth_axis(self) -> int:
+    def k_axis(self) -> int:
         return 1 - self.uses[0][1]
 
     @property
-    def depth(self) -> ir.Value:
-        """How much of K the products take."""
+    def k(self) -> ir.Value:
+        """How much of K the dots take."""
         return self.uses[0][0].operands[2]
 
-    def repeats(self, other: Feed) -> bool:
+    def repeats(self, other: AsyncLoad) -> bool:
         """Whether the other's stage holds just what this one's would."""
         if not (self.uses and other.uses) or self.load.operands != other.load.operands:
             return False
-        return (self.type, self.depth_axis, self.depth) == (other.type, other.depth_axis, other.depth)
+        return (self.type, self.k_axis, self.k) == (other.type, other.k_axis, other.k)
 
-    def overshoots(self, by_engine: bool = True) -> bool:
-        """Whether the copy may go past the end of K. The engine can stop only where the host knows."""
-        view, axis = self.view, self.depth_axis
-        return self.depth != view.extents[axis] or (by_engine and not self._engine_clips(view, axis))
+    def overshoots(self, by_tma: bool = True) -> bool:
+        """Whether the copy may go past the end of K. TMA can stop only where the host knows."""
+        view, axis = self.view, self.k_axis
+        return self.k != view.extents[axis] or (by_tma and not self._tma_clips(view, axis))
 
-    def _engine_clips(self, view: ir.View, axis: int) -> bool:
+    def _tma_clips(self, view: ir.View, axis: int) -> bool:
         padded = replace(view, shape=self.type.shape)
         return view.axes[axis].base is None or tma.edge(padded, axis) is not None
 
-    def source(self, view: ir.View, b: ir.Builder, by_engine: bool = True) -> ir.View:
-        """What to copy for `view`. Where the copy engine cannot clip, it reads as far as the tensor goes.
+    def source(self, view: ir.View, b: ir.Builder, by_tma: bool = True) -> ir.View:
+        """What to copy for `view`. Where TMA cannot clip, it reads as far as the tensor goes.
 
-        Rows or columns past their extent only reach parts of the product that are past theirs. What lies
+        Rows or columns past their extent only reach parts of the dot that are past theirs. What lies
         past the end of K would reach all of it, so whoever takes the stage must clear that.
         """
-        extents, side = list(view.extents), 1 - self.depth_axis
+        extents, side = list(view.extents), 1 - self.k_axis
         if view.axes[side].base is None:
             return view
-        widened = [side] * (not self._engine_clips(view, side))
-        widened += [1 - side] * (by_engine and not self._engine_clips(self.view, 1 - side))
+        widened = [side] * (not self._tma_clips(view, side))
+        widened += [1 - side] * (by_tma and not self._tma_clips(self.view, 1 - side))
         for axis in widened:
             base = view.axes[axis].base or 0
             capacity = self.type.shape[axis]
@@ -84,10 +86,10 @@ class Feed:
 
 
 @dataclass(frozen=True, eq=False)
-class PackedFeed(Feed):
-    """One that no MMA reads where it lands: the consumer loads it from there, and computes an operand."""
+class PrologueLoad(AsyncLoad):
+    """A load whose stage the consumer reads into registers, to compute an operand or to add a bias."""
 
-    dot: ir.Op  # for a bias, which is added to a product or masks one, the load itself
+    dot: ir.Op  # for a bias, which is added to a dot or masks one, the load itself
     steps: list[ir.Op]  # that depend on it, from its loads to the operand
 
     @property
@@ -98,10 +100,10 @@ class PackedFeed(Feed):
     def loose_axis(self) -> None:
         return None
 
-    def overshoots(self, by_engine: bool = True) -> bool:
+    def overshoots(self, by_tma: bool = True) -> bool:
         return False
 
-    def source(self, view: ir.View, b: ir.Builder, by_engine: bool = True) -> ir.View:
+    def source(self, view: ir.View, b: ir.Builder, by_tma: bool = True) -> ir.View:
         return _squeezed(view)
 
     def within(self, stage: ir.View) -> ir.View:
@@ -126,28 +128,28 @@ def _reads(op: ir.Op, others: list[ir.Op]) -> bool:
 
 
 @dataclass(eq=False)
-class Channel:
-    """Feeds that travel together through one ring. Its stage is needed from `first` to `last`."""
+class BufferGroup:
+    """Copies that share one ring and its events. A stage is needed from `first` to `last`."""
 
     block: ir.Block
     first: ir.Op
     last: ir.Op
-    feeds: list[Feed] = field(default_factory=list)
+    copies: list[AsyncLoad] = field(default_factory=list)
     is_innermost: bool = True
 
     @property
     def nbytes(self) -> int:
-        return sum(feed.type.nbytes for feed in self.feeds)
+        return sum(copy.type.nbytes for copy in self.copies)
 
     @property
     def deferred(self) -> set[ir.Op]:
         """What is left out where it stands, since taking a stage does it."""
-        steps = [op for feed in self.feeds if isinstance(feed, PackedFeed) for op in feed.steps]
-        return {*steps, *(feed.load for feed in self.feeds)}
+        steps = [op for copy in self.copies if isinstance(copy, PrologueLoad) for op in copy.steps]
+        return {*steps, *(copy.load for copy in self.copies)}
 
 
-class Feeds:
-    """What a `parallel` loop offers to a producer role."""
+class LoadPlan:
+    """The asynchronous loads of a `parallel` loop, and the scalar work that a producer needs for them."""
 
     def __init__(self, loop: ir.Op, warps: int, cores: mma.TensorCores, *, with_biases: bool = False) -> None:
         self.loop, self._with_biases = loop, with_biases
@@ -160,12 +162,12 @@ class Feeds:
         self.computable: set[ir.Op] = set()
         self._inside = set(loop.defined())
         self._known = set(loop.body.args)
-        self.channels: list[Channel] = []
+        self.groups: list[BufferGroup] = []
         self._scan(loop.body)
         # Only the rings of the deepest loops are worth more than one stage.
-        deepest = max((len(self.ancestors(channel.first)) for channel in self.channels), default=0)
-        for channel in self.channels:
-            channel.is_innermost = len(self.ancestors(channel.first)) == deepest
+        deepest = max((len(self.ancestors(group.first)) for group in self.groups), default=0)
+        for group in self.groups:
+            group.is_innermost = len(self.ancestors(group.first)) == deepest
 
     def ancestors(self, op: ir.Op) -> list[ir.Op]:
         """The operations around `op`, innermost first, inside the loop."""
@@ -186,13 +188,13 @@ class Feeds:
                 if not any(x.is_tile for x in op.results):
                     self.computable.add(op)
                     self._known.update(op.results)
-                elif op.name == "load" and (feed := self._feed(op) or self._packed_feed(op, block)):
-                    self._join_channel(feed, block)
+                elif op.name == "load" and (copy := self._operand_load(op) or self._prologue_load(op, block)):
+                    self._join_group(copy, block)
 
     def _reads_constant_data(self, op: ir.Op) -> bool:
         return op.name == "load" and not groups_touched([op]) & self.written
 
-    def _feed(self, load: ir.Op) -> Feed | None:
+    def _operand_load(self, load: ir.Op) -> AsyncLoad | None:
         value, view = load.result, ir.View.of(load.operands[0])
         dots = self.users[value]
         if not all(
@@ -201,24 +203,24 @@ class Feeds:
         ):
             return None
         uses = [(dot, dot.operands.index(value)) for dot in dots]
-        side, depth = uses[0][1], dots[0].operands[2]
-        if side > 1 or any(s != side or dot.operands[2] != depth for dot, s in uses):
+        side, k = uses[0][1], dots[0].operands[2]
+        if side > 1 or any(s != side or dot.operands[2] != k for dot, s in uses):
             return None
         # A K that is not the view's own must be known by the time that the stage is taken.
-        if depth != view.extents[1 - side] and any(dot.result.block is not value.block for dot in dots):
+        if k != view.extents[1 - side] and any(dot.result.block is not value.block for dot in dots):
             return None
         shapes = {padded_shape(dot, side, self.warps, self.cores) for dot in dots}
-        feed = Feed(load, uses, ir.Type("shared", value.dtype, min(shapes)))
+        copy = AsyncLoad(load, uses, ir.Type("shared", value.dtype, min(shapes)))
         if len(shapes) > 1 or view.is_gather:
             return None
-        window = tma.window(feed.source(view, ir.Builder()))
+        window = tma.window(copy.source(view, ir.Builder()))
         return (
-            feed if window and (window.inner == 1 - side or self.cores.can_transpose(value.dtype)) else None
+            copy if window and (window.inner == 1 - side or self.cores.can_transpose(value.dtype)) else None
         )
 
-    def _packed_feed(self, load: ir.Op, block: ir.Block) -> PackedFeed | None:
+    def _prologue_load(self, load: ir.Op, block: ir.Block) -> PrologueLoad | None:
         view = ir.View.of(load.operands[0])
-        if block is self.loop.body or view.is_gather or any(load in c.deferred for c in self.channels):
+        if block is self.loop.body or view.is_gather or any(load in c.deferred for c in self.groups):
             return None
         source = _squeezed(view)
         if len(source.shape) != 2 or 1 in source.shape or not tma.window(source):
@@ -230,13 +232,13 @@ class Feeds:
                 for op in steps:
                     if op.operands == load.operands if op.name == "load" else _reads(op, reached):
                         reached.append(op)
-                return PackedFeed(load, [], ir.Type("shared", view.base.dtype, source.shape), dot, reached)
+                return PrologueLoad(load, [], ir.Type("shared", view.base.dtype, source.shape), dot, reached)
         if self._with_biases and not self.cores.is_exact and any(self._meets(load, dot) for dot in dots):
-            return PackedFeed(load, [], ir.Type("shared", view.base.dtype, source.shape), load, [load])
+            return PrologueLoad(load, [], ir.Type("shared", view.base.dtype, source.shape), load, [load])
         return None
 
     def _meets(self, load: ir.Op, dot: ir.Op) -> bool:
-        """Whether a tile is combined, element by element, with a product of its shape that was just made."""
+        """Whether a tile is combined, element by element, with a dot of its shape that was just made."""
 
         def reach(start: ir.Op) -> set[ir.Op]:
             found = {start}
@@ -247,27 +249,27 @@ class Feeds:
 
         return load.result.shape == dot.result.shape and bool(reach(load) & reach(dot))
 
-    def _join_channel(self, feed: Feed, block: ir.Block) -> None:
-        holders = {op for dot in feed.dots for op in (dot, *self.ancestors(dot))}
+    def _join_group(self, copy: AsyncLoad, block: ir.Block) -> None:
+        holders = {op for dot in copy.dots for op in (dot, *self.ancestors(dot))}
         first, *_, last = [op for op in block.ops if op in holders] * 2
         so_far = block.ops[: block.ops.index(first) + 1]
-        twins = [(c, x) for c in self.channels if c.first in so_far for x in c.feeds if feed.repeats(x)]
+        twins = [(c, x) for c in self.groups if c.first in so_far for x in c.copies if copy.repeats(x)]
         if twins:
-            channel, twin = twins[0]
-            twin.uses.extend(feed.uses)
+            group, twin = twins[0]
+            twin.uses.extend(copy.uses)
         else:
-            if not any(c.first is first for c in self.channels):
-                self.channels.append(Channel(block, first, last))
-            channel = next(c for c in self.channels if c.first is first)
-            channel.feeds.append(feed)
-        channel.last = max(channel.last, last, key=block.ops.index)
+            if not any(c.first is first for c in self.groups):
+                self.groups.append(BufferGroup(block, first, last))
+            group = next(c for c in self.groups if c.first is first)
+            group.copies.append(copy)
+        group.last = max(group.last, last, key=block.ops.index)
 
-    def overlapped_products(self, loop: ir.Op) -> list[ir.Op]:
-        """The loop's products, if each can still be running when its next iteration starts."""
+    def overlapped_dots(self, loop: ir.Op) -> list[ir.Op]:
+        """The loop's dots, if each can still be running when its next iteration starts."""
         dots = [op for op in loop.walk() if op.name == "dot"]
-        fed = {use for channel in self.channels for feed in channel.feeds for use in feed.uses}
+        in_rings = {use for group in self.groups for copy in group.copies for use in copy.uses}
         if loop.name != "for" or not all(
-            dot in loop.body.ops and {(dot, 0), (dot, 1)} <= fed for dot in dots
+            dot in loop.body.ops and {(dot, 0), (dot, 1)} <= in_rings for dot in dots
         ):
             return []
         accumulating = []
@@ -291,8 +293,8 @@ class Feeds:
                     tainted.update(op.blocks[0].args[op.name == "for" :] if op.blocks else ())
         return tainted
 
-    def shared_along(self, axis: int) -> list[Feed]:
-        """The feeds that neighbours along an axis can fetch together.
+    def shared_along(self, axis: int) -> list[AsyncLoad]:
+        """The copies that neighbouring tiles along an axis can share by multicast.
 
         None unless those neighbours take the same path, and a tile past the grid's edge does nothing.
         """
@@ -309,6 +311,4 @@ class Feeds:
             for view, writes in ir.accesses(op):
                 if (writes or view in tainted) and not is_empty_past_edge(view):
                     return []
-        return [
-            feed for channel in self.channels for feed in channel.feeds if feed.load.result not in tainted
-        ]
+        return [copy for group in self.groups for copy in group.copies if copy.load.result not in tainted]

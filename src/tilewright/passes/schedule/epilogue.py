@@ -1,7 +1,7 @@
-"""Sends a product's result to memory in slabs, by way of shared memory and the copy engine.
+"""The TMA epilogue: stores an accumulator in subtiles, by way of shared memory.
 
-The elementwise work between the product and the store is cut into the same slabs, so that only one
-slab's worth of it is in registers at a time.
+The elementwise work between the dot and the store is cut into the same subtiles, so that only one
+subtile's worth of it is in registers at a time.
 """
 
 from __future__ import annotations
@@ -12,26 +12,26 @@ from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis import tma
 from tilewright.passes.plain.outline import groups_touched
-from tilewright.passes.schedule.async_loads import Feeds
+from tilewright.passes.schedule.async_loads import LoadPlan
 
-SLOTS = 2  # one slab is written while the one before it is copied out
-_SLAB_BYTES = 16 * 1024
-Slab = dict[ir.Value, ir.Value]  # for each whole tile, its part in one slab
+SLOTS = 2  # one subtile is written while the one before it is copied out
+_SUBTILE_BYTES = 16 * 1024
+Subtile = dict[ir.Value, ir.Value]  # for each whole tile, its part in one subtile
 
 
 class Staging:
-    """The shared slots by which slabs leave, in turn."""
+    """The shared slots by which subtiles leave, in turn."""
 
-    def __init__(self, b: ir.Builder, slab: ir.Type) -> None:
+    def __init__(self, b: ir.Builder, subtile: ir.Type) -> None:
         self._cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=SLOTS).result
         self._cursor.name = "next_slot"
-        self._array = b.shared(slab.dtype, (SLOTS, *slab.shape), "staging")
+        self._array = b.shared(subtile.dtype, (SLOTS, *subtile.shape), "staging")
 
     def slot(self, number: int) -> ir.View:
         return ir.View.whole(self._array, ir.Const(number))
 
     def acquire(self, b: ir.Builder) -> ir.View:
-        """The next slot, once its last slab has left."""
+        """The next slot, once its last subtile has left."""
         number = b.add("advance", [self._cursor], [ir.INDEX]).result
         number.name, number.facts = "slot", ir.Facts(0, SLOTS - 1)
         b.add("copy_wait", pending=SLOTS - 1)
@@ -41,43 +41,43 @@ class Staging:
 @dataclass(frozen=True, eq=False)
 class Epilogue:
     store: ir.Op
-    slab: ir.Type
-    ops: list[ir.Op]  # what is computed slab by slab, in program order
+    subtile: ir.Type
+    ops: list[ir.Op]  # what is computed subtile by subtile, in program order
 
     @staticmethod
-    def of(store: ir.Op, feeds: Feeds) -> Epilogue | None:
+    def of(store: ir.Op, plan: LoadPlan) -> Epilogue | None:
         view, value = ir.View.of(store.operands[0]), store.operands[1]
-        if len(view.shape) != 2 or not tma.window(view, is_written=True) or not feeds.cores.lay_out(value):
+        if len(view.shape) != 2 or not tma.window(view, is_written=True) or not plan.cores.lay_out(value):
             return None
         (rows, columns), itemsize = view.shape, value.dtype.itemsize
         widths = [n // itemsize for n in (128, 64, 32) if columns * itemsize % n == 0 and n >= 8 * itemsize]
-        if feeds.cores.split(view.shape, feeds.warps).column_groups > 1:
-            # Groups of warps hold different columns, so only the whole tile is a slab that all take part in.
+        if plan.cores.split(view.shape, plan.warps).column_groups > 1:
+            # Warpgroups hold different columns, and all must take part in each subtile.
             widths = [columns] * (columns * itemsize % 128 == 0)
-        width = next((n for n in widths if rows * n * itemsize <= _SLAB_BYTES), None)
+        width = next((n for n in widths if rows * n * itemsize <= _SUBTILE_BYTES), None)
         if width is None or rows % 8:
             return None
         # The copy lands late, so nothing after it in the iteration may touch the tensor.
-        group, ops = groups_touched([store]), list(feeds.loop.body.walk())
+        group, ops = groups_touched([store]), list(plan.loop.body.walk())
         others = [op for op in ops if op is not store and not op.blocks and groups_touched([op]) & group]
-        repeats = any(op.name != "if" for op in feeds.ancestors(store))
+        repeats = any(op.name != "if" for op in plan.ancestors(store))
         if any(op.name != "load" or repeats or ops.index(op) > ops.index(store) for op in others):
             return None
-        if repeats and not _moves_on(store, feeds):
+        if repeats and not _moves_on(store, plan):
             return None
 
         cut = [store]
-        for op in reversed(feeds.parents[store][1].ops):
+        for op in reversed(plan.parents[store][1].ops):
             if len(op.results) != 1 or op.result.shape[1:] != (columns,):
                 continue
-            is_own = all(user in cut for user in feeds.users[op.result])
-            if is_own and (op.name in ELEMENTWISE or _can_wait(op, store, feeds)):
+            is_own = all(user in cut for user in plan.users[op.result])
+            if is_own and (op.name in ELEMENTWISE or _can_wait(op, store, plan)):
                 cut.append(op)
         return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), cut[:0:-1])
 
     @property
     def count(self) -> int:
-        return self.store.operands[0].shape[1] // self.slab.shape[1]
+        return self.store.operands[0].shape[1] // self.subtile.shape[1]
 
     @property
     def loads(self) -> list[ir.Op]:
@@ -86,7 +86,7 @@ class Epilogue:
     def write(self, rewriter: ir.Rewriter, staging: Staging) -> None:
         b = rewriter.b
 
-        def read(i: int) -> Slab:
+        def read(i: int) -> Subtile:
             loaded = {}
             for op in self.loads if i < self.count else ():
                 b.location = op.location
@@ -95,30 +95,30 @@ class Epilogue:
 
         following = read(0)
         for i in range(self.count):
-            slab, following = following, read(i + 1)  # early, to hide their latency behind this slab
+            subtile, following = following, read(i + 1)  # early, to hide their latency
             b.location = self.store.location
             slot = staging.acquire(b)
-            for load, value in slab.items():
+            for load, value in subtile.items():
                 # Read in the accumulator's layout, each instruction would touch eight rows of the tensor.
-                if (value.dtype, value.shape) == (self.slab.dtype, self.slab.shape):
+                if (value.dtype, value.shape) == (self.subtile.dtype, self.subtile.shape):
                     b.store(slot, value)
-                    slab[load] = b.load(slot)
-            self.send(rewriter, i, self.compute(rewriter, i, slab), slot)
+                    subtile[load] = b.load(slot)
+            self.send(rewriter, i, self.compute(rewriter, i, subtile), slot)
 
     def window(self, rewriter: ir.Rewriter, access: ir.Op, i: int) -> ir.View:
-        """Slab `i` of the view that a load or the store has."""
+        """Subtile `i` of the view that a load or the store has."""
         return self.columns(rewriter.b, ir.View.of(rewriter[access.operands[0]]), i)
 
     def columns(self, b: ir.Builder, whole: ir.View, i: int) -> ir.View:
-        width = self.slab.shape[1]
+        width = self.subtile.shape[1]
         starts, (base, step) = list(whole.starts), whole.axes[1]
         if base is not None:
             starts[base] = b.apply("add", starts[base], i * width * step)
         extents = whole.extents[0], b.extent(i * width, whole.extents[1], width)
         return replace(whole, starts=tuple(starts), shape=(whole.shape[0], width), extents=extents)
 
-    def compute(self, rewriter: ir.Rewriter, i: int, loaded: Slab) -> ir.Value:
-        b, width, parts = rewriter.b, self.slab.shape[1], dict(loaded)
+    def compute(self, rewriter: ir.Rewriter, i: int, loaded: Subtile) -> ir.Value:
+        b, width, parts = rewriter.b, self.subtile.shape[1], dict(loaded)
 
         def part(value: ir.Value) -> ir.Value:
             if value in parts or value.shape[1:] in ((), (1,)):
@@ -138,10 +138,10 @@ class Epilogue:
         b.add("copy_out", [b.view(slot), b.view(self.window(rewriter, self.store, i))])
 
 
-def _moves_on(store: ir.Op, feeds: Feeds) -> bool:
+def _moves_on(store: ir.Op, plan: LoadPlan) -> bool:
     """Whether each iteration of the loops around a store writes other elements."""
     view = ir.View.of(store.operands[0])
-    return all(op.name == "if" or walked_axis(view, op) is not None for op in feeds.ancestors(store))
+    return all(op.name == "if" or walked_axis(view, op) is not None for op in plan.ancestors(store))
 
 
 def walked_axis(view: ir.View, loop: ir.Op) -> int | None:
@@ -160,8 +160,8 @@ def walked_axis(view: ir.View, loop: ir.Op) -> int | None:
     return None
 
 
-def _can_wait(op: ir.Op, store: ir.Op, feeds: Feeds) -> bool:
-    """Whether a load gives the same if it is made slab by slab, between the slabs of the store."""
+def _can_wait(op: ir.Op, store: ir.Op, plan: LoadPlan) -> bool:
+    """Whether a load gives the same if it is made in subtiles, between those of the store."""
     if op.name != "load" or (view := ir.View.of(op.operands[0])).is_shared or view.is_gather:
         return False
-    return op.operands[0] is store.operands[0] or not groups_touched([op]) & feeds.written
+    return op.operands[0] is store.operands[0] or not groups_touched([op]) & plan.written

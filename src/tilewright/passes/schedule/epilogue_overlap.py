@@ -1,8 +1,8 @@
-"""Moves a product's traffic with memory out of the gap between two tiles, and behind their MMAs.
+"""Epilogue overlap: moves a GEMM's stores and loads out of the gap between two tiles, behind their MMAs.
 
-Rounded to 16 bits, a finished tile fits in the registers beside the next one's sums. So it is held there,
-and a slab of it leaves during each of the next tile's first steps. The same staging and registers then take
-in that tile's addend, such as a residual. Only the epilogue's arithmetic is left between the tiles.
+Rounded to 16 bits, a finished tile fits in the registers beside the next accumulator. So it is held there,
+and one subtile is stored during each of the next tile's first iterations. The same staging and registers then
+take in that tile's addend, such as a residual. Only the epilogue's arithmetic is left between the tiles.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import TileOrder
 from tilewright.passes.analysis import tma
 from tilewright.passes.plain.loop_collapse import has_fixed_range
-from tilewright.passes.schedule.async_loads import Channel, Feeds
-from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Slab, Staging
+from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
+from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile
 from tilewright.passes.schedule.warp_specialize import Consumer, Ring
 from tilewright.passes.target import WARP
 
@@ -25,7 +25,7 @@ _OTHER_REGISTERS = 32  # for indices, addresses and the vectors that the epilogu
 
 
 @dataclass(frozen=True, eq=False)
-class Deferral:
+class EpilogueOverlap:
     epilogue: Epilogue
     loop: ir.Op  # over K
     addend: ir.Op | None  # the epilogue's load of a whole tile
@@ -33,14 +33,16 @@ class Deferral:
     addressing: list[ir.Op]  # what leads from a tile's corner to the epilogue's views
 
     @staticmethod
-    def of(feeds: Feeds, epilogues: list[Epilogue], registers: int, room: int) -> Deferral | None:
-        """`registers` is a thread's budget, and `room` the shared bytes that are left."""
-        ops = feeds.loop.body.ops
+    def of(
+        plan: LoadPlan, epilogues: list[Epilogue], registers: int, free_smem: int
+    ) -> EpilogueOverlap | None:
+        """`registers` is a thread's budget, and `free_smem` the shared bytes that are left."""
+        ops = plan.loop.body.ops
         loops = [op for op in ops if any(inner.name == "dot" for inner in op.walk())]
-        if len(epilogues) != 1 or len(loops) != 1 or has_signals([feeds.loop]):
+        if len(epilogues) != 1 or len(loops) != 1 or has_signals([plan.loop]):
             return None
         (epilogue,), (loop,) = epilogues, loops
-        if epilogue.store not in ops[ops.index(loop) :] or not feeds.overlapped_products(loop):
+        if epilogue.store not in ops[ops.index(loop) :] or not plan.overlapped_dots(loop):
             return None
         if not has_fixed_range(loop):
             return None
@@ -49,27 +51,32 @@ class Deferral:
         if len(addends) > 1 or not all(_suits_staging(op, epilogue) for op in addends):
             return None
         earlier = [x for op in ops[: ops.index(loop)] if op not in epilogue.ops for x in op.results]
-        tiles = [x for x in earlier if x.is_tile and set(feeds.users[x]) != {loop}]
+        tiles = [x for x in earlier if x.is_tile and set(plan.users[x]) != {loop}]
         words = sum(x.type.nbytes for x in (*tiles, *loop.results, epilogue.store.operands[1])) // 4
-        if epilogue.slab.dtype.itemsize != 2 or words // (WARP * feeds.warps) + _OTHER_REGISTERS > registers:
+        if (
+            epilogue.subtile.dtype.itemsize != 2
+            or words // (WARP * plan.warps) + _OTHER_REGISTERS > registers
+        ):
             return None
-        vectors = {_as_used(op.result, feeds): op for op in epilogue.loads if op not in addends}
-        if sum(x.type.nbytes for x in vectors) > room:
+        vectors = {_as_used(op.result, plan): op for op in epilogue.loads if op not in addends}
+        if sum(x.type.nbytes for x in vectors) > free_smem:
             return None
         addressing = _needed_for({op.operands[0] for op in (epilogue.store, *epilogue.loads)}, ops)
-        if not all(is_pure(op.name) and op in feeds.computable for op in addressing):
+        if not all(is_pure(op.name) and op in plan.computable for op in addressing):
             return None
-        return Deferral(epilogue, loop, addends[0] if addends else None, vectors, addressing)
+        return EpilogueOverlap(epilogue, loop, addends[0] if addends else None, vectors, addressing)
 
 
 def _suits_staging(load: ir.Op, epilogue: Epilogue) -> bool:
     source, result = (ir.View.of(op.operands[0]) for op in (load, epilogue.store))
     window = tma.window(source)
-    return bool(window and window.inner == tma.unit_axis(result)) and load.result.dtype is epilogue.slab.dtype
+    return (
+        bool(window and window.inner == tma.unit_axis(result)) and load.result.dtype is epilogue.subtile.dtype
+    )
 
 
-def _as_used(value: ir.Value, feeds: Feeds) -> ir.Value:
-    user, *others = feeds.users[value]
+def _as_used(value: ir.Value, plan: LoadPlan) -> ir.Value:
+    user, *others = plan.users[value]
     return user.result if user.name == "cast" and not others else value
 
 
@@ -83,41 +90,46 @@ def _needed_for(values: set[ir.Value], ops: list[ir.Op]) -> list[ir.Op]:
     return needed[::-1]
 
 
-class DeferringConsumer(Consumer):
+class OverlappingConsumer(Consumer):
     def __init__(
         self,
         outer: ir.Rewriter,
-        feeds: Feeds,
-        rings: dict[Channel, Ring],
+        plan: LoadPlan,
+        rings: dict[BufferGroup, Ring],
         staging: Staging,
-        deferral: Deferral,
+        overlap: EpilogueOverlap,
         registers: int,
     ) -> None:
-        super().__init__(outer, feeds, rings, {deferral.epilogue: staging}, registers)
-        b, self._epilogue = self.b, deferral.epilogue
-        self._outer, self._staging, self._deferral = outer, staging, deferral
-        self._loaded: list[Slab] = [{} for _ in range(self._epilogue.count)]
-        self._vectors = {x: b.shared(x.dtype, x.shape, "vector") for x in deferral.vectors}
+        super().__init__(outer, plan, rings, {overlap.epilogue: staging}, registers)
+        b, self._epilogue = self.b, overlap.epilogue
+        self._outer, self._staging, self._epilogue_overlap = outer, staging, overlap
+        self._loaded: list[Subtile] = [{} for _ in range(self._epilogue.count)]
+        self._vectors = {x: b.shared(x.dtype, x.shape, "vector") for x in overlap.vectors}
         events = ir.Type("events", ir.dtypes.int64, (SLOTS,))
         self._fetched = b.add("events", [], [events], arrivals=1, ready=False).result
         self._fetched.name = "fetched"
 
-    def take_turns(self, order: TileOrder, block: ir.Value, bounds: Sequence[ir.Value]) -> ir.Block:
-        """The loop over a block's tiles, which carries the last one's corner and slabs. Gives its body."""
-        b, loop, (first, turns, stride) = self.b, self._feeds.loop, bounds
-        slab, count = ir.tile_type(self._epilogue.slab.dtype, self._epilogue.slab.shape), self._epilogue.count
-        # Each slab needs a step to hide behind.
-        can_hide = b.apply("lt", self._step(count - 1), self[self._deferral.loop.operands[1]])
+    def tile_loop(self, order: TileOrder, block: ir.Value, bounds: Sequence[ir.Value]) -> ir.Block:
+        """Builds the persistent loop, which carries the last tile's corner and subtiles. Gives its body."""
+        b, loop, (first, turns, stride) = self.b, self._plan.loop, bounds
+        subtile, count = (
+            ir.tile_type(self._epilogue.subtile.dtype, self._epilogue.subtile.shape),
+            self._epilogue.count,
+        )
+        # Each subtile needs a step to hide behind.
+        can_hide = b.apply("lt", self._step(count - 1), self[self._epilogue_overlap.loop.operands[1]])
         corner = [ir.Value(ir.INDEX) for _ in loop.operands]
-        self._held = [ir.Value(slab, name="held") for _ in range(count)]
-        inits = [*(ir.Const(0) for _ in corner), *(b.emit("undefined", [], slab) for _ in range(count))]
-        with b.block(turn := b.loop_variable(first, turns, stride, "turn"), *corner, *self._held) as body:
-            starts = order.starts(b, turn, block)
+        self._held = [ir.Value(subtile, name="held") for _ in range(count)]
+        inits = [*(ir.Const(0) for _ in corner), *(b.emit("undefined", [], subtile) for _ in range(count))]
+        with b.block(
+            tile_id := b.loop_variable(first, turns, stride, "tile_id"), *corner, *self._held
+        ) as body:
+            starts = order.starts(b, tile_id, block)
             for previous, now in zip(corner, starts, strict=True):
                 previous.facts = now.facts.union(ir.Const(0).facts)
             self._held_at, self._at = self._addresses(corner), self._addresses(starts)
-            self._is_held = b.apply("and", can_hide, b.apply("ne", turn, first))
-            self._will_hold = b.apply("and", can_hide, b.apply("lt", b.apply("add", turn, stride), turns))
+            self._is_held = b.apply("and", can_hide, b.apply("ne", tile_id, first))
+            self._will_hold = b.apply("and", can_hide, b.apply("lt", b.apply("add", tile_id, stride), turns))
             self.bind(loop.body.args, starts)
             self.visit_all(loop.body.ops)
             body.yields = [*starts, *self._held]
@@ -127,43 +139,43 @@ class DeferringConsumer(Consumer):
 
     def _step(self, number: int) -> ir.Value:
         """Where along K that step starts."""
-        start, _, step = self.all(self._deferral.loop.operands[:3])
+        start, _, step = self.all(self._epilogue_overlap.loop.operands[:3])
         return self.b.apply("add", start, self.b.apply("mul", step, number))
 
     def _addresses(self, corner: list[ir.Value]) -> ir.Rewriter:
         """Has the epilogue's views for the tile at `corner`."""
         addresses = ir.Rewriter(self.b, dict(self._outer.mapping))
-        addresses.bind(self._feeds.loop.body.args, corner)
-        addresses.visit_all(self._deferral.addressing)
+        addresses.bind(self._plan.loop.body.args, corner)
+        addresses.visit_all(self._epilogue_overlap.addressing)
         return addresses
 
     def visit(self, op: ir.Op) -> None:
-        if op is self._deferral.loop:
+        if op is self._epilogue_overlap.loop:
             self._take(op)
             self._multiply(op)
-            self._release(channel for channel in self._rings if channel.last is op)
+            self._release(group for group in self._rings if group.last is op)
         elif op is self._epilogue.store:
             self._finish()
         else:
             super().visit(op)
 
     def _multiply(self, loop: ir.Op) -> None:
-        """One stretch of K in which the held slabs leave. Rounds of the addend's slabs share the rest."""
-        b, count, addend = self.b, self._epilogue.count, self._deferral.addend
+        """The held subtiles leave in the first stretch of K. The addend's subtiles arrive in the rest."""
+        b, count, addend = self.b, self._epilogue.count, self._epilogue_overlap.addend
         start, stop, step, *sums = self.all(loop.operands)
         if not self._epilogue.loads:
             self._drain(loop, self._overlap(loop, start, stop, sums, self._send_held))
             return
         first = self._step(count + 1)
         sums = self._overlap(loop, start, b.apply("min", first, stop), sums, self._send_held)
-        vectors = {value: self._load(load) for value, load in self._deferral.vectors.items()}
+        vectors = {value: self._load(load) for value, load in self._epilogue_overlap.vectors.items()}
         rounds = [range(i, min(i + SLOTS, count)) for i in range(0, count, SLOTS)] if addend else [range(0)]
         steps = b.ceil_div(b.apply("max", b.apply("sub", stop, first), 0), b.apply("mul", step, len(rounds)))
-        for slabs in rounds:
+        for subtiles in rounds:
             end = b.apply("add", first, b.apply("mul", steps, step))
-            self._fetch(slabs)
+            self._fetch(subtiles)
             sums, first = self._overlap(loop, first, b.apply("min", end, stop), sums), end
-            self._receive(slabs)
+            self._receive(subtiles)
         # In the accumulator's layout, each thread would need registers for a quarter of each vector.
         for value, vector in vectors.items():
             b.store(ir.View.whole(self._vectors[value]), b.cast(vector, value.dtype))
@@ -172,27 +184,27 @@ class DeferringConsumer(Consumer):
     def _send_held(self, position: ir.Value) -> None:
         b = self.b
         with b.when(b.apply("and", self._is_held, b.apply("lt", position, self._step(len(self._held))))):
-            for i, slab in enumerate(self._held):
+            for i, subtile in enumerate(self._held):
                 with b.when(b.apply("eq", position, self._step(i))):
-                    self._epilogue.send(self._held_at, i, slab, self._staging.acquire(b))
+                    self._epilogue.send(self._held_at, i, subtile, self._staging.acquire(b))
 
     def _load(self, load: ir.Op) -> ir.Value:
         self.b.location = load.location
         return self.b.load(ir.View.of(self._at[load.operands[0]]))
 
-    def _fetch(self, slabs: range) -> None:
-        if addend := self._deferral.addend:
+    def _fetch(self, subtiles: range) -> None:
+        if addend := self._epilogue_overlap.addend:
             b, b.location = self.b, addend.location
-            if 0 in slabs:
+            if 0 in subtiles:
                 b.add("copy_wait", pending=0)
-            for slot, i in enumerate(slabs):
+            for slot, i in enumerate(subtiles):
                 views = b.view(self._epilogue.window(self._at, addend, i)), b.view(self._staging.slot(slot))
                 b.add("copy_in", [*views, self._fetched, slot], multicast=False)
 
-    def _receive(self, slabs: range) -> None:
-        if addend := self._deferral.addend:
+    def _receive(self, subtiles: range) -> None:
+        if addend := self._epilogue_overlap.addend:
             b, b.location = self.b, addend.location
-            for slot, i in enumerate(slabs):
+            for slot, i in enumerate(subtiles):
                 b.add("wait", [self._fetched, slot])
                 self._loaded[i][addend.result] = b.load(self._staging.slot(slot))
 
@@ -202,7 +214,7 @@ class DeferringConsumer(Consumer):
             for value, array in self._vectors.items():
                 loaded[value] = b.load(self._epilogue.columns(b, ir.View.whole(array), i))
             self._held.append(self._epilogue.compute(self, i, loaded))
-            # A branch for each slab also keeps the assembler from starting on them all, and spilling.
+            # A branch for each subtile also keeps ptxas from starting on them all, and spilling.
             with b.when(b.apply("not", self._will_hold)):
                 self._epilogue.send(self._at, i, self._held[i], self._staging.acquire(b))
 

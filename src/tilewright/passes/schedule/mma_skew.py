@@ -1,7 +1,7 @@
-"""Finds a loop's last product, where it can run one iteration late.
+"""Software pipelining of MMAs: finds a loop's last dot, if it can be skewed to run one iteration late.
 
 In `acc = f(acc) + g(a @ b) @ c` the tensor cores idle while `g` is computed. But nothing needs the second
-product until the next iteration's `f`, so it can start beside that iteration's first, and run during `g`.
+dot until the next iteration's `f`, so it can start beside that iteration's first, and run during `g`.
 """
 
 from __future__ import annotations
@@ -10,34 +10,32 @@ from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
-from tilewright.passes.schedule.async_loads import Channel, Feeds
+from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
 from tilewright.passes.target import WARP
 
 _OTHER_REGISTERS = 24  # for indices, addresses and each row's statistics
 
 
 @dataclass(frozen=True, eq=False)
-class Lag:
+class Skew:
     loop: ir.Op
-    dot: ir.Op  # the product that lags
-    leader: ir.Op  # the product after which it starts
-    channel: Channel  # of its right operand
+    dot: ir.Op  # the dot that runs late
+    leader: ir.Op  # the dot after which it starts
+    group: BufferGroup  # of its right operand
     slot: int  # of its accumulator, among the loop's carried values
     late: list[ir.Op]  # what must wait until it has finished
 
     @staticmethod
-    def of(loop: ir.Op, feeds: Feeds, registers: int) -> Lag | None:
-        """`registers` is a thread's budget, in which both products' tiles must fit at once."""
-        dots, users, body = [op for op in loop.walk() if op.name == "dot"], feeds.users, loop.body
+    def of(loop: ir.Op, plan: LoadPlan, registers: int) -> Skew | None:
+        """`registers` is a thread's budget, in which both dots' tiles must fit at once."""
+        dots, users, body = [op for op in loop.walk() if op.name == "dot"], plan.users, loop.body
         if len(dots) < 2 or loop.operands[2].facts.low < 1:
             return None
-        if not all(dot in body.ops and feeds.cores.suit(dot, feeds.warps) for dot in dots):
+        if not all(dot in body.ops and plan.cores.suit(dot, plan.warps) for dot in dots):
             return None
         *_, leader, dot = dots
-        own = [c for c in feeds.channels if any(user is dot for feed in c.feeds for user, _ in feed.uses)]
-        if [feed.uses for channel in own for feed in channel.feeds] != [[(dot, 1)]] or own[
-            0
-        ].block is not body:
+        own = [c for c in plan.groups if any(user is dot for copy in c.copies for user, _ in copy.uses)]
+        if [copy.uses for group in own for copy in group.copies] != [[(dot, 1)]] or own[0].block is not body:
             return None
         if users[dot.result] != [loop] or not dot.operands[3:]:
             return None
@@ -46,7 +44,7 @@ class Lag:
         waiting, late = {body.args[1 + slot]}, []
         for op in body.ops:
             reads_it = any(x in waiting for inner in op.walk() for x in inner.inputs())
-            # The running product still reads the registers that the next left operand will take.
+            # The running dot still reads the registers that the next left operand will take.
             narrows = op.name == "cast" and op.result is dot.operands[0] and users[op.result] == [dot]
             if op is not dot and (reads_it or narrows):
                 if op in dots or not is_pure(op.name) or not op.results[0].is_tile:
@@ -58,8 +56,8 @@ class Lag:
         if body.args[1 + slot] in body.yields:
             return None
 
-        fed = {feed.load for channel in feeds.channels for feed in channel.feeds}
+        in_rings = {copy.load for group in plan.groups for copy in group.copies}
         tiles = [leader.result, dot.operands[0], *(x for x in body.args if x.is_tile and x.shape[-1] > 1)]
-        tiles += [op.result for op in loop.walk() if op.name == "load" and op not in fed]
-        words = sum(x.type.nbytes for x in tiles) // (4 * WARP * feeds.warps)
-        return Lag(loop, dot, leader, own[0], slot, late) if words + _OTHER_REGISTERS <= registers else None
+        tiles += [op.result for op in loop.walk() if op.name == "load" and op not in in_rings]
+        words = sum(x.type.nbytes for x in tiles) // (4 * WARP * plan.warps)
+        return Skew(loop, dot, leader, own[0], slot, late) if words + _OTHER_REGISTERS <= registers else None

@@ -1,4 +1,4 @@
-"""Pipelines a loop within one role, for chips that cannot spare registers for a producer.
+"""Multistage software pipelining with cp.async in one role, for chips without warp specialisation.
 
 Each iteration uses its own stage, and starts the copies of a later one into the stage that the iteration
 before it used. Events order all this, so warps drift apart and one's copies hide behind another's MMAs.
@@ -9,52 +9,50 @@ from __future__ import annotations
 
 from tilewright import ir
 from tilewright.passes.expand.lower_dot import Products
-from tilewright.passes.schedule.async_loads import Channel, Feeds
+from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
 from tilewright.passes.schedule.warp_specialize import Ring
 
 
-class Prefetcher(Products):
-    def __init__(self, outer: ir.Rewriter, feeds: Feeds, stages: dict[Channel, Ring]) -> None:
-        super().__init__(outer, feeds.loop.body, feeds.warps, feeds.cores)
-        self._feeds, self._stages = feeds, stages
-        self._skipped = {op for channel in stages for op in channel.deferred}
+class MultistagePipeline(Products):
+    def __init__(self, outer: ir.Rewriter, plan: LoadPlan, stages: dict[BufferGroup, Ring]) -> None:
+        super().__init__(outer, plan.loop.body, plan.warps, plan.cores)
+        self._plan, self._stages = plan, stages
+        self._skipped = {op for group in stages for op in group.deferred}
 
-    def _lead(self, channel: Channel) -> int:
-        """How many iterations early the channel's copies start."""
-        loop = self._feeds.parents[channel.first][0]
-        return (
-            self._stages[channel].stages - 1 if loop.name == "for" and loop.operands[2].facts.low > 0 else 0
-        )
+    def _lead(self, group: BufferGroup) -> int:
+        """How many iterations early the group's copies start."""
+        loop = self._plan.parents[group.first][0]
+        return self._stages[group].stages - 1 if loop.name == "for" and loop.operands[2].facts.low > 0 else 0
 
     def visit(self, op: ir.Op) -> None:
-        for channel in (channel for channel in self._stages if channel.first is op):
-            ring = self._stages[channel]
-            if not self._lead(channel):
-                ring.fill(self, channel, acquired=True)
-            self.placed |= ring.take(self, channel)
-            if self._lead(channel) == 1:
-                self._fetch_next(channel)
-        for channel in (channel for channel in self._stages if channel.block in op.blocks):
-            for ahead in range(self._lead(channel)):
-                self._fetch(channel, op, self[op.operands[0]], ahead)
+        for group in (group for group in self._stages if group.first is op):
+            ring = self._stages[group]
+            if not self._lead(group):
+                ring.fill(self, group, acquired=True)
+            self.placed |= ring.take(self, group)
+            if self._lead(group) == 1:
+                self._fetch_next(group)
+        for group in (group for group in self._stages if group.block in op.blocks):
+            for ahead in range(self._lead(group)):
+                self._fetch(group, op, self[op.operands[0]], ahead)
         self.b.location = op.location
         if op not in self._skipped:
             super().visit(op)
-        for channel in (channel for channel in self._stages if channel.last is op):
-            self._stages[channel].release()
-            if self._lead(channel) > 1:
-                self._fetch_next(channel)
+        for group in (group for group in self._stages if group.last is op):
+            self._stages[group].release()
+            if self._lead(group) > 1:
+                self._fetch_next(group)
 
-    def _fetch_next(self, channel: Channel) -> None:
-        loop = self._feeds.parents[channel.first][0]
-        self._fetch(channel, loop, self[loop.body.args[0]], self._lead(channel))
+    def _fetch_next(self, group: BufferGroup) -> None:
+        loop = self._plan.parents[group.first][0]
+        self._fetch(group, loop, self[loop.body.args[0]], self._lead(group))
 
-    def _fetch(self, channel: Channel, loop: ir.Op, position: ir.Value, ahead: int) -> None:
+    def _fetch(self, group: BufferGroup, loop: ir.Op, position: ir.Value, ahead: int) -> None:
         """Starts the copies of the iteration `ahead` after `position`, if there is one."""
         b, (stop, step) = self.b, self.all(loop.operands[1:3])
         later = b.apply("add", position, b.apply("mul", step, ahead))
         with b.when(b.apply("lt", later, stop)):
             future = ir.Rewriter(b, self.mapping | {loop.body.args[0]: later})
-            before = loop.body.ops[: loop.body.ops.index(channel.first)]
-            future.visit_all(op for op in before if op in self._feeds.computable)
-            self._stages[channel].fill(future, channel, acquired=True)
+            before = loop.body.ops[: loop.body.ops.index(group.first)]
+            future.visit_all(op for op in before if op in self._plan.computable)
+            self._stages[group].fill(future, group, acquired=True)

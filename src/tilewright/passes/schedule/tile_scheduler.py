@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.ir.tiling import TileOrder
-from tilewright.passes.schedule.async_loads import Feeds
+from tilewright.passes.schedule.async_loads import LoadPlan
 
-MOST_TURNS = (1 << 31) - 1
+MAX_TILES = (1 << 31) - 1
 _TILES_IN_BAND = 512  # about four waves: fewer balance worse, and more lose their operands from L2
-_LEAST_BAND = 8
+_MIN_BAND = 8
 
 
-def slope(feeds: Feeds) -> tuple[int, bool] | None:
-    """The one axis whose index sets how long the products' loops are, and whether they grow along it."""
-    loops = [op for op in feeds.loop.walk() if op.name == "for" and any(x.name == "dot" for x in op.walk())]
+def causal_axis(plan: LoadPlan) -> tuple[int, bool] | None:
+    """The one axis whose index sets how long the loops with dots are, and whether they grow along it."""
+    loops = [op for op in plan.loop.walk() if op.name == "for" and any(x.name == "dot" for x in op.walk())]
     found = set()
-    for axis, start in enumerate(feeds.loop.body.args):
+    for axis, start in enumerate(plan.loop.body.args):
         for loop in loops:
             moves_start, moves_stop = (_follows(bound, start) for bound in loop.operands[:2])
             # A window that slides keeps its length, but not while its start is held at the edge.
@@ -47,23 +47,23 @@ def _follows(value: ir.Value, index: ir.Value) -> bool:
 
 
 @dataclass(frozen=True)
-class SlopedOrder(TileOrder):
+class CausalOrder(TileOrder):
     """Walks `axis` for a band of the other axes' tiles at a time, to and fro, and ends on the lightest.
 
-    The work then changes little from one turn to the next, and the last wave is short.
+    The work then changes little from one tile to the next, and the last wave is short.
     """
 
     grows: bool = True
     is_persistent: bool = True  # if not, the hardware hands out tiles, and each band starts at its heaviest
 
-    def starts(self, b: ir.Builder, turn: ir.Value, block: ir.Value) -> list[ir.Value]:
+    def starts(self, b: ir.Builder, tile_id: ir.Value, block: ir.Value) -> list[ir.Value]:
         counts = [b.apply("max", count, 1) for count in self.counts(b)]
         length, others = counts[self.axis], [axis for axis in range(len(counts)) if axis != self.axis]
         lines = functools.reduce(lambda x, axis: b.apply("mul", x, counts[axis]), others, ir.settle(1))
-        band = b.apply("max", b.ceil_div(_TILES_IN_BAND, length), _LEAST_BAND)
+        band = b.apply("max", b.ceil_div(_TILES_IN_BAND, length), _MIN_BAND)
         # Counted from the end, so that the last band is whole and leads downhill.
-        turn = b.apply("sub", b.apply("sub", b.apply("mul", lines, length), 1), turn)
-        number, inside = _divided(b, turn, b.apply("mul", band, length))
+        tile_id = b.apply("sub", b.apply("sub", b.apply("mul", lines, length), 1), tile_id)
+        number, inside = _divided(b, tile_id, b.apply("mul", band, length))
         first = b.apply("mul", number, band)
         along, line = _divided(b, inside, b.apply("min", band, b.apply("sub", lines, first)))
         way = b.apply("mod", number, 2) if self.is_persistent else ir.Const(0)
@@ -79,8 +79,8 @@ class SlopedOrder(TileOrder):
 
 
 @contextmanager
-def snake(b: ir.Builder, block: ir.Value, turns: ir.Value, blocks: ir.Value) -> Iterator[ir.Value]:
-    """A loop over a block's turns, in which the first block of one wave is the last of the next."""
+def snake_order(b: ir.Builder, block: ir.Value, turns: ir.Value, blocks: ir.Value) -> Iterator[ir.Value]:
+    """A loop over a block's tiles, in which the first block of one wave is the last of the next."""
 
     def place(wave: ir.Value) -> ir.Value:
         return _mirrored(b, b.apply("eq", b.apply("mod", wave, 2), 1), block, blocks)
@@ -99,5 +99,5 @@ def _mirrored(b: ir.Builder, condition: ir.Value, index: ir.Value, count: ir.Val
 def _divided(b: ir.Builder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Quotient and remainder in 32 bits. A wider division is a call, whose result ptxas takes to differ
     between lanes. If it steers a loop, that loop's MMAs lose their uniform registers."""
-    x, y = (b.apply("max", b.apply("min", n, MOST_TURNS), least) for n, least in ((x, 0), (y, 1)))
+    x, y = (b.apply("max", b.apply("min", n, MAX_TILES), least) for n, least in ((x, 0), (y, 1)))
     return b.apply("floordiv", x, y), b.apply("mod", x, y)

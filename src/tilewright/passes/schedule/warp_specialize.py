@@ -1,4 +1,4 @@
-"""Splits the body of a `parallel` loop between a producer and a consumer, joined by rings."""
+"""Warp specialisation: splits a `parallel` loop between a producer and a consumer, joined by rings."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ from dataclasses import replace
 
 from tilewright import ir
 from tilewright.passes.expand.lower_dot import TRUE, Operand, Products, operand_view
-from tilewright.passes.schedule.async_loads import Channel, Feed, Feeds, PackedFeed
+from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, LoadPlan, PrologueLoad
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
-from tilewright.passes.schedule.mma_skew import Lag
+from tilewright.passes.schedule.mma_skew import Skew
 
 
 class Ring:
-    """The shared arrays, events and cursors of one channel. `partners` blocks fill each stage together."""
+    """The shared arrays, events and cursors of one group. `partners` blocks fill each stage together."""
 
     def __init__(
-        self, b: ir.Builder, channel: Channel, stages: int, partners: int = 1, *, by_engine: bool = True
+        self, b: ir.Builder, group: BufferGroup, stages: int, partners: int = 1, *, by_tma: bool = True
     ) -> None:
-        self._b, self.stages, self._is_shared, self._by_engine = b, stages, partners > 1, by_engine
+        self._b, self.stages, self._is_shared, self._by_tma = b, stages, partners > 1, by_tma
         self.arrays = [
-            b.shared(feed.type.dtype, (stages, *feed.type.shape), f"{feed.view.base.name}_stages")
-            for feed in channel.feeds
+            b.shared(copy.type.dtype, (stages, *copy.type.shape), f"{copy.view.base.name}_stages")
+            for copy in group.copies
         ]
-        self.full = self._declare("events", "full", (stages,), arrivals=len(channel.feeds), ready=False)
+        self.full = self._declare("events", "full", (stages,), arrivals=len(group.copies), ready=False)
         self._empty = self._declare("events", "empty", (stages,), arrivals=partners, ready=True)
-        if any(feed.overshoots(by_engine) for feed in channel.feeds):
+        if any(copy.overshoots(by_tma) for copy in group.copies):
             self._cleared = self._declare("events", "cleared", (1,), arrivals=1, ready=False)
         self._fill, self._use, self._free = (
             self._declare("cursor", f"next_to_{name}", (), count=stages) for name in ("fill", "use", "free")
@@ -42,46 +42,46 @@ class Ring:
         return stage
 
     def fill(
-        self, rewriter: ir.Rewriter, channel: Channel, multicast: Sequence[Feed] = (), **attrs: bool
+        self, rewriter: ir.Rewriter, group: BufferGroup, multicast: Sequence[AsyncLoad] = (), **attrs: bool
     ) -> None:
-        """Waits for a free stage, and starts the channel's copies into it."""
+        """Waits for a free stage, and starts the group's copies into it."""
         b = self._b
         b.add("wait", [self._empty, stage := self._next(self._fill)])
-        for feed, array in zip(channel.feeds, self.arrays, strict=True):
-            b.location = feed.load.location
-            source = feed.source(ir.View.of(rewriter[feed.load.operands[0]]), b, self._by_engine)
+        for copy, array in zip(group.copies, self.arrays, strict=True):
+            b.location = copy.load.location
+            source = copy.source(ir.View.of(rewriter[copy.load.operands[0]]), b, self._by_tma)
             views = b.view(source), b.view(ir.View.whole(array, stage))
-            kind = {"multicast": feed in multicast, "loose": feed.loose_axis, **attrs}
+            kind = {"multicast": copy in multicast, "loose": copy.loose_axis, **attrs}
             b.add("copy_in", [*views, self.full, stage], **kind)
 
-    def take(self, rewriter: Products, channel: Channel) -> dict[Operand, ir.View]:
+    def take(self, rewriter: Products, group: BufferGroup) -> dict[Operand, ir.View]:
         """Waits for a full stage, and says where each operand lies in it."""
         self._b.add("wait", [self.full, stage := self._next(self._use)])
-        for feed, array in zip(channel.feeds, self.arrays, strict=True):
-            if feed.overshoots(self._by_engine):
-                self._clear(rewriter, feed, ir.View.whole(array, stage))
-        self._unpack(rewriter, channel, stage)
-        return self.operands(channel, stage)
+        for copy, array in zip(group.copies, self.arrays, strict=True):
+            if copy.overshoots(self._by_tma):
+                self._clear(rewriter, copy, ir.View.whole(array, stage))
+        self._unpack(rewriter, group, stage)
+        return self.operands(group, stage)
 
-    def _unpack(self, rewriter: Products, channel: Channel, stage: ir.Value) -> None:
+    def _unpack(self, rewriter: Products, group: BufferGroup, stage: ir.Value) -> None:
         b, location, steps = self._b, self._b.location, set[ir.Op]()
-        for feed, array in zip(channel.feeds, self.arrays, strict=True):
-            if isinstance(feed, PackedFeed):
-                b.location = feed.load.location
-                loads = [op.result for op in feed.steps if op.name == "load"]
-                rewriter.bind(loads, [b.load(feed.within(ir.View.whole(array, stage)))] * len(loads))
-                steps.update(op for op in feed.steps if op.name != "load")
-        for op in (op for op in channel.block.ops if op in steps):
+        for copy, array in zip(group.copies, self.arrays, strict=True):
+            if isinstance(copy, PrologueLoad):
+                b.location = copy.load.location
+                loads = [op.result for op in copy.steps if op.name == "load"]
+                rewriter.bind(loads, [b.load(copy.within(ir.View.whole(array, stage)))] * len(loads))
+                steps.update(op for op in copy.steps if op.name != "load")
+        for op in (op for op in group.block.ops if op in steps):
             b.location = op.location
             rewriter.copy(op)
             rewriter.unpacked.add(op.result)
         b.location = location
 
-    def _clear(self, rewriter: ir.Rewriter, feed: Feed, stage: ir.View) -> None:
+    def _clear(self, rewriter: ir.Rewriter, copy: AsyncLoad, stage: ir.View) -> None:
         """Zeroes what was copied past the end of K. It may be NaN, which no factor of zero would cancel."""
-        b, axis, view = self._b, feed.depth_axis, ir.View.of(rewriter[feed.load.operands[0]])
-        end = b.apply("min", view.extents[axis], rewriter[feed.depth])
-        with b.when(b.apply("lt", end, feed.source(view, b, self._by_engine).extents[axis])):
+        b, axis, view = self._b, copy.k_axis, ir.View.of(rewriter[copy.load.operands[0]])
+        end = b.apply("min", view.extents[axis], rewriter[copy.k])
+        with b.when(b.apply("lt", end, copy.source(view, b, self._by_tma).extents[axis])):
             starts, extents = list(stage.starts), list(stage.extents)
             starts[1 + axis], extents[axis] = end, b.extent(end, stage.shape[axis], stage.shape[axis])
             rest = b.view(replace(stage, starts=tuple(starts), extents=tuple(extents)))
@@ -90,9 +90,9 @@ class Ring:
             b.add("arrive", [self._cleared, 0], cluster=False)
             b.add("wait", [self._cleared, 0])
 
-    def operands(self, channel: Channel, stage: ir.Value) -> dict[Operand, ir.View]:
-        pairs = zip(channel.feeds, self.arrays, strict=True)
-        return {use: operand_view(array, *use, stage) for feed, array in pairs for use in feed.uses}
+    def operands(self, group: BufferGroup, stage: ir.Value) -> dict[Operand, ir.View]:
+        pairs = zip(group.copies, self.arrays, strict=True)
+        return {use: operand_view(array, *use, stage) for copy, array in pairs for use in copy.uses}
 
     def oldest(self) -> ir.Value:
         """The stage that was taken first. The caller must release it by this number."""
@@ -103,22 +103,26 @@ class Ring:
 
 
 class Producer(ir.Rewriter):
-    """Keeps of the body only the way to its feeds, and starts their copies."""
+    """Keeps only the control flow and scalars that lead to the asynchronous loads, and starts those."""
 
     def __init__(
-        self, outer: ir.Rewriter, feeds: Feeds, rings: dict[Channel, Ring], multicast: Sequence[Feed]
+        self,
+        outer: ir.Rewriter,
+        plan: LoadPlan,
+        rings: dict[BufferGroup, Ring],
+        multicast: Sequence[AsyncLoad],
     ) -> None:
         super().__init__(outer.b, dict(outer.mapping))
-        self._feeds, self._rings, self._multicast = feeds, rings, multicast
-        self._path = {op for channel in rings for op in feeds.ancestors(channel.first)}
+        self._plan, self._rings, self._multicast = plan, rings, multicast
+        self._path = {op for group in rings for op in plan.ancestors(group.first)}
 
     def visit(self, op: ir.Op) -> None:
         b = self.b
-        for channel, ring in self._rings.items():
-            if channel.first is op:
-                ring.fill(self, channel, self._multicast)
+        for group, ring in self._rings.items():
+            if group.first is op:
+                ring.fill(self, group, self._multicast)
         b.location = op.location
-        if op in self._feeds.computable:
+        if op in self._plan.computable:
             self.copy(op)
         elif op in self._path and op.name == "for":
             start, stop, step = self.all(op.operands[:3])
@@ -135,19 +139,19 @@ class Producer(ir.Rewriter):
 
 
 class Consumer(Products):
-    """The body, with its feeds taken from the rings and its large results staged."""
+    """The body, with its asynchronous loads taken from the rings and its accumulators stored by TMA."""
 
     def __init__(
         self,
         outer: ir.Rewriter,
-        feeds: Feeds,
-        rings: dict[Channel, Ring],
+        plan: LoadPlan,
+        rings: dict[BufferGroup, Ring],
         staged: dict[Epilogue, Staging],
         registers: int,
     ) -> None:
-        super().__init__(outer, feeds.loop.body, feeds.warps, feeds.cores)
-        self._feeds, self._rings, self._staged, self._registers = feeds, rings, staged, registers
-        self._skipped = {op for channel in rings for op in channel.deferred}
+        super().__init__(outer, plan.loop.body, plan.warps, plan.cores)
+        self._plan, self._rings, self._staged, self._registers = plan, rings, staged, registers
+        self._skipped = {op for group in rings for op in group.deferred}
         self._skipped.update(op for epilogue in staged for op in epilogue.ops)
         self._overlapped: list[ir.Op] = []
 
@@ -158,27 +162,27 @@ class Consumer(Products):
             return
         if due := next((epilogue for epilogue in self._staged if epilogue.store is op), None):
             due.write(self, self._staged[due])
-        elif op.name == "for" and self._feeds.overlapped_products(op) and self._can_overlap(op):
+        elif op.name == "for" and self._plan.overlapped_dots(op) and self._can_overlap(op):
             start, stop, _, *inits = self.all(op.operands)
             self._drain(op, self._overlap(op, start, stop, inits))
-        elif op.name == "for" and (lag := self._lag_of(op)):
-            self._run_lagging(lag)
+        elif op.name == "for" and (skew := self._skew_of(op)):
+            self._run_skewed(skew)
         elif op not in self._skipped:
             super().visit(op)
-        self._release(channel for channel in self._rings if channel.last is op)
+        self._release(group for group in self._rings if group.last is op)
 
     def _take(self, op: ir.Op) -> None:
-        for channel, ring in self._rings.items():
-            if channel.first is op:
-                self.placed |= ring.take(self, channel)
+        for group, ring in self._rings.items():
+            if group.first is op:
+                self.placed |= ring.take(self, group)
 
     def _can_overlap(self, loop: ir.Op) -> bool:
-        rings = [ring for channel, ring in self._rings.items() if channel.block is loop.body]
+        rings = [ring for group, ring in self._rings.items() if group.block is loop.body]
         return all(ring.stages > 1 for ring in rings) and loop.operands[2].facts.low > 0
 
-    def _release(self, channels: Iterable[Channel]) -> None:
-        for channel in channels:
-            self._rings[channel].release()
+    def _release(self, groups: Iterable[BufferGroup]) -> None:
+        for group in groups:
+            self._rings[group].release()
 
     def _overlap(
         self,
@@ -186,11 +190,11 @@ class Consumer(Products):
         first: ir.Value,
         stop: ir.Value,
         carried: list[ir.Value],
-        chore: Callable[[ir.Value], None] = lambda position: None,
+        side_work: Callable[[ir.Value], None] = lambda position: None,
     ) -> list[ir.Value]:
-        """A stretch of the loop. One iteration's products run on while the next one's are started."""
+        """A stretch of the loop. One iteration's dots run on while the next one's are started."""
         b, start, step = self.b, self[loop.operands[0]], self[loop.operands[2]]
-        self._overlapped = self._feeds.overlapped_products(loop)
+        self._overlapped = self._plan.overlapped_dots(loop)
         position = b.loop_variable(first, stop, step)
         self.bind(loop.body.args, [position, *(ir.Value(x.type, x.facts) for x in loop.body.args[1:])])
         with b.block(*(self.mapping[x] for x in loop.body.args)) as body:
@@ -199,8 +203,8 @@ class Consumer(Products):
             b.add("mma_wait", pending=len(self._overlapped))
             # The stage is free only once the batch that read it has retired, which is one iteration late.
             with b.when(b.apply("ne", position, start)):
-                self._release(channel for channel in self._rings if channel.block is loop.body)
-            chore(position)
+                self._release(group for group in self._rings if group.block is loop.body)
+            side_work(position)
             body.yields = self.all(loop.body.yields)
         b.location = loop.location
         return b.add("for", [first, stop, step, *carried], [x.type for x in loop.results], [body]).results
@@ -211,61 +215,63 @@ class Consumer(Products):
         self.bind(loop.results, results)
         b.add("mma_wait", pending=0)
         with b.when(b.apply("lt", *self.all(loop.operands[:2]))):
-            self._release(channel for channel in self._rings if channel.block is loop.body)
+            self._release(group for group in self._rings if group.block is loop.body)
 
-    def _lag_of(self, loop: ir.Op) -> Lag | None:
-        lag = Lag.of(loop, self._feeds, self._registers)
-        return lag if lag and self._can_overlap(loop) and self._stays_in_registers(lag.dot, 0) else None
+    def _skew_of(self, loop: ir.Op) -> Skew | None:
+        skew = Skew.of(loop, self._plan, self._registers)
+        return skew if skew and self._can_overlap(loop) and self._stays_in_registers(skew.dot, 0) else None
 
-    def _run_lagging(self, lag: Lag) -> None:
-        """The first iteration starts no late product, and the last one's runs after the loop."""
-        b, (start, stop, step, *inits) = self.b, self.all(lag.loop.operands)
+    def _run_skewed(self, skew: Skew) -> None:
+        """The first iteration starts no late dot, and the last one's runs after the loop."""
+        b, (start, stop, step, *inits) = self.b, self.all(skew.loop.operands)
         with b.block() as some:
-            state = self._lagging_iteration(lag, start, inits, None)
+            state = self._skewed_iteration(skew, start, inits, None)
             second = b.apply("add", start, step)
             variable = b.loop_variable(second, stop, step)
             with b.block(variable, *(ir.Value(x.type) for x in state)) as body:
-                body.yields = self._lagging_iteration(lag, variable, body.args[1:-1], body.args[-1])
-            b.location = lag.loop.location
+                body.yields = self._skewed_iteration(skew, variable, body.args[1:-1], body.args[-1])
+            b.location = skew.loop.location
             *some.yields, left = b.add(
                 "for", [second, stop, step, *state], [x.type for x in state], [body]
             ).results
-            some.yields[lag.slot], stage = self._start_late(lag, left, some.yields[lag.slot])
+            some.yields[skew.slot], stage = self._start_late(skew, left, some.yields[skew.slot])
             b.add("mma_wait", pending=0)
-            self._rings[lag.channel].release(stage)
-        b.location = lag.loop.location
+            self._rings[skew.group].release(stage)
+        b.location = skew.loop.location
         blocks = [some, ir.Block(yields=inits)]
         whole = b.add("if", [b.apply("lt", start, stop)], [x.type for x in inits], blocks)
-        self.bind(lag.loop.results, whole.results)
+        self.bind(skew.loop.results, whole.results)
 
-    def _lagging_iteration(
-        self, lag: Lag, position: ir.Value, carried: list[ir.Value], left: ir.Value | None
+    def _skewed_iteration(
+        self, skew: Skew, position: ir.Value, carried: list[ir.Value], left: ir.Value | None
     ) -> list[ir.Value]:
-        """Gives the carried values with the last product not yet added, and then its left operand."""
-        b, body, stage = self.b, lag.loop.body, None
+        """Gives the carried values with the last dot not yet added, and then its left operand."""
+        b, body, stage = self.b, skew.loop.body, None
         self.bind(body.args, [position, *carried])
         for op in body.ops:
             b.location = op.location
-            if op is lag.leader and left is not None:
+            if op is skew.leader and left is not None:
                 self._take(op)
                 self.start_mma(op)
-                self.mapping[body.args[1 + lag.slot]], stage = self._start_late(lag, left, carried[lag.slot])
+                self.mapping[body.args[1 + skew.slot]], stage = self._start_late(
+                    skew, left, carried[skew.slot]
+                )
                 b.add("mma_wait", pending=1)
-                self._release(channel for channel in self._rings if channel.last is op)
-            elif op is not lag.dot and op not in lag.late:
+                self._release(group for group in self._rings if group.last is op)
+            elif op is not skew.dot and op not in skew.late:
                 self.visit(op)
-        b.location = lag.dot.location
-        self._take(lag.dot)
+        b.location = skew.dot.location
+        self._take(skew.dot)
         if stage is not None:
             b.add("mma_wait", pending=0)
-            self._rings[lag.channel].release(stage)
-        self.visit_all(lag.late)
-        following = [lag.dot.operands[3] if x is lag.dot.result else x for x in body.yields]
-        return [*self.all(following), self._masked(lag.dot, 0)]
+            self._rings[skew.group].release(stage)
+        self.visit_all(skew.late)
+        following = [skew.dot.operands[3] if x is skew.dot.result else x for x in body.yields]
+        return [*self.all(following), self._masked(skew.dot, 0)]
 
-    def _start_late(self, lag: Lag, left: ir.Value, acc: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The product, and the stage that it reads."""
-        b, ring = self.b, self._rings[lag.channel]
-        b.location, stage = lag.dot.location, ring.oldest()
-        right = b.view(ring.operands(lag.channel, stage)[lag.dot, 1])
+    def _start_late(self, skew: Skew, left: ir.Value, acc: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """The dot, and the stage that it reads."""
+        b, ring = self.b, self._rings[skew.group]
+        b.location, stage = skew.dot.location, ring.oldest()
+        right = b.view(ring.operands(skew.group, stage)[skew.dot, 1])
         return b.emit("mma", [left, right, acc, TRUE], acc.type), stage
