@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from targets import NAMES, Target, has_hopper
-from tilewright.runtime import cpu
+from tilewright.runtime.executors import cpu
 
 # The tensors are small, and test processes run side by side.
 torch.set_num_threads(min(torch.get_num_threads(), 8 if has_hopper() else 1))

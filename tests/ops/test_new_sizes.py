@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ops.random_calls import ARGUMENTS, run_of
 from tilewright import ops
-from tilewright.backends.launching import Sized
+from tilewright.backends.launching import CacheableProgram
 from tilewright.bench.contest import random_tensors
 from tilewright.bench.host import CALLS
 from tilewright.ops import attention_tiling, dense_model, sparse, tiling
@@ -33,7 +33,9 @@ class Log(threading.local):
         self.launches = []
 
     def load(self, kernel):
-        return Sized(lambda numbers: lambda pointers: self.launches.append((kernel, list(numbers), pointers)))
+        return CacheableProgram(
+            lambda numbers: lambda pointers: self.launches.append((kernel, list(numbers), pointers))
+        )
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import shim
 import tilewright as tw
 from tilewright import ops, passes
 from tilewright.backends import cuda
-from tilewright.backends.launching import Sized
+from tilewright.backends.launching import CacheableProgram
 from tilewright.kernels.attention_decode import split_attention
 from tilewright.ops.core.replay import replayed
 from tilewright.ops.core.symbolic import opaque, sizes
@@ -155,7 +155,9 @@ def test_a_kernel_is_specialised_as_without_a_replay(views, monkeypatch):
     launched, kernel, memory, draw = [], tw.jit(copy), torch.empty(999), random.Random(0)
 
     def load(built):
-        return Sized(lambda numbers: lambda pointers: launched.append((id(built), list(numbers), pointers)))
+        return CacheableProgram(
+            lambda numbers: lambda pointers: launched.append((id(built), list(numbers), pointers))
+        )
 
     executor = type("Executor", (), {"sm_count": 1, "load": staticmethod(load)})
     monkeypatch.setattr(targets, "executor", lambda *_: executor)

@@ -9,10 +9,10 @@ import torch
 
 import tilewright as tw
 from runtime.samples import add, poisoned, scale, warm
-from tilewright.backends.launching import Sized
+from tilewright.backends.launching import CacheableProgram
 from tilewright.ir.facts import SMALL
-from tilewright.runtime import call_cache, fast_path, jit, targets, variants
-from tilewright.runtime.call_cache import MISS
+from tilewright.runtime import call_cache, jit, specialization, targets
+from tilewright.runtime.call_cache import MISS, kernel_entry
 
 OFFSET = 1
 
@@ -107,7 +107,9 @@ def test_an_entry_launches_just_what_a_full_reading_would(monkeypatch):
             tw.atomic_add(out[(0,) * out.ndim], 1)
 
     def load(built):
-        return Sized(lambda numbers: lambda pointers: launched.append((id(built), repr(numbers), pointers)))
+        return CacheableProgram(
+            lambda numbers: lambda pointers: launched.append((id(built), repr(numbers), pointers))
+        )
 
     def tensor(rank, is_huge):
         shape = [draw.choice([0, 1, 1, 2, 4, 4, 4, 5, 8, 8][draw.random() < 0.8 :]) for _ in range(rank)]
@@ -125,7 +127,9 @@ def test_an_entry_launches_just_what_a_full_reading_would(monkeypatch):
 
     executor = type("Executor", (), {"sm_count": 7, "load": staticmethod(load)})
     monkeypatch.setattr(targets, "executor", lambda *_: executor)
-    monkeypatch.setattr(variants, "MAX_VARIANTS", math.inf)  # one that was built again would have a new id
+    monkeypatch.setattr(
+        specialization, "MAX_SPECIALIZATIONS", math.inf
+    )  # one that was built again would have a new id
     launched, memory, draw, hits = [], torch.empty(4000), random.Random(0), 0
     args = [memory[:4], memory[8:12], 3, 1.0]
     choices = [
@@ -149,12 +153,12 @@ def test_new_sizes_and_scalars_are_not_read_in_full(monkeypatch):
     kernel = tw.jit(scale)
     kernel(torch.randn(8), poisoned(8), 1.5)
     monkeypatch.setattr(kernel, "_resolve", None)
-    for n in range(4, 4 * (fast_path.MAX_PREPARED + 50), 4):
+    for n in range(4, 4 * (kernel_entry.MAX_PREPARED + 50), 4):
         x, out = torch.randn(n), poisoned(n)
         kernel(x, out, n / 8)
         assert torch.equal(out, x * (n / 8))
     (entry,) = kernel._cache.dynamic
-    assert len(entry.__globals__["prepared"]) <= fast_path.MAX_PREPARED
+    assert len(entry.__globals__["prepared"]) <= kernel_entry.MAX_PREPARED
 
 
 def test_calls_that_take_turns_are_not_read_in_full(monkeypatch):

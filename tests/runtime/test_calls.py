@@ -13,10 +13,10 @@ from runtime.samples import add, copy, poisoned, reverse_and_double, scale, warm
 from tilewright import ir, torch_internals
 from tilewright.ir.host import admits
 from tilewright.kernels.matmul import matmul
-from tilewright.runtime import executors, guards, targets
+from tilewright.runtime import executors, specialization, targets
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.runtime.jit import specialise
-from tilewright.runtime.layouts import Layout
+from tilewright.runtime.tensor_spec import TensorSpec
 
 
 def test_keywords_and_defaults_in_any_order():
@@ -175,12 +175,12 @@ def test_debug_mode_can_change_between_calls(monkeypatch):
     assert ran == ([False] * 4 + [True] * 4) * 2
 
 
-def test_the_facts_of_a_kind_hold_for_every_layout_of_it():
+def test_the_facts_of_a_kind_hold_for_every_spec_of_it():
     draw, kinds = random.Random(0), {}
     for _ in range(3000):
         dtype, rank = draw.choice([tw.int8, tw.float16, tw.float64]), draw.randrange(4)
         shape = tuple(draw.choices([0, 1, 2, 7, 16, 1 << 31], k=rank))
-        layout = Layout(dtype, shape, tuple(draw.choices([-16, -1, 0, 1, 1, 3, 48], k=rank)))
+        layout = TensorSpec(dtype, shape, tuple(draw.choices([-16, -1, 0, 1, 1, 3, 48], k=rank)))
         kind = kinds.setdefault(layout.traits, layout.kind(True, 0))
         for facts, value in zip(kind.sizes + kind.strides, layout.slots, strict=True):
             assert facts.low <= value <= facts.high and value % facts.multiple == 0
@@ -195,7 +195,7 @@ def test_the_quick_guard_agrees_with_the_ir():
         assert max(a, b) * 2 < 17 or a == b
 
     built, draw, seen = specialise(kernel, (0, 0, 0.0), {}), random.Random(0), set()
-    holds = guards.guard(built)
+    holds = specialization.requirements_guard(built)
     for _ in range(300):
         parameters = [132, draw.randint(-9, 12), draw.randint(-9, 12), draw.uniform(0, 5)]
         try:

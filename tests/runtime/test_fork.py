@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright import frontend, timeline
 from tilewright.backends import cuda
 from tilewright.backends.cpu import compiler
-from tilewright.runtime import cpu
+from tilewright.runtime.executors import cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 

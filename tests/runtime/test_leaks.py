@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from runtime.samples import poisoned
-from tilewright.runtime import variants
+from tilewright.runtime import specialization
 
 FACTOR = 1.0
 needs_maps = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
@@ -35,9 +35,9 @@ def test_a_global_that_flips_builds_once_for_each_value(make, builds, monkeypatc
 
 
 @needs_maps
-@pytest.mark.parametrize("limit", ["MAX_STALE", "MAX_VARIANTS"])
+@pytest.mark.parametrize("limit", ["MAX_STALE", "MAX_SPECIALIZATIONS"])
 def test_code_for_values_that_never_return_is_unloaded(limit, monkeypatch):
-    monkeypatch.setattr(variants, limit, 2)
+    monkeypatch.setattr(specialization, limit, 2)
     kernel, out = tw.jit(store), np.zeros(1)
     kernel(out)
     before = loaded_libraries()
@@ -48,13 +48,13 @@ def test_code_for_values_that_never_return_is_unloaded(limit, monkeypatch):
     assert 1 <= len(loaded_libraries() - before) <= 3
 
 
-def test_a_launcher_outlives_its_variant(monkeypatch):
-    monkeypatch.setattr(variants, "MAX_STALE", 0)
+def test_a_launcher_outlives_its_specialization(monkeypatch):
+    monkeypatch.setattr(specialization, "MAX_STALE", 0)
     kernel, out = tw.jit(store), torch.zeros(1)
     for _ in range(4):
         kernel(out)
     monkeypatch.setitem(globals(), "FACTOR", 2.0)
-    kernel.compile(out, target="cpu")  # drops the first variant, but not the shortcut to its code
+    kernel.compile(out, target="cpu")  # drops the first specialisation, but not the shortcut to its code
     monkeypatch.setitem(globals(), "FACTOR", 1.0)
     kernel(out.zero_())
     assert out.item() == 1

@@ -15,7 +15,7 @@ Recent = Callable[[tuple[int, ...]], Callable[[], int] | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Sized:
+class CacheableProgram:
     """A loaded kernel that needs nothing of a call but its numbers, so that the call cache can launch it.
 
     `write` takes parameters, which may be symbolic, and expressions for the addresses. It gives lines of

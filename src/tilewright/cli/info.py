@@ -13,7 +13,7 @@ from rich.text import Text
 
 import tilewright as tw
 from tilewright.backends import cpu
-from tilewright.runtime import cache, targets
+from tilewright.runtime import disk_cache, targets
 
 
 def command() -> None:
@@ -65,7 +65,7 @@ def _triton() -> str:
 
 
 def _cache() -> str:
-    if (folder := cache.directory()) is None:
+    if (folder := disk_cache.directory()) is None:
         return "switched off"
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):

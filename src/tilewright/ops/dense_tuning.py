@@ -50,7 +50,7 @@ def key_of(p: Problem, device: torch.device) -> records.Key:
     shape_class = ", ".join(
         [f"{p.batch}x{p.m}x{p.n}x{p.k}", f"{p.itemsize} to {p.out_itemsize} bytes", form, *flags]
     )
-    helpers = {choice.kernel._variants.function: None for choice in choices(p).values()}
+    helpers = {choice.kernel._specializations.function: None for choice in choices(p).values()}
     source = "+".join(sorted(map(_digest, helpers)))
     return records.Key(
         records.device_name(targets.executor(None, str(device))) or "", NAME, shape_class, source
@@ -63,10 +63,14 @@ def _digest(helper: object) -> str:
 
 
 def _label(choice: Choice) -> str:
-    variants = choice.kernel._variants
-    options = {name: x for name in ("warps", "stages", "cluster") if (x := getattr(variants.options, name))}
+    specializations = choice.kernel._specializations
+    options = {
+        name: x for name in ("warps", "stages", "cluster") if (x := getattr(specializations.options, name))
+    }
     settings = {name: x for name, x in (options | choice.constants).items() if name != "tf32"}
-    return ", ".join([variants.function.function.__name__, *(f"{name}={x}" for name, x in settings.items())])
+    return ", ".join(
+        [specializations.function.function.__name__, *(f"{name}={x}" for name, x in settings.items())]
+    )
 
 
 @functools.cache

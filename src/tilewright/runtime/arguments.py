@@ -15,7 +15,7 @@ import numpy as np
 from tilewright import ir
 from tilewright.ir import dtypes
 from tilewright.runtime import dlpack
-from tilewright.runtime.layouts import Layout, layout_of
+from tilewright.runtime.tensor_spec import TensorSpec, spec_of
 
 torch_types: set[type] = set()  # tensor classes that a call has brought, so that torch need not be imported
 _SCALAR_TYPES = frozenset({"int", "float", "bool"})
@@ -25,7 +25,7 @@ _SCALAR_TYPES = frozenset({"int", "float", "bool"})
 class Array:
     name: str
     pointer: int
-    layout: Layout
+    spec: TensorSpec
     device: str
     writable: bool = True
     loan: object = None  # keeps alive what DLPack lent
@@ -33,19 +33,19 @@ class Array:
 
     @property
     def dtype(self) -> ir.DType:
-        return self.layout.dtype
+        return self.spec.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.layout.shape
+        return self.spec.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return self.layout.strides
+        return self.spec.strides
 
     @property
     def reach(self) -> tuple[int, int]:
-        return self.layout.reach
+        return self.spec.reach
 
 
 Argument = Array | bool | int | float | None
@@ -63,7 +63,7 @@ def read(name: str, declared: str, x: Any) -> Argument:
         array = _from_any(name, x)
     if declared in _SCALAR_TYPES:
         raise TypeError(f"'{name}' is declared as {declared}, but got a tensor of shape {array.shape}")
-    if array.pointer % array.layout.dtype.itemsize:
+    if array.pointer % array.spec.dtype.itemsize:
         raise TypeError(f"the address of '{name}' is not a multiple of its element size")
     return array
 
@@ -88,8 +88,8 @@ def _from_any(name: str, x: Any) -> Array:
         dtype = _dtype(name, x.dtype.name if x.dtype.isnative else x.dtype.str)
         if any(stride % x.itemsize for stride in x.strides):
             raise TypeError(f"the strides of '{name}', {x.strides} bytes, are not whole elements")
-        layout = layout_of(dtype, x.shape, tuple(stride // x.itemsize for stride in x.strides))
-        return Array(name, x.__array_interface__["data"][0], layout, "cpu", x.flags.writeable)
+        spec = spec_of(dtype, x.shape, tuple(stride // x.itemsize for stride in x.strides))
+        return Array(name, x.__array_interface__["data"][0], spec, "cpu", x.flags.writeable)
     if not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
         raise TypeError(
             f"'{name}' must be an array, a number or None, not a {type(x).__name__}; "
@@ -99,13 +99,13 @@ def _from_any(name: str, x: Any) -> Array:
         loan = dlpack.borrow(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"'{name}' cannot be shared through DLPack: {error}") from None
-    layout = layout_of(_dtype(name, loan.dtype), loan.shape, loan.strides)
-    return Array(name, loan.pointer, layout, loan.device, loan.writable, loan.capsule)
+    spec = spec_of(_dtype(name, loan.dtype), loan.shape, loan.strides)
+    return Array(name, loan.pointer, spec, loan.device, loan.writable, loan.capsule)
 
 
 def _from_torch(name: str, x: Any) -> Array:
     try:
-        pointer, layout = x.data_ptr(), _torch_layout(x.dtype, x.shape, x.stride())
+        pointer, spec = x.data_ptr(), _torch_spec(x.dtype, x.shape, x.stride())
     except RuntimeError:
         raise TypeError(f"'{name}' is not a plain strided tensor") from None
     except KeyError:
@@ -113,19 +113,19 @@ def _from_torch(name: str, x: Any) -> Array:
     if x.is_neg():
         raise TypeError(f"'{name}' is a view that torch negates lazily; pass its resolve_neg()")
     device = _device_name(x.device)
-    if not pointer and layout.reach[1] and device != "meta":
+    if not pointer and spec.reach[1] and device != "meta":
         raise TypeError(f"'{name}' has elements but no memory, as a fake, wrapped or freed tensor has")
     if device.startswith("mps"):
         # Its data_ptr is the address of a Metal object plus an offset. Those of unrelated tensors lie close
         # together, so each buffer is given a range of its own, in which overlaps and alignment are true.
-        offset = x.storage_offset() * layout.dtype.itemsize
-        return Array(name, (pointer - offset << 64) + offset, layout, device, tensor=x)
-    return Array(name, pointer, layout, device)
+        offset = x.storage_offset() * spec.dtype.itemsize
+        return Array(name, (pointer - offset << 64) + offset, spec, device, tensor=x)
+    return Array(name, pointer, spec, device)
 
 
 @functools.lru_cache(maxsize=256)
-def _torch_layout(dtype: object, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
-    return Layout(_torch_dtype(dtype), tuple(shape), strides)
+def _torch_spec(dtype: object, shape: tuple[int, ...], strides: tuple[int, ...]) -> TensorSpec:
+    return TensorSpec(_torch_dtype(dtype), tuple(shape), strides)
 
 
 @functools.cache

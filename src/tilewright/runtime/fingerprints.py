@@ -62,7 +62,7 @@ class Fingerprint:
         if dataclasses.is_dataclass(x) and not isinstance(x, type):
             values = tuple(self._field(x, field.name) for field in dataclasses.fields(x))
             return type(x).__name__ + self._spelled(values)
-        helper = getattr(getattr(x, "_variants", None), "function", x)
+        helper = getattr(getattr(x, "_specializations", None), "function", x)
         function = helper.function if isinstance(helper, frontend.Helper) else helper
         if inspect.isfunction(function) and id(function) not in self._seen and _may_change(function):
             self._seen.add(id(function))

@@ -12,14 +12,14 @@ from typing import Any, TypeVar, cast, overload
 
 from tilewright import frontend, ir
 from tilewright.pickling import FunctionLike, Recipe
-from tilewright.runtime import executors, hooks, overlaps, side_effects, targets
+from tilewright.runtime import aliasing, executors, hooks, side_effects, targets
+from tilewright.runtime.aliasing import AliasedPairs, AliasRange
 from tilewright.runtime.arguments import Array, torch_types
-from tilewright.runtime.binding import Call, Signature
 from tilewright.runtime.call_cache import MISS, CallCache
 from tilewright.runtime.launch import Launch
-from tilewright.runtime.overlaps import Clash, Overlaps
 from tilewright.runtime.side_effects import is_dynamo_compiling
-from tilewright.runtime.variants import Variant, Variants
+from tilewright.runtime.signature import Call, Signature
+from tilewright.runtime.specialization import Specialization, Specializations
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,10 +27,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Kernel(FunctionLike):
     """A function marked `@tw.jit`. Calling it runs it where its tensors live."""
 
-    def __init__(self, variants: Variants, target: str | None = None) -> None:
-        self._function = variants.function.function
+    def __init__(self, specializations: Specializations, target: str | None = None) -> None:
+        self._function = specializations.function.function
         functools.update_wrapper(self, self._function)
-        self._variants = variants
+        self._specializations = specializations
         self._target = target
         self._retargeted: dict[str, Kernel] = {}
         self._read_signature()
@@ -56,7 +56,7 @@ class Kernel(FunctionLike):
             return
         launch = self._resolve(given, constants)
         if launch.is_cacheable and not torch_types.isdisjoint(map(type, given)):
-            from tilewright.runtime.fast_path import entry_for  # it imports torch
+            from tilewright.runtime.call_cache.kernel_entry import entry_for  # it imports torch
 
             if (entry := entry_for(launch, values)) and entry(values) is not MISS:
                 return cache.add(bucket, entry, is_dynamic=True)
@@ -73,7 +73,7 @@ class Kernel(FunctionLike):
         """The same kernel, run on a named target: "sim", "sim:sm_90a", "cuda", ..."""
         if not isinstance(target, str) or target not in self._retargeted:
             targets.check_name(target)
-            self._retargeted[target] = Kernel(self._variants, target)
+            self._retargeted[target] = Kernel(self._specializations, target)
         return self._retargeted[target]
 
     def compile(self, /, *args: Any, target: str = "sm_90a", **kwargs: Any) -> executors.Compiled:
@@ -84,10 +84,10 @@ class Kernel(FunctionLike):
         return f"<kernel {self._function.__name__}>"
 
     def _recipe(self, function: object) -> Recipe:
-        return _unpickled, (type(self), function, self._variants.options, self._target)
+        return _unpickled, (type(self), function, self._specializations.options, self._target)
 
     def _location(self) -> ir.Location:
-        source = self._variants.function.source
+        source = self._specializations.function.source
         return source.location(source.tree, None)
 
     def _error(self, message: str, kind: type[ir.Error] = ir.ArgumentError, hint: str = "") -> ir.Error:
@@ -120,24 +120,26 @@ class Kernel(FunctionLike):
             return self._error("a kernel cannot take *args or **kwargs", ir.CompileError)
         return self._error(f"{self._function.__name__}: {reason}")
 
-    def _select(self, call: Call, parameters: list[ir.Number]) -> tuple[Variant, list[Clash], Overlaps]:
+    def _select(
+        self, call: Call, parameters: list[ir.Number]
+    ) -> tuple[Specialization, list[AliasRange], AliasedPairs]:
         """The specialisation for a call. Which of its arrays overlap is part of it."""
-        variant = self._variants.select(self._signature.names, call, parameters)
-        for i in variant.written:
+        specialization = self._specializations.select(self._signature.names, call, parameters)
+        for i in specialization.written:
             array = call.arrays[i]
             if not array.writable:
                 raise self._error(f"the kernel writes '{array.name}', which is read-only")
-            if array.layout.repeats_elements():
+            if array.spec.repeats_elements():
                 raise self._error(
                     f"the kernel writes '{array.name}', which repeats elements "
                     f"(shape {array.shape}, strides {array.strides})"
                 )
-        clashes = overlaps.clashes(call.arrays, variant.pairs_at_risk)
-        shared = overlaps.overlapping(clashes, call.pointers)
-        if shared:  # meta tensors have no addresses, so they only seem to overlap
-            shared = tuple(pair for pair in shared if all(call.arrays[i].device != "meta" for i in pair))
-            variant = self._variants.select(self._signature.names, call, parameters, shared)
-        return variant, clashes, shared
+        ranges = aliasing.alias_ranges(call.arrays, specialization.pairs_at_risk)
+        aliased = aliasing.aliased_pairs(ranges, call.pointers)
+        if aliased:  # meta tensors have no addresses, so they only seem to overlap
+            aliased = tuple(pair for pair in aliased if all(call.arrays[i].device != "meta" for i in pair))
+            specialization = self._specializations.select(self._signature.names, call, parameters, aliased)
+        return specialization, ranges, aliased
 
     def _executor(self, arrays: Sequence[Array]) -> executors.Executor:
         device = arrays[0].device if arrays else None
@@ -152,7 +154,7 @@ class Kernel(FunctionLike):
 
 
 def _unpickled(kind: type[Kernel], function: Callable[..., None], options: ir.Options, *rest: Any) -> Kernel:
-    return kind(Variants(frontend.Helper(function), options), *rest)
+    return kind(Specializations(frontend.Helper(function), options), *rest)
 
 
 def resolve(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Launch:
@@ -163,8 +165,8 @@ def resolve(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Laun
 def specialise(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> ir.Kernel:
     """The IR of a kernel for arguments like these."""
     call = kernel._read(*kernel._complete(args, kwargs))
-    variant, _, _ = kernel._select(call, [targets.NOMINAL_SM_COUNT, *call.slots])
-    return variant.kernel
+    specialization, _, _ = kernel._select(call, [targets.NOMINAL_SM_COUNT, *call.slots])
+    return specialization.kernel
 
 
 @overload
@@ -191,8 +193,10 @@ def jit(
             raise ir.CompileError(f"{name} must be an integer from 1 to {most}, not {given!r}")
 
     def mark(function: Any) -> Kernel:
-        helper = function._variants.function if isinstance(function, Kernel) else frontend.Helper(function)
-        return Kernel(Variants(helper, ir.Options(warps, stages, cluster)))
+        helper = (
+            function._specializations.function if isinstance(function, Kernel) else frontend.Helper(function)
+        )
+        return Kernel(Specializations(helper, ir.Options(warps, stages, cluster)))
 
     return mark if function is None else mark(function)
 

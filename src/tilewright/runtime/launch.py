@@ -9,11 +9,11 @@ from typing import Any
 from tilewright import ir
 from tilewright.backends.launching import Launcher
 from tilewright.runtime import side_effects
+from tilewright.runtime.aliasing import AliasedPairs, AliasRange
 from tilewright.runtime.arguments import Array
-from tilewright.runtime.binding import Call
 from tilewright.runtime.executors import Executor, Program
-from tilewright.runtime.overlaps import Clash, Overlaps
-from tilewright.runtime.variants import Variant
+from tilewright.runtime.signature import Call
+from tilewright.runtime.specialization import Specialization
 
 
 @dataclass
@@ -22,16 +22,16 @@ class Launch:
     call: Call
     executor: Executor
     parameters: list[ir.Number]
-    variant: Variant
-    alias_ranges: list[Clash]
-    overlaps: Overlaps
+    specialization: Specialization
+    alias_ranges: list[AliasRange]
+    aliased: AliasedPairs
     # The autotuner's choice may hold only for now, or only while each size stays between two bounds.
     is_cacheable: bool = True
     size_bounds: Callable[[int], tuple[int, int]] | None = None
 
     @property
     def program(self) -> Program:
-        return self.variant.program(self.executor)
+        return self.specialization.program(self.executor)
 
     def run(self, launcher: Launcher | None = None) -> None:
         """A hook may give a launcher of its own."""
@@ -41,7 +41,7 @@ class Launch:
             (x.name, raw) for x, raw in zip(call.arguments, self.given, strict=True) if isinstance(x, Array)
         ]
         side_effects.before_writing(
-            dict(arrays[i] for i in self.variant.written), self.variant.kernel.location
+            dict(arrays[i] for i in self.specialization.written), self.specialization.kernel.location
         )
         launcher(call.pointers)
         if any(array.loan is not None for array in call.arrays):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tilewright import ir
 from tilewright.backends import cpu
-from tilewright.runtime import cache, executors
+from tilewright.runtime import disk_cache, executors
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.files import read_json, write_atomically
 
@@ -88,7 +88,7 @@ def directory() -> Path | None:
     """Where records are kept, or None if they last only as long as the process."""
     if stated := os.environ.get("TILEWRIGHT_TUNING_DIR"):
         return Path(os.path.expanduser(stated))
-    return folder / "tuning" if (folder := cache.directory()) else None
+    return folder / "tuning" if (folder := disk_cache.directory()) else None
 
 
 def folder_of(kernel: str) -> Path | None:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from tilewright import ir, passes
 from tilewright.backends.cuda import compiler_version as compiler_version
 from tilewright.backends.cuda import driver_version as _driver_version
-from tilewright.runtime import cpu
-from tilewright.runtime.executors import Compiled, Executor, cuda, metal, sim
+from tilewright.runtime.executors import Compiled, Executor, cpu, cuda, metal, sim
 from tilewright.runtime.locks import compiling
 
 NOMINAL_SM_COUNT = 132  # what `compile` shows to asserts, since it has no device to ask

@@ -14,7 +14,6 @@ import numpy as np
 from tilewright import ir
 from tilewright.ir.sparsity import positions_of
 from tilewright.sim import races
-from tilewright.sim.clocks import Moment
 from tilewright.sim.events import Event, Multicast, Signal
 from tilewright.sim.launch import event_finder
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step, Tile
@@ -22,6 +21,7 @@ from tilewright.sim.regions import Region, Window
 from tilewright.sim.roles import Block, Role
 from tilewright.sim.sparsity import sparse_multiplier
 from tilewright.sim.tiles import multiplier
+from tilewright.sim.vector_clocks import Moment
 from tilewright.sim.verdicts import Race, Remark
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilewright import ir
-from tilewright.sim.clocks import Section
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step
 from tilewright.sim.threads import Blocked, Team, Thread, run_teams
+from tilewright.sim.vector_clocks import Section
 from tilewright.sim.verdicts import Remark
 
 _TURN = 64  # rounds of a `while` before it lets other threads run

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.sim.clocks import Clock, Moment, join
 from tilewright.sim.program import Tile
 from tilewright.sim.regions import Region
 from tilewright.sim.roles import Block, Role
+from tilewright.sim.vector_clocks import Clock, Moment, join
 from tilewright.sim.verdicts import Race, Remark, counted, subscript
 
 

@@ -14,8 +14,8 @@ from tilewright.sim import (
     control,
     debugging,
     elementwise,
+    instrument,
     launch,
-    marks,
     signals,
     tiles,
 )
@@ -34,7 +34,7 @@ RULES: dict[str, Rule] = {
         accesses,
         control,
         launch,
-        marks,
+        instrument,
         signals,
         asynchronous,
         debugging,

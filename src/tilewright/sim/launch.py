@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright import ir
-from tilewright.sim.clocks import Clock, Section, join
 from tilewright.sim.events import Event
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step, nothing
 from tilewright.sim.roles import Block, Role
 from tilewright.sim.threads import Blocked, Team, run_teams
+from tilewright.sim.vector_clocks import Clock, Section, join
 from tilewright.sim.verdicts import OutOfBounds, Race, Remark, subscript
 
 _AGENTS = 1 << 26  # more than a launch that can be simulated will have

@@ -13,10 +13,10 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright import ir
-from tilewright.sim.clocks import Moment
 from tilewright.sim.program import Site, Tile
 from tilewright.sim.regions import Region
 from tilewright.sim.threads import Thread
+from tilewright.sim.vector_clocks import Moment
 from tilewright.sim.verdicts import Race, Remark, Uninitialised
 
 Kind = Literal["read", "write", "atomic"]

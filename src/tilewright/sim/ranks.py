@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.sim.clocks import Clock, Moment, join
-from tilewright.sim.crossings import Crossings, Visit
+from tilewright.sim.rank_races import Crossings, Visit
+from tilewright.sim.vector_clocks import Clock, Moment, join
 from tilewright.sim.verdicts import Deadlock, Remark
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 from tilewright import ir
 from tilewright.sim.arrays import Array
-from tilewright.sim.clocks import Clock, Moment, Section, join
 from tilewright.sim.program import Tile
 from tilewright.sim.threads import Machine, Thread
+from tilewright.sim.vector_clocks import Clock, Moment, Section, join
 from tilewright.sim.verdicts import Race, Remark
 
 if TYPE_CHECKING:

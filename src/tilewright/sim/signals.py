@@ -8,8 +8,8 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.sim import races
-from tilewright.sim.crossings import addresses
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step
+from tilewright.sim.rank_races import addresses
 from tilewright.sim.ranks import Notice
 from tilewright.sim.regions import Region, Window
 from tilewright.sim.threads import Thread

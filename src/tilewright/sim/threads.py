@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.sim.arrays import Arguments
-from tilewright.sim.clocks import Clock, Moment, Section
 from tilewright.sim.program import THREAD, Body, Frame, Site
 from tilewright.sim.ranks import Rank, current_rank
+from tilewright.sim.vector_clocks import Clock, Moment, Section
 from tilewright.sim.verdicts import Deadlock, Race, Remark, Uninitialised
 
 

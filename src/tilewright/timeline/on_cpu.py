@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright import ir
-from tilewright.backends.cpu.marks import HEADER_WORDS, MARK_WORDS
+from tilewright.backends.cpu.instrument import HEADER_WORDS, MARK_WORDS
 from tilewright.passes.instrument import add_marks, tensor_count
 from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify
 from tilewright.runtime.arguments import Array
-from tilewright.runtime.cpu import Cpu
+from tilewright.runtime.executors.cpu import Cpu
 from tilewright.timeline.spans import Call, Track, pair
 
 

@@ -13,7 +13,7 @@ from tilewright.backends import cuda, host
 from tilewright.backends.cuda.instrument import CODE_BITS, HEADER_WORDS, TRACK_WORDS
 from tilewright.passes.analysis import resources
 from tilewright.passes.instrument import add_marks, tensor_count
-from tilewright.runtime import cache, executors
+from tilewright.runtime import disk_cache, executors
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.timeline.clocks import align
@@ -35,10 +35,10 @@ class CudaRecorder:
         self._program = cuda.Program(module, self.assemble(module), self._gpu)
 
     def assemble(self, module: cuda.Module) -> bytes:
-        name = cache.key("timeline", module.source, module.architecture, cuda.compiler_version())
-        if (cubin := cache.read(name)) is None:
+        name = disk_cache.key("timeline", module.source, module.architecture, cuda.compiler_version())
+        if (cubin := disk_cache.read(name)) is None:
             cubin = cuda.compile_module(module).cubin
-            cache.write(name, cubin)
+            disk_cache.write(name, cubin)
         return cubin
 
     def zeros(self, count: int) -> Any:

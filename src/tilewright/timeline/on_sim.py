@@ -8,8 +8,8 @@ from tilewright import ir
 from tilewright.passes.instrument import add_marks
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors.sim import Simulator
+from tilewright.sim.instrument import Stopwatch
 from tilewright.sim.interpreter import RULES
-from tilewright.sim.marks import Stopwatch
 from tilewright.timeline.spans import Call, Track, pair
 
 

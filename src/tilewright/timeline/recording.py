@@ -15,12 +15,12 @@ from tilewright import ir
 from tilewright.passes.instrument import ROLES, TRANSFERS
 from tilewright.runtime import executors, hooks, jit
 from tilewright.runtime.arguments import Array
-from tilewright.runtime.cpu import Cpu
+from tilewright.runtime.executors.cpu import Cpu
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.locks import fork_safe_lock
-from tilewright.runtime.variants import Variant
+from tilewright.runtime.specialization import Specialization
 from tilewright.timeline import page, perfetto, summary
 from tilewright.timeline.on_cpu import CpuRecorder
 from tilewright.timeline.on_cuda import CudaRecorder
@@ -29,7 +29,7 @@ from tilewright.timeline.spans import Call
 
 _MOST_MARKS = 1 << 26
 _lock = fork_safe_lock()
-_Key = tuple[executors.Executor, Variant, str]  # what repeats of a call share
+_Key = tuple[executors.Executor, Specialization, str]  # what repeats of a call share
 
 
 class Recorder(Protocol):
@@ -58,14 +58,14 @@ class Recording:
 
     def intercept(self, kernel: jit.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         launch = jit.resolve(kernel, args, kwargs)
-        executor, variant, parameters = launch.executor, launch.variant, launch.parameters
+        executor, specialization, parameters = launch.executor, launch.specialization, launch.parameters
         if type(executor) not in RECORDERS:
             raise ir.ArgumentError(
                 f"the {type(executor).__name__.lower()} target cannot record a timeline",
-                variant.kernel.location,
+                specialization.kernel.location,
                 hint="Timelines come from the targets cuda, cpu and sim.",
             )
-        key = executor, variant, repr(parameters)
+        key = executor, specialization, repr(parameters)
         if self._counts[key] >= self._repeats:
             self._note(f"Later calls with the same sizes were not recorded (repeats={self._repeats}).")
         elif self._room <= 0:
@@ -75,15 +75,17 @@ class Recording:
         launch.run()
 
     def _run(self, key: _Key, parameters: list[ir.Number], arrays: list[Array], pointers: list[int]) -> None:
-        executor, variant, _ = key
+        executor, specialization, _ = key
         with _lock:
-            built = executor, variant, executors.is_debugging()
+            built = executor, specialization, executors.is_debugging()
             if built not in self._recorders:
-                self._recorders[built] = RECORDERS[type(executor)](executor, variant.kernel, self.level)
+                self._recorders[built] = RECORDERS[type(executor)](
+                    executor, specialization.kernel, self.level
+                )
             call = self._recorders[built].run(parameters, arrays, max(self._room, 2))
             if call is None:
                 self._note("Calls that a CUDA graph captured were not recorded.")
-                return variant.program(executor)(parameters, arrays)(pointers)
+                return specialization.program(executor)(parameters, arrays)(pointers)
             self._counts[key] += 1
             self._room -= 2 * sum(max(len(track.spans), 1) for track in call.tracks)
             if call.dropped:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.ir.integers import power_of_two
 from tilewright.runtime.arguments import Argument, Array
-from tilewright.runtime.layouts import ALIGNED, UNIT, VECTOR_BYTES
+from tilewright.runtime.tensor_spec import ALIGNED, UNIT, VECTOR_BYTES
 from tilewright.tuning.space import label
 
 
@@ -22,7 +22,7 @@ def shape_class(names: Sequence[str], arguments: Sequence[Argument], constants: 
 
 
 def _class_of(x: Array) -> str:
-    axes = x.layout.traits[2:]
+    axes = x.spec.traits[2:]
     dense = next((axis for axis, known in enumerate(axes) if known & UNIT), None)
     order = "" if dense == len(axes) - 1 or not axes else " strided" if dense is None else f" along {dense}"
     is_aligned = not x.pointer % VECTOR_BYTES and all(known & ALIGNED for known in axes)

@@ -39,17 +39,17 @@ class Job:
 def built(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], executor: executors.Executor) -> Built:
     call = kernel._read(*kernel._complete(args, kwargs))
     parameters = [executor.sm_count, *call.slots]
-    variant, _, _ = kernel._select(call, parameters)
-    if has_signals(variant.kernel.body.ops):
+    specialization, _, _ = kernel._select(call, parameters)
+    if has_signals(specialization.kernel.body.ops):
         raise kernel._error("a kernel that uses tw.notify or tw.wait cannot be tuned: it would run alone")
     bases = [
         view.definition.operands[0]
-        for op in variant.kernel.body.walk()
+        for op in specialization.kernel.body.walk()
         for view, writes in ir.accesses(op)
         if not writes or op.name == "atomic"
     ]
     read = {base.definition.attrs["index"] for base in bases if base.type.kind == "tensor"} - {None}
-    return Built(variant.kernel, parameters, variant.written, sorted(read))
+    return Built(specialization.kernel, parameters, specialization.written, sorted(read))
 
 
 def set_up(job: Job, model: Built, folder: Path) -> Setup:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from tilewright import ir
 from tilewright.pickling import Recipe
 from tilewright.runtime import call_cache, executors, records, side_effects
-from tilewright.runtime.binding import Call, Signature
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.fingerprints import Fingerprint
 from tilewright.runtime.jit import Kernel, jit
 from tilewright.runtime.launch import Launch
 from tilewright.runtime.records import Record, TuningWarning
-from tilewright.runtime.variants import Variants
+from tilewright.runtime.signature import Call, Signature
+from tilewright.runtime.specialization import Specializations
 from tilewright.tuning import classes, space
 from tilewright.tuning.space import Candidate, Grids, Settings, Tolerance
 
@@ -45,16 +45,20 @@ class Tuned(Kernel):
     """A kernel marked `@tw.autotune`."""
 
     def __init__(
-        self, variants: Variants, target: str | None, candidates: list[Candidate], settings: Settings
+        self,
+        specializations: Specializations,
+        target: str | None,
+        candidates: list[Candidate],
+        settings: Settings,
     ) -> None:
         self._candidates, self._settings = candidates, settings
         self._tuned = dict.fromkeys(name for candidate in candidates for name in candidate)
-        self._with_options = {variants.options: Kernel(variants, target)}
+        self._with_options = {specializations.options: Kernel(specializations, target)}
         self._source: Fingerprint | None = None
         # The entrants in the order in which a call tries them, for each shape class.
         self._rankings: dict[object, list[_Entrant]] = {}
         self._found: dict[records.Key, Record] = {}  # by this process, which may be unable to save them
-        super().__init__(variants, target)
+        super().__init__(specializations, target)
 
     def tune(self, /, *args: Any, **kwargs: Any) -> Record:
         """Tunes for arguments like these, or goes on where tuning stopped. The arguments stay as they are."""
@@ -63,7 +67,9 @@ class Tuned(Kernel):
     def on(self, target: str) -> Tuned:
         plain = super().on(target)
         if not isinstance(plain, Tuned):
-            plain = self._retargeted[target] = Tuned(self._variants, target, self._candidates, self._settings)
+            plain = self._retargeted[target] = Tuned(
+                self._specializations, target, self._candidates, self._settings
+            )
         return plain
 
     def _recipe(self, function: object) -> Recipe:
@@ -89,7 +95,9 @@ class Tuned(Kernel):
     def _defaults(self) -> Candidate:
         """What the kernel does untuned. A constant that has no default takes its first choice."""
         constants = self._signature.constants
-        options = {n: x for n, x in dataclasses.asdict(self._variants.options).items() if n not in constants}
+        options = {
+            n: x for n, x in dataclasses.asdict(self._specializations.options).items() if n not in constants
+        }
         first = {name: x for candidate in reversed(self._candidates) for name, x in candidate.items()}
         known = first | options | (self._function.__kwdefaults__ or {})
         return {name: known[name] for name in self._tuned}
@@ -115,10 +123,10 @@ class Tuned(Kernel):
 
     def _refresh(self) -> Fingerprint:
         self._rankings.clear()
-        settings, options = self._settings, self._variants.options
+        settings, options = self._settings, self._specializations.options
         # The reference is no part of a launch, so what it reads is not watched.
         reference = settings.reference and Fingerprint(settings.reference).digest
-        self._source = Fingerprint(self._variants.function, options, reference, settings.tolerance)
+        self._source = Fingerprint(self._specializations.function, options, reference, settings.tolerance)
         return self._source
 
     def _ranking(self, given: Sequence[Any], constants: dict[str, Any]) -> tuple[list[_Entrant], bool]:
@@ -180,9 +188,11 @@ class Tuned(Kernel):
         for candidate in ({}, *self._candidates):
             free = {n: x for n, x in (defaults | candidate).items() if constants.get(n, _OPEN) is _OPEN}
             chosen = {name: x for name, x in free.items() if name not in constants}
-            options = dataclasses.replace(self._variants.options, **chosen)
+            options = dataclasses.replace(self._specializations.options, **chosen)
             if options not in self._with_options:
-                self._with_options[options] = Kernel(Variants(self._variants.function, options), self._target)
+                self._with_options[options] = Kernel(
+                    Specializations(self._specializations.function, options), self._target
+                )
             own = {name: x for name, x in free.items() if name in constants}
             entrants[space.label(free)] = _Entrant(self._with_options[options], own)
         name = f"{Path(self._function.__code__.co_filename).stem}.{self._function.__name__}"
@@ -261,7 +271,7 @@ def with_candidates(kernel: Kernel, grids: Grids, settings: Settings | None = No
     for name in settings.tolerance if isinstance(settings.tolerance, Mapping) else ():
         if name not in signature.names:
             raise kernel._error(f"the tolerance names {name!r}, which is not one of the kernel's tensors")
-    return Tuned(kernel._variants, kernel._target, candidates, settings)
+    return Tuned(kernel._specializations, kernel._target, candidates, settings)
 
 
 def autotune(

@@ -10,7 +10,8 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.harness import Timing
-from tilewright.runtime import cache, cpu, executors
+from tilewright.runtime import disk_cache, executors
+from tilewright.runtime.executors import cpu
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.records import Trial
 from tilewright.tuning import worker
@@ -51,7 +52,7 @@ class Trials:
         self.is_degenerate = False
         # The cache carries code from the workers that compile to the one that runs.
         private = {"TILEWRIGHT_CACHE": "1", "TILEWRIGHT_CACHE_DIR": str(setup.folder / "cache")}
-        self._environment = {} if cache.directory() else private
+        self._environment = {} if disk_cache.directory() else private
 
     def compile(self, batch: dict[str, Built], deadlines: dict[str, float]) -> dict[str, int | Trial]:
         """All at once. Gives each one's spilled bytes or its refusal, unless it ran out of time."""

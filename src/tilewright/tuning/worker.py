@@ -17,9 +17,9 @@ import torch
 from tilewright import harness, ir, workers
 from tilewright.backends import cpu as native
 from tilewright.harness.compare import compare, verdict
-from tilewright.runtime import cpu, targets
+from tilewright.runtime import targets
 from tilewright.runtime.arguments import Array
-from tilewright.runtime.executors import cuda
+from tilewright.runtime.executors import cpu, cuda
 from tilewright.tuning import image
 
 _LARGE_IMAGE = 1 << 28  # bytes; one copy of it is several times any cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.backends.cpu import folds, marks, memory, packed, products, signals, tiles
+from tilewright.backends.cpu import gemm, instrument, lowbit_dot, memory, reductions, signals, tiles
 from tilewright.backends.cpu.function import Function, Rule, address_of, place_of
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, c_type
@@ -113,6 +113,6 @@ def _print(f: Function, op: ir.Op) -> None:
 
 
 RULES: dict[str, Rule] = {
-    **tiles.RULES, **folds.RULES, **memory.RULES, **products.RULES, **packed.RULES, **marks.RULES,
+    **tiles.RULES, **reductions.RULES, **memory.RULES, **gemm.RULES, **lowbit_dot.RULES, **instrument.RULES,
     **signals.RULES, "if": _if, "for": _for, "while": _while, "check": _check, "print": _print,
 }  # fmt: skip

@@ -15,8 +15,8 @@ from tilewright import ir
 from tilewright.backends.cpu import scratch
 from tilewright.backends.cpu.helpers import Helpers, literal
 from tilewright.backends.cpu.instructions import InstructionSet
+from tilewright.backends.cpu.prefetch import CHUNK, streams_of
 from tilewright.backends.cpu.reports import Site
-from tilewright.backends.cpu.streams import CHUNK, streams_of
 from tilewright.backends.expressions import C_TYPES, bare, c_type, times, total
 from tilewright.backends.writer import Writer
 from tilewright.ir.ops import ELEMENTWISE

@@ -19,7 +19,7 @@ from tilewright.backends.cpu.function import (
     storage,
 )
 from tilewright.backends.cpu.helpers import combined
-from tilewright.backends.cpu.streams import LINE_BYTES, lead_of
+from tilewright.backends.cpu.prefetch import LINE_BYTES, lead_of
 from tilewright.backends.expressions import C_TYPES, bare, times, total
 from tilewright.ir import dtypes
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright import ir
+from tilewright.backends.cpu.float16 import widened
 from tilewright.backends.cpu.function import (
     COSTLY,
     Function,
@@ -17,7 +18,6 @@ from tilewright.backends.cpu.function import (
     dense_strides,
     place_of,
 )
-from tilewright.backends.cpu.halves import widened
 from tilewright.backends.cpu.helpers import elementwise
 from tilewright.backends.expressions import bare, c_type, total
 from tilewright.ir import dtypes

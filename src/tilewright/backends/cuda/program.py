@@ -47,7 +47,7 @@ class Program:
     def write(
         self, parameters: Sequence[ir.Number], pointers: Sequence[str], spell: Spell
     ) -> list[str] | None:
-        """The same launches as lines of Python; see `launching.Sized`."""
+        """The same launches as lines of Python; see `launching.CacheableProgram`."""
         if self._module.sites:
             return None
         plan, lines = self._plan(parameters), []

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.runtime import hooks, jit, targets
 from tilewright.runtime.executors.cuda import Cuda
-from tilewright.runtime.variants import Variant
+from tilewright.runtime.specialization import Specialization
 
 _TMA_STORE = re.compile(r"async\.bulk(\.tensor\.\w+)?\.global\.shared")
 
@@ -20,7 +20,7 @@ def simulated() -> Iterator[list[str]]:
 
     def intercept(kernel: jit.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         launch = jit.resolve(kernel, args, kwargs)
-        names.append(launch.variant.kernel.name)
+        names.append(launch.specialization.kernel.name)
         launch.executor = targets.executor(
             "sim", launch.call.arrays[0].device if launch.call.arrays else None
         )
@@ -35,16 +35,16 @@ def simulated() -> Iterator[list[str]]:
 def tma_stores() -> Iterator[list[str]]:
     names: list[str] = []
 
-    seen: set[Variant] = set()
+    seen: set[Specialization] = set()
 
     def intercept(kernel: jit.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         launch = jit.resolve(kernel, args, kwargs)
-        if isinstance(launch.executor, Cuda) and launch.variant not in seen:
-            seen.add(launch.variant)
+        if isinstance(launch.executor, Cuda) and launch.specialization not in seen:
+            seen.add(launch.specialization)
             if _TMA_STORE.search(
-                targets.compile_for(launch.variant.kernel, launch.executor.architecture).ptx
+                targets.compile_for(launch.specialization.kernel, launch.executor.architecture).ptx
             ):
-                names.append(launch.variant.kernel.name)
+                names.append(launch.specialization.kernel.name)
         launch.run()
 
     with hooks.intercept(intercept, all_threads=True):

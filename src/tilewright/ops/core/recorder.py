@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tilewright import torch_internals
-from tilewright.backends.launching import Sized
+from tilewright.backends.launching import CacheableProgram
 from tilewright.ops.core.replay_writer import Place, ReplayWriter
 from tilewright.ops.core.tensors import SCALAR_TYPES, Geometry, geometry_of, tensors_in
 from tilewright.runtime import hooks, jit
@@ -163,7 +163,7 @@ class Recorder(TorchFunctionMode):
             tensors = tensors_in(launch.given)
             self._is_replayable &= (
                 launch.is_cacheable
-                and isinstance(launch.program, Sized)
+                and isinstance(launch.program, CacheableProgram)
                 and len(tensors) == len(launch.call.arrays)
                 and self._knows(tensors)
                 and self._is_on_own_stream()

@@ -13,9 +13,9 @@ from tilewright.backends.launching import NO_SHORTCUT, recent_launches
 from tilewright.ops.core.tensors import Geometry, geometry_of
 from tilewright.runtime import hooks
 from tilewright.runtime.call_cache import Entry, Values
-from tilewright.runtime.codegen import EntryWriter, require
+from tilewright.runtime.call_cache.codegen import EntryWriter, require
 from tilewright.runtime.launch import Launch
-from tilewright.runtime.layouts import VECTOR_BYTES
+from tilewright.runtime.tensor_spec import VECTOR_BYTES
 
 
 class Root(NamedTuple):
@@ -71,10 +71,10 @@ class ReplayWriter(EntryWriter):
         for i, j, low, high in launch.alias_ranges:
             if places[i].root != places[j].root and max(places[i].root, places[j].root) < len(self.tensors):
                 meet = f"{self.name(low)} < {pointers[j]} - ({pointers[i]}) < {self.name(high)}"
-                self._launch_guards.append(meet if (i, j) in launch.overlaps else f"not {meet}")
+                self._launch_guards.append(meet if (i, j) in launch.aliased else f"not {meet}")
         if may_go_stale:
-            self._launch_guards.append(f"not {self.name(launch.variant.captures.changed)}()")
-        self.written.update(places[i].root for i in launch.variant.written)
+            self._launch_guards.append(f"not {self.name(launch.specialization.captures.changed)}()")
+        self.written.update(places[i].root for i in launch.specialization.written)
         self._steps += self._launch_lines(launch, pointers)
 
     def write(self, result: Any, outputs: Sequence[tuple[Tensor, Place] | None]) -> Entry | None:

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from tilewright import ir, passes
 from tilewright.backends import cuda, launching
-from tilewright.runtime import cache
+from tilewright.runtime import disk_cache
 from tilewright.runtime.executors import Compiled, Program, is_debugging
 
 
@@ -52,14 +52,14 @@ def build(kernel: ir.Kernel, architecture: str, gpu: Chip | None = None) -> tupl
     target = replace(target, shared_bytes=min(target.shared_bytes, gpu.shared_bytes)) if gpu else target
     # Errors at run time quote source lines, which the IR's text does not hold.
     quoted = [kernel.location, *(op.location for op in kernel.body.walk() if debug)]
-    name = cache.key(
+    name = disk_cache.key(
         ir.format_kernel(kernel), repr(target), chip, _compiler_identity(), repr((debug, quoted))
     )
-    if (payload := cache.read(name)) is None:
+    if (payload := disk_cache.read(name)) is None:
         module = replace(cuda.emit(passes.lower(kernel, target, debug)), architecture=chip)
         binary = cuda.compile_module(module)
         payload = cuda.pack(replace(module, spills=binary.spills), binary.cubin)
-        cache.write(name, payload)
+        disk_cache.write(name, payload)
     return cuda.unpack(payload)
 
 
@@ -84,7 +84,7 @@ class Cuda:
 
     def load(self, kernel: ir.Kernel) -> Program:
         program = cuda.Program(*build(kernel, self.architecture, self.gpu), self.gpu)
-        return launching.Sized(program.prepare, program.write)
+        return launching.CacheableProgram(program.prepare, program.write)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 
 from tilewright import ir
 from tilewright.backends import metal
-from tilewright.runtime import cache
+from tilewright.runtime import disk_cache
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import Compiled
 
 
 def build(kernel: ir.Kernel) -> metal.Module:
     """A kernel's module, from the disk cache if it is there."""
-    name = cache.key(ir.format_kernel(kernel), "metal")
-    if (payload := cache.read(name)) is None:
+    name = disk_cache.key(ir.format_kernel(kernel), "metal")
+    if (payload := disk_cache.read(name)) is None:
         payload = metal.pack(metal.emit(metal.lower(kernel)))
-        cache.write(name, payload)
+        disk_cache.write(name, payload)
     return metal.unpack(payload)
 
 

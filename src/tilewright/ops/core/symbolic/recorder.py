@@ -17,7 +17,7 @@ from tilewright.ops.core.symbolic.writer import Dim, SymbolicWriter
 from tilewright.ops.core.tensors import PLAIN_TYPES, Geometry, geometry_of, tensors_in
 from tilewright.runtime import jit
 from tilewright.runtime.call_cache import Entry, Values
-from tilewright.runtime.layouts import VECTOR_BYTES
+from tilewright.runtime.tensor_spec import VECTOR_BYTES
 
 MAX_PATIENCE = 256
 

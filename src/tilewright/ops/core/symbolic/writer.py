@@ -8,18 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.backends.launching import Sized
+from tilewright.backends.launching import CacheableProgram
 from tilewright.ir.facts import SMALL
 from tilewright.ops.core.replay_writer import Place, ReplayWriter
 from tilewright.ops.core.symbolic.shape_env import ShapeEnv
 from tilewright.ops.core.symbolic.sizes import Size, has_sizes, pinned, simplified, spelled
 from tilewright.ops.core.tensors import Geometry
-from tilewright.runtime import overlaps
+from tilewright.runtime import aliasing
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.call_cache import Values
-from tilewright.runtime.codegen import items, require
+from tilewright.runtime.call_cache.codegen import items, require
 from tilewright.runtime.launch import Launch
-from tilewright.runtime.layouts import VECTOR_BYTES, Layout
+from tilewright.runtime.tensor_spec import VECTOR_BYTES, TensorSpec
 
 Dim = tuple[int, int]  # an argument's position, and a position among its sizes and then its strides
 
@@ -87,7 +87,7 @@ class SymbolicWriter(ReplayWriter):
         program, parameters = launch.program, simplified(launch.parameters)
         if not has_sizes(parameters):
             return super()._launch_lines(dataclasses.replace(launch, parameters=parameters), pointers)
-        assert isinstance(program, Sized)
+        assert isinstance(program, CacheableProgram)
         usual = f"{self.name(program.prepare)}({self.name(tuple(parameters))})([{', '.join(pointers)}])"
         lines = program.write(parameters, pointers, self.name)
         return [usual] if lines is None else lines
@@ -123,15 +123,17 @@ def _with_symbolic_sizes(launch: Launch, places: Sequence[Place]) -> Launch | No
     for raw, x in zip(launch.given, launch.call.arguments, strict=True):
         if isinstance(x, Array):
             shape, strides, _ = simplified(next(geometries))
-            arrays.append(dataclasses.replace(x, layout=Layout(x.dtype, shape, strides)))
-            parameters += arrays[-1].layout.slots
+            arrays.append(dataclasses.replace(x, spec=TensorSpec(x.dtype, shape, strides)))
+            parameters += arrays[-1].spec.slots
         elif isinstance(raw, Size) and type(x) is int and abs(raw) <= SMALL:
             parameters.append(raw)
         elif x is not None:
             pinned(raw)
             parameters.append(x)
-    variant = launch.variant
-    if not variant.serves(parameters) or any(arrays[i].layout.repeats_elements() for i in variant.written):
+    specialization = launch.specialization
+    if not specialization.serves(parameters) or any(
+        arrays[i].spec.repeats_elements() for i in specialization.written
+    ):
         return None
-    alias_ranges = overlaps.clashes(arrays, variant.pairs_at_risk)
+    alias_ranges = aliasing.alias_ranges(arrays, specialization.pairs_at_risk)
     return dataclasses.replace(launch, parameters=parameters, alias_ranges=alias_ranges)

@@ -9,7 +9,7 @@ from tilewright.ir.facts import SMALL
 from tilewright.language.signatures import signature_of, type_name
 from tilewright.runtime import arguments
 from tilewright.runtime.arguments import Argument, Array
-from tilewright.runtime.layouts import VECTOR_BYTES
+from tilewright.runtime.tensor_spec import VECTOR_BYTES
 
 
 class Call:
@@ -25,8 +25,8 @@ class Call:
             if isinstance(x, Array):
                 arrays.append(x)
                 pointers.append(x.pointer)
-                traits += x.layout.traits, not x.pointer % VECTOR_BYTES
-                slots += x.layout.slots
+                traits += x.spec.traits, not x.pointer % VECTOR_BYTES
+                slots += x.spec.slots
             elif x is None:
                 traits.append(None)
             else:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from tilewright import torch_internals
-from tilewright.backends.launching import Sized, recent_launches
+from tilewright.backends.launching import CacheableProgram, recent_launches
 from tilewright.ir.facts import SMALL
 from tilewright.runtime import side_effects
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.call_cache import Entry, Values
-from tilewright.runtime.codegen import EntryWriter, items, require
+from tilewright.runtime.call_cache.codegen import EntryWriter, items, require
 from tilewright.runtime.launch import Launch
-from tilewright.runtime.layouts import UNIT, VECTOR_BYTES, Layout
+from tilewright.runtime.tensor_spec import UNIT, VECTOR_BYTES, TensorSpec
 
 MAX_PREPARED = 256  # combinations of sizes and scalars, for one entry
 
@@ -54,7 +54,7 @@ def entry_for(launch: Launch, values: Values) -> Entry | None:
     program, plain = launch.program, (int, float, bool, type(None))
     if not all(isinstance(x, torch.Tensor) or type(x) in plain for x in launch.given):
         return None
-    return _KernelWriter(launch, values).write(program) if isinstance(program, Sized) else None
+    return _KernelWriter(launch, values).write(program) if isinstance(program, CacheableProgram) else None
 
 
 class _KernelWriter(EntryWriter):
@@ -69,8 +69,8 @@ class _KernelWriter(EntryWriter):
         self._state: dict[str, str] = {}  # the scalars and the arrays' lengths in bytes
         self._same_scalars = ""
 
-    def write(self, program: Sized) -> Entry:
-        launch, variant = self._launch, self._launch.variant
+    def write(self, program: CacheableProgram) -> Entry:
+        launch, specialization = self._launch, self._launch.specialization
         for i, raw in enumerate(self.values):
             if i >= len(launch.given) or raw is None:
                 self.guard(self.equals(f"x{i}", raw))
@@ -79,15 +79,15 @@ class _KernelWriter(EntryWriter):
             else:
                 self._scalar(f"x{i}", raw, argument)
         for i, j, _, _ in launch.alias_ranges:
-            is_apart = (i, j) not in launch.overlaps
+            is_apart = (i, j) not in launch.aliased
             self._address_guards.append(f"{'not' if is_apart else ''} -end{j} < p{j} - p{i} < end{i}")
-        written = [self._arrays[i] for i in variant.written]
+        written = [self._arrays[i] for i in specialization.written]
         if any(self.values[int(name[1:])].requires_grad for name in written):
             self.guard(f"not {self.name(torch.is_grad_enabled)}()")
         # The tensor guard notices torch's other tracers by their dispatch keys.
         traced = torch_internals.has_dispatch_mode, side_effects.torch_tracer
         self.guard("not ({}() and {}())".format(*map(self.name, traced)))
-        self.guard(f"not {self.name(variant.captures.changed)}()")
+        self.guard(f"not {self.name(specialization.captures.changed)}()")
 
         # A specialisation treats sizes and strides of 0 and 1 apart, so only the others are left free.
         forms = [(x.shape, x.stride()) for x in self.tensors.values()]
@@ -96,7 +96,7 @@ class _KernelWriter(EntryWriter):
             "last": (_never, *[None] * (3 + len(self._state))),
             "prepared": {},
             "never": _never,
-            "serves": variant.serves,
+            "serves": specialization.serves,
             "prepare": program.prepare,
             "recent_launches": recent_launches,
             "tensor_guard": torch_internals.tensor_guard,
@@ -134,7 +134,7 @@ class _KernelWriter(EntryWriter):
 
     def _array(self, x: str, array: Array) -> None:
         """Guards all that the array's traits can depend on: how its numbers compare with 1, and alignment."""
-        place, spec, itemsize = len(self._arrays), array.layout, array.dtype.itemsize
+        place, spec, itemsize = len(self._arrays), array.spec, array.dtype.itemsize
         rank, vector = len(spec.shape), VECTOR_BYTES // itemsize
         self._arrays.append(x)
         n = [f"n{place}_{axis}" if size > 1 else str(size) for axis, size in enumerate(spec.shape)]
@@ -157,11 +157,9 @@ class _KernelWriter(EntryWriter):
                 covered += f" + ({n[axis]} - 1) * {s[axis]}"
         self._parameters += slots
         self._state[f"end{place}"] = f"(1 + {covered}) * {itemsize}"
-        if place in self._launch.variant.written and nested:
-            exact = (
-                f"{self.name(Layout)}({self.name(spec.dtype)}, {x}.shape, {x}.stride()).repeats_elements()"
-            )
-            guards.append(f"({' and '.join(nested)} or not {exact})")
+        if place in self._launch.specialization.written and nested:
+            general = f"{self.name(TensorSpec)}({self.name(spec.dtype)}, {x}.shape, {x}.stride())"
+            guards.append(f"({' and '.join(nested)} or not {general}.repeats_elements())")
         p = f"p{place}"
         if array.pointer % VECTOR_BYTES:
             self._address_guards.append(f"{p} % {VECTOR_BYTES} and not {p} % {itemsize}")

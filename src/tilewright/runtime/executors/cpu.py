@@ -12,18 +12,20 @@ from tilewright import ir
 from tilewright.backends import cpu
 from tilewright.backends.cpu import compiler, program
 from tilewright.backends.cpu import instruction_set as instruction_set
-from tilewright.backends.launching import Sized
-from tilewright.runtime import cache
+from tilewright.backends.launching import CacheableProgram
+from tilewright.runtime import disk_cache
 from tilewright.runtime.locks import compiling
 
 
 def build(source: str, flags: Sequence[str]) -> bytes:
     """A shared library, from the disk cache if it is there."""
     tool = cpu.find_compiler()
-    name = cache.key(source, repr(tool), *flags, platform.system(), platform.machine(), *platform.libc_ver())
-    if (binary := cache.read(name)) is None:
+    name = disk_cache.key(
+        source, repr(tool), *flags, platform.system(), platform.machine(), *platform.libc_ver()
+    )
+    if (binary := disk_cache.read(name)) is None:
         binary = tool.build(source, flags)
-        cache.write(name, binary)
+        disk_cache.write(name, binary)
     return binary
 
 
@@ -69,8 +71,8 @@ class Cpu:
             )
         self.sm_count = cpu.thread_count()
 
-    def load(self, kernel: ir.Kernel) -> Sized:
-        return Sized(cpu.Program(*compile_for(kernel, self.instructions), _pool()).prepare)
+    def load(self, kernel: ir.Kernel) -> CacheableProgram:
+        return CacheableProgram(cpu.Program(*compile_for(kernel, self.instructions), _pool()).prepare)
 
     def synchronize(self) -> None:
         return

@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from runtime.samples import output_of, scale, start_python
 from tilewright.backends import cuda
-from tilewright.runtime import cache
+from tilewright.runtime import disk_cache
 from tilewright.runtime.executors import cuda as executor
 from tilewright.runtime.jit import specialise
 
@@ -40,7 +40,7 @@ def test_only_what_changes_the_code_compiles_again(compiles, monkeypatch):
     build()
     monkeypatch.setattr(executor, "_compiler_identity", lambda: "another NVRTC")
     build()
-    monkeypatch.setattr(cache, "_compiler_fingerprint", lambda: b"another Tilewright")
+    monkeypatch.setattr(disk_cache, "_compiler_fingerprint", lambda: b"another Tilewright")
     build()
     assert len(compiles) == 5
 
@@ -56,16 +56,16 @@ def test_a_damaged_entry_is_rebuilt(folder, compiles):
     "damage", [lambda d: b"", lambda d: d[:30], lambda d: d[:-1], lambda d: d + b"x", lambda d: d[:-1] + b"?"]
 )
 def test_damage_reads_as_a_miss(folder, damage):
-    cache.write("entry", b"payload")
-    assert cache.read("entry") == b"payload"
+    disk_cache.write("entry", b"payload")
+    assert disk_cache.read("entry") == b"payload"
     (folder / "entry").write_bytes(damage((folder / "entry").read_bytes()))
-    assert cache.read("entry") is None
+    assert disk_cache.read("entry") is None
 
 
 def test_an_entry_under_another_name_is_a_miss(folder):
-    cache.write("entry", b"payload")
+    disk_cache.write("entry", b"payload")
     (folder / "entry").rename(folder / "other")
-    assert cache.read("other") is None
+    assert disk_cache.read("other") is None
 
 
 def test_an_unwritable_cache_only_warns(folder):
@@ -76,22 +76,22 @@ def test_an_unwritable_cache_only_warns(folder):
 
 def test_the_cache_can_be_switched_off(folder, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", "0")
-    cache.write("entry", b"payload")
-    assert cache.read("entry") is None and not folder.exists()
+    disk_cache.write("entry", b"payload")
+    assert disk_cache.read("entry") is None and not folder.exists()
 
 
 def test_processes_that_write_at_once_never_show_half_an_entry(folder, tmp_path):
     script = """
         import os, time
-        from tilewright.runtime import cache
+        from tilewright.runtime import disk_cache
         me = os.environ["ME"]
-        cache.write(me, b"ready")
+        disk_cache.write(me, b"ready")
         deadline = time.time() + 60
-        while not (cache.read("a") and cache.read("b")) and time.time() < deadline:
+        while not (disk_cache.read("a") and disk_cache.read("b")) and time.time() < deadline:
             time.sleep(0.001)
         for _ in range(60):
-            cache.write("entry", me.encode() * 500_000)
-            assert cache.read("entry") in (b"a" * 500_000, b"b" * 500_000)
+            disk_cache.write("entry", me.encode() * 500_000)
+            assert disk_cache.read("entry") in (b"a" * 500_000, b"b" * 500_000)
     """
     for process in [start_python(script, tmp_path, ME=me) for me in "ab"]:
         output_of(process)
@@ -99,23 +99,23 @@ def test_processes_that_write_at_once_never_show_half_an_entry(folder, tmp_path)
 
 
 def test_a_process_killed_midway_leaves_the_cache_usable(folder, tmp_path):
-    cache.write("entry", b"before")
+    disk_cache.write("entry", b"before")
     script = """
         import pathlib
         from signal import SIGKILL, raise_signal
-        from tilewright.runtime import cache
+        from tilewright.runtime import disk_cache
         write = pathlib.Path.write_bytes
         pathlib.Path.write_bytes = lambda path, data: (write(path, data[:9]), raise_signal(SIGKILL))
-        cache.write("entry", b"never")
+        disk_cache.write("entry", b"never")
     """
     process = start_python(script, tmp_path)
     process.communicate(timeout=60)
-    assert process.returncode == -signal.SIGKILL and cache.read("entry") == b"before"
+    assert process.returncode == -signal.SIGKILL and disk_cache.read("entry") == b"before"
     (leftover,) = folder.glob(".partial-*")
-    cache.write("entry", b"after")
-    assert cache.read("entry") == b"after" and leftover.exists()  # its writer might still be at work
+    disk_cache.write("entry", b"after")
+    assert disk_cache.read("entry") == b"after" and leftover.exists()  # its writer might still be at work
     os.utime(leftover, (0, 0))
-    cache.write("entry", b"later")
+    disk_cache.write("entry", b"later")
     assert not leftover.exists()
 
 

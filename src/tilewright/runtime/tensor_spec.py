@@ -13,13 +13,13 @@ from tilewright import ir
 from tilewright.frontend import TensorKind
 from tilewright.ir.facts import SMALL
 
-VECTOR_BYTES = 16  # the widest access, and the alignment that bulk copies need
+VECTOR_BYTES = 16  # the widest access, and the alignment that TMA needs
 _LARGE = 1 << 46
-_MOST_ENUMERATED = 1 << 22
+MAX_ENUMERATED = 1 << 22
 LONG, UNIT, ALIGNED, FORWARD = 1, 2, 4, 8  # what is known of an axis
 
 
-class Layout:
+class TensorSpec:
     """An element type, sizes and strides. Strides count elements.
 
     `traits` is all that a kernel is specialised on. Only alignment counts, so sizes that agree in it compile
@@ -30,7 +30,7 @@ class Layout:
     __slots__ = ("dtype", "reach", "shape", "slots", "strides", "traits")
 
     def __init__(self, dtype: ir.DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        # `planners` writes these rules out again, and a test holds the two together.
+        # `call_cache.kernel_entry` writes these rules out again, and a test holds the two together.
         itemsize = dtype.itemsize
         vector, unit = VECTOR_BYTES // itemsize, -1
         for axis, stride in enumerate(strides):
@@ -79,7 +79,7 @@ class Layout:
         covered = 0
         for stride, n in axes:
             if stride <= covered:
-                return count > _MOST_ENUMERATED or _count_distinct(axes) < count
+                return count > MAX_ENUMERATED or _count_distinct(axes) < count
             covered += (n - 1) * stride
         return False
 
@@ -88,4 +88,4 @@ def _count_distinct(axes: Sequence[tuple[int, int]]) -> int:
     return len(np.unique(functools.reduce(np.add.outer, [np.arange(n) * stride for stride, n in axes])))
 
 
-layout_of = functools.lru_cache(maxsize=256)(Layout)
+spec_of = functools.lru_cache(maxsize=256)(TensorSpec)

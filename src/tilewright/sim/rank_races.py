@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tilewright import ir
-from tilewright.sim.clocks import Moment
 from tilewright.sim.program import Tile
+from tilewright.sim.vector_clocks import Moment
 from tilewright.sim.verdicts import Race, Remark
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tilewright import ir
 from tilewright.backends.cpu.function import Function, Place, Rule, place_of
+from tilewright.backends.cpu.gemm import MACROS, template
 from tilewright.backends.cpu.helpers import Helpers
 from tilewright.backends.cpu.instructions import InstructionSet
-from tilewright.backends.cpu.products import MACROS, template
 from tilewright.backends.expressions import bare
 
 _IN_FLIGHT = 8  # independent sums that keep the multipliers busy
@@ -34,7 +34,7 @@ def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> str:
     height = min(rows, instructions.registers // 2)
     chains = 1 if has_short_sums else min(1 << ((_IN_FLIGHT - 1) // height).bit_length(), _MOST_CHAINS)
     name = f"packed_product_{bits}_{rows}x{columns}x{words}"
-    text = template("packed.h").substitute(
+    text = template("lowbit_dot.h").substitute(
         name=name, step=step, has_short_sums=int(has_short_sums), bits=bits, rows=rows, columns=columns,
         words=words, height=height, chains=chains, unshifted=min(chains, 4 // bits),
         vector_bytes=instructions.vector_bytes, lanes=instructions.vector_bytes // 4,

@@ -81,7 +81,7 @@ def _packer(source: ir.DType, result: ir.DType, group: int, flip: str, **fields:
     if group > 1 and bits == 8 * source.itemsize:
         adjacent = f"((const u32 __attribute__((aligned(1))) *)from)[w]{flip}"
     insert = f"= {convert('x', source, result)}" if group == 1 else f"|= (u32)(u{bits})x << {bits} * g"
-    return template("packing.h").substitute(
+    return template("gemm_pack.h").substitute(
         fields, type=C_TYPES[source], group=group, insert=insert, adjacent=adjacent, flip=flip
     )
 
@@ -108,7 +108,7 @@ def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> tuple[
     low, high = (
         ", ".join(f"{i}, {i + lanes}" for i in range(first, first + lanes // 2)) for first in (0, lanes // 2)
     )
-    text = template("product.h").substitute(
+    text = template("gemm.h").substitute(
         common, name=name, sum=sum, a_type=C_TYPES[a.dtype], b_type=C_TYPES[b.dtype], step=multiplier.step,
         group=multiplier.group, flip=flip or "0", vector_bytes=instructions.vector_bytes, lanes=lanes,
         vectors=vectors, height=height, columns=n, most_rows=rows, most_columns=columns,
@@ -116,7 +116,7 @@ def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> tuple[
     )  # fmt: skip
     for macro in MACROS.items():
         helpers.define(*macro)
-    helpers.define("Ahead", header("fetching.h").strip())
+    helpers.define("Ahead", header("prefetch.h").strip())
     return helpers.define(name, text), itemsize * ((rows + columns) * words + max(words, rows) * width)
 
 
