@@ -37,8 +37,8 @@ class Gpu(shim.Device):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    def build(kernel, architecture, device):
-        module = cuda.emit(passes.lower(kernel, passes.architecture(architecture), False))
+    def build(kernel, chip, assembled_for):
+        module = cuda.emit(passes.lower(kernel, chip))
         return module, module.source.encode()
 
     monkeypatch.setattr(executor, "gpu_of", lambda device: Gpu())

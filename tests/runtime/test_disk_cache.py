@@ -8,6 +8,7 @@ import pytest
 
 import tilewright as tw
 from runtime.samples import output_of, scale, start_python
+from tilewright import passes
 from tilewright.backends import cuda
 from tilewright.runtime import disk_cache
 from tilewright.runtime.executors import cuda as executor
@@ -29,7 +30,9 @@ def compiles(monkeypatch):
 
 def build(kernel=scale, **constants):
     arguments = np.ones(8, np.float32), np.ones(8, np.float32)
-    return executor.build(specialise(tw.jit(kernel), arguments, constants), "sm_90a")
+    return executor.build(
+        specialise(tw.jit(kernel), arguments, constants), passes.architecture("sm_90a"), "sm_90a"
+    )
 
 
 def test_only_what_changes_the_code_compiles_again(compiles, monkeypatch):
@@ -125,6 +128,7 @@ def test_a_helper_edited_between_processes(tmp_path):
         import numpy as np
         import tilewright as tw
         from helpers import value
+        from tilewright import passes
         from tilewright.runtime import jit
         from tilewright.runtime.executors import cuda as executor
 
@@ -133,7 +137,8 @@ def test_a_helper_edited_between_processes(tmp_path):
             for i in tw.parallel(8, 8):
                 out[i] = value()
 
-        module, _ = executor.build(jit.specialise(kernel, [np.ones(8, np.int32)], {}), "sm_90a")
+        built = jit.specialise(kernel, [np.ones(8, np.int32)], {})
+        module, _ = executor.build(built, passes.architecture("sm_90a"), "sm_90a")
         print(*[n for n in (1234, 5678) if str(n) in module.source], "cuda.bindings.nvrtc" in sys.modules)
     """
     seen = []

@@ -50,7 +50,7 @@ class Device:
 
     def __init__(self, seconds=60, architecture="sm_90a"):
         self.seconds = seconds
-        self.architecture = architecture
+        self.architecture, self.shared_bytes = architecture, chips.most_shared_bytes(architecture)
         self.memory = []
         self._host_memory = []
 
@@ -83,9 +83,8 @@ class Device:
     def load(self, code, functions):
         """`code` is the CUDA source, where a GPU would take a cubin."""
         chips.check_features(self.architecture, code.decode(), functions)
-        most_shared = chips.most_shared_bytes(self.architecture)
         for function in functions:
-            _require(function.shared_bytes <= most_shared, f"{function.shared_bytes} shared bytes")
+            _require(function.shared_bytes <= self.shared_bytes, f"{function.shared_bytes} shared bytes")
             _require(0 < function.threads <= 1024, f"{function.threads} threads a block")
             _require(function.threads % 32 == 0, f"{function.threads} threads are not whole warps")
             _require(function.threads * function.least_registers <= 1 << 16, "too many registers a block")

@@ -12,9 +12,8 @@ class ShimRecorder(CudaRecorder):
 
     def __init__(self, executor, kernel, level):
         twin = object.__new__(Cuda)
-        twin.architecture = executor._architecture.name
-        twin.gpu = self.device = shim.Device(architecture=twin.architecture)
-        twin.gpu.shared_bytes = executor._architecture.shared_bytes
+        twin.chip = executor._architecture
+        twin.gpu = self.device = shim.Device(architecture=twin.chip.name)
         super().__init__(twin, kernel, level)
 
     def assemble(self, module):

@@ -24,14 +24,14 @@ from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify, skip_zeroing
 from tilewright.passes.plain.swap_operands import swap_sides
 from tilewright.passes.schedule.scheduler import schedule
-from tilewright.passes.target import Architecture
+from tilewright.passes.target import Chip
 
 
 @dataclass(frozen=True)
 class LaunchPlan:
     """Where everything of one launch is kept."""
 
-    architecture: Architecture
+    chip: Chip
     placement: Placement
     shared: dict[ir.Value, shared_layouts.SharedLayout]
     memory: smem_alloc.SharedPlan
@@ -43,41 +43,39 @@ class LaunchPlan:
 class Lowered:
     """`scheduled` is the explicit program; `kernel` is the same with layout conversions, ready to emit."""
 
-    architecture: Architecture
+    chip: Chip
     debug: bool
     scheduled: ir.Kernel
     kernel: ir.Kernel
     plans: dict[ir.Op, LaunchPlan]
 
 
-def lower(kernel: ir.Kernel, architecture: Architecture, debug: bool = False) -> Lowered:
-    resources.check_tiles(kernel, architecture)
-    plain = expand_bits(
-        outline(flatten_nests(simplify(kernel))), has_binary_mma=architecture.name.startswith("sm_")
-    )
-    cores = architecture.tensor_cores
-    if architecture.most_stages:
+def lower(kernel: ir.Kernel, chip: Chip, debug: bool = False) -> Lowered:
+    resources.check_tiles(kernel, chip)
+    plain = expand_bits(outline(flatten_nests(simplify(kernel))), has_binary_mma=chip.name.startswith("sm_"))
+    cores = chip.tensor_cores
+    if chip.max_stages:
         plain = swap_sides(plain, cores)
     if not cores.is_exact:
         cores = ScalarCores.of(plain) or cores
     plain = skip_idle_masks(hoist(shorten_exponentials(plain)), cores)
-    architecture = replace(architecture, tensor_cores=cores.for_kernel(plain))
+    chip = replace(chip, tensor_cores=cores.for_kernel(plain))
     # Conversions need shared memory too, and how much is known only once the loop is scheduled.
-    for most_stages in range(architecture.most_stages, -1, -1):
-        scheduled = schedule(plain, architecture, most_stages)
-        if architecture.tensor_cores.is_asynchronous:
+    for max_stages in range(chip.max_stages, -1, -1):
+        scheduled = schedule(plain, chip, max_stages)
+        if chip.tensor_cores.is_asynchronous:
             skip_zeroing(scheduled)
         ir.verify(scheduled)
         final = expand_networks(scheduled if debug else _WithoutChecks().run(scheduled))
         try:
-            plans = {op: _plan(op, architecture) for op in list(final.body.walk()) if op.name == "launch"}
+            plans = {op: _plan(op, chip) for op in list(final.body.walk()) if op.name == "launch"}
         except smem_alloc.SharedMemoryFull:
-            if most_stages == 0 or kernel.options.stages:
+            if max_stages == 0 or kernel.options.stages:
                 raise
             continue
         ir.verify(final)
         break
-    return Lowered(architecture, debug, scheduled, final, plans)
+    return Lowered(chip, debug, scheduled, final, plans)
 
 
 class _WithoutChecks(ir.Rewriter):
@@ -86,22 +84,22 @@ class _WithoutChecks(ir.Rewriter):
             self.copy(op)
 
 
-def _plan(launch: ir.Op, architecture: Architecture) -> LaunchPlan:
-    resources.check_roles(launch, architecture)
+def _plan(launch: ir.Op, chip: Chip) -> LaunchPlan:
+    resources.check_roles(launch, chip)
     placement, roles = Placement(), resources.roles_of(launch)
     for role in roles:
-        if architecture.tensor_cores.is_asynchronous:
+        if chip.tensor_cores.is_asynchronous:
             retire_register_operands(role)
-        infer_layouts(role, placement, architecture.tensor_cores)
+        infer_layouts(role, placement, chip.tensor_cores)
         insert_conversions(role, placement)
     resources.check_registers(launch, placement)
-    shared = shared_layouts.choose(launch, architecture.tensor_cores)
-    memory = smem_alloc.plan(launch, shared, placement.scratch, architecture)
+    shared = shared_layouts.choose(launch, chip.tensor_cores)
+    memory = smem_alloc.plan(launch, shared, placement.scratch, chip)
     ranges = {
         array: (memory.offsets[array], memory.offsets[array] + shared[array].nbytes) for array in shared
     }
-    tma_copies = tma_boxes.tma_copies(launch, shared) if architecture.is_hopper else {}
-    if architecture.is_hopper:
-        insert_proxy_fences(launch, tma_copies, architecture.tensor_cores.is_asynchronous)
+    tma_copies = tma_boxes.tma_copies(launch, shared) if chip.is_hopper else {}
+    if chip.is_hopper:
+        insert_proxy_fences(launch, tma_copies, chip.tensor_cores.is_asynchronous)
     barriers = {op for role in roles for op in Barriers(role, ranges, placement.scratch).before}
-    return LaunchPlan(architecture, placement, shared, memory, barriers, tma_copies)
+    return LaunchPlan(chip, placement, shared, memory, barriers, tma_copies)

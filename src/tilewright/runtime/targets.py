@@ -8,10 +8,12 @@ from collections.abc import Callable
 from tilewright import ir, passes
 from tilewright.backends.cuda import compiler_version as compiler_version
 from tilewright.backends.cuda import driver_version as _driver_version
+from tilewright.passes.target import CPU, METAL
 from tilewright.runtime.executors import Compiled, Executor, cpu, cuda, metal, sim
 from tilewright.runtime.locks import compiling
 
-NOMINAL_SM_COUNT = 132  # what `compile` shows to asserts, since it has no device to ask
+# What `compile` shows to asserts, since it has no device to ask.
+NOMINAL_SM_COUNT = passes.architecture("sm_90a").num_sms
 
 EXECUTORS: dict[str, Callable[[str | None, str | None], Executor]] = {
     "sim": sim.Simulator,
@@ -52,6 +54,13 @@ def executor(target: str | None, device: str | None) -> Executor:
             f"the {kind} target cannot reach tensors on {device}", hint="Pass their .cpu()."
         )
     return EXECUTORS[kind](architecture or None, device)
+
+
+@functools.cache
+def chip_of(device: object) -> passes.Chip:
+    """What runs kernels on a torch device, or on the device of that name."""
+    kind = str(device).partition(":")[0]
+    return cuda.chip_of(cuda.gpu_of(str(device))) if kind == "cuda" else METAL if kind == "mps" else CPU
 
 
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:

@@ -25,9 +25,7 @@ _LEAST_ROOM = 8  # with less, it is better to leave whole tracks out
 class CudaRecorder:
     def __init__(self, executor: Cuda, kernel: ir.Kernel, level: int) -> None:
         self._gpu, self._name, self._records_at = executor.gpu, kernel.name, tensor_count(kernel)
-        target = passes.architecture(executor.architecture)
-        target = replace(target, shared_bytes=min(target.shared_bytes, self._gpu.shared_bytes))
-        lowered = passes.lower(kernel, target, executors.is_debugging())
+        lowered = passes.lower(kernel, executor.chip, executors.is_debugging())
         self._sites = add_marks(lowered.kernel, level, self._records_at)
         self._role_counts = [len(resources.roles_of(launch)) for launch in lowered.plans]
         module = replace(cuda.emit(lowered), architecture=self._gpu.architecture)

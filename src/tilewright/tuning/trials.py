@@ -82,8 +82,7 @@ class Trials:
     def _compilation(self, kernel: ir.Kernel) -> tuple[Any, ...]:
         executor = self._executor
         if isinstance(executor, Cuda):
-            chip = worker.Chip(executor.gpu.architecture, executor.gpu.shared_bytes)
-            return "compile_for_gpu", kernel, executor.architecture, chip
+            return "compile_for_gpu", kernel, executor.chip, executor.gpu.architecture
         assert isinstance(executor, cpu.Cpu)
         return "compile_for_cpu", kernel, executor.instructions
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tilewright import harness, ir, workers
+from tilewright import harness, ir, passes, workers
 from tilewright.backends import cpu as native
 from tilewright.harness.compare import compare, verdict
 from tilewright.runtime import targets
@@ -25,11 +25,6 @@ from tilewright.tuning import image
 _LARGE_IMAGE = 1 << 28  # bytes; one copy of it is several times any cache
 _CPU_ROUND_SECONDS = 0.003
 _MAX_CPU_REPEATS = 256
-
-
-class Chip(NamedTuple):
-    architecture: str
-    shared_bytes: int
 
 
 class Built(NamedTuple):
@@ -53,9 +48,9 @@ class WrongResult(Exception):
     pass
 
 
-def compile_for_gpu(kernel: ir.Kernel, architecture: str, chip: Chip) -> int:
+def compile_for_gpu(kernel: ir.Kernel, chip: passes.Chip, assembled_for: str) -> int:
     """Leaves the code in the disk cache, and gives the bytes that a thread spills."""
-    return cuda.build(kernel, architecture, chip)[0].spills
+    return cuda.build(kernel, chip, assembled_for)[0].spills
 
 
 def compile_for_cpu(kernel: ir.Kernel, instructions: native.InstructionSet) -> int:

@@ -9,7 +9,7 @@ from tilewright.backends.expressions import c_type
 from tilewright.backends.host import HostWriter
 from tilewright.backends.simt import arguments
 from tilewright.passes.analysis.tma import Window
-from tilewright.passes.target import Architecture
+from tilewright.passes.target import Chip
 
 
 def _field(dtype: ir.DType) -> tuple[str, str]:
@@ -22,8 +22,8 @@ def _field(dtype: ir.DType) -> tuple[str, str]:
 class Unit:
     """What the functions of one module share."""
 
-    def __init__(self, pointers: dict[ir.Value, int], debug: bool, architecture: Architecture) -> None:
-        self.helpers = Helpers(architecture)
+    def __init__(self, pointers: dict[ir.Value, int], debug: bool, chip: Chip) -> None:
+        self.helpers = Helpers(chip)
         self.sites: list[Site] = []
         self.pointers = pointers  # each tensor's place among a call's addresses
         self.debug = debug

@@ -15,7 +15,7 @@ from tilewright.backends.simt import control
 from tilewright.backends.simt.reductions import Reduction
 from tilewright.ir.ops import is_pure
 from tilewright.passes.layout.cluster_tiles import cluster_reductions
-from tilewright.passes.target import REGISTERS, WARP
+from tilewright.passes.target import BLOCK_REGISTERS, WARP
 
 _REACHING_OUT = ("shared", "notify", "wait_until")
 
@@ -46,7 +46,7 @@ def must_leave_room(role: Role) -> bool:
     """
     if role.blocks == 1:
         return False
-    room: int = REGISTERS // (2 * WARP * role.op.attrs["warps"])
+    room: int = BLOCK_REGISTERS // (2 * WARP * role.op.attrs["warps"])
     tiles = [x for op in role.op.walk() for x in op.results if x in role.layouts]
     words = {x: role.layouts[x].count * x.dtype.itemsize // 4 for x in tiles}
     return 2 * max(words.values(), default=0) <= room <= sum(words[x] for x in tiles if x.made_by("load"))

@@ -14,8 +14,8 @@ from tilewright.backends.expressions import bare, digit, times, total
 from tilewright.backends.simt import addresses
 from tilewright.ir.signals import has_signals
 from tilewright.passes.analysis import tma
+from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.layout.tma_boxes import Boxes, sides
-from tilewright.passes.plain.outline import groups_touched
 
 _OUTSIDE = 1 << 30  # a coordinate past the end of every tensor map
 
@@ -75,7 +75,7 @@ def _copy_in(role: Role, op: ir.Op) -> None:
     cut = role.plan.tma_copies.get(op)
     if cut is None:
         thread_copies.by_elements(role, op)
-        if role.plan.architecture.is_hopper:
+        if role.plan.chip.is_hopper:
             role.line("fence_async_shared();")
         events.arrive(role, array, index)
         return
@@ -131,7 +131,7 @@ def _copy_out(role: Role, op: ir.Op) -> None:
     cut = role.plan.tma_copies.get(op)
     if cut is None:
         thread_copies.by_elements(role, op)
-    if not role.plan.architecture.is_hopper:
+    if not role.plan.chip.is_hopper:
         return
     is_whole = []
     if cut is not None and cut.window.only_whole_rows:
@@ -154,7 +154,7 @@ def _copy_wait(role: Role, op: ir.Op) -> None:
     later = [other for other in role.launch.walk() if other.name in ("load", "store", "atomic", "copy_in")]
     is_used = groups_touched(copies) & groups_touched(later) or has_signals([role.launch])
     wait = "bulk_wait" if is_used else "bulk_wait_read"
-    if role.plan.architecture.is_hopper:
+    if role.plan.chip.is_hopper:
         role.line(f"{'if (thread == 0) ' * (not role.is_solo)}{wait}<{op.attrs['pending']}>();")
 
 

@@ -56,7 +56,7 @@ RULES: dict[str, Rule] = {
 def emit(lowered: Lowered) -> Module:
     kernel = lowered.kernel
     pointers = host.pointer_places(kernel, spare=1)  # the report buffer comes last
-    unit, stem = Unit(pointers, lowered.debug, lowered.architecture), function_name(kernel)
+    unit, stem = Unit(pointers, lowered.debug, lowered.chip), function_name(kernel)
     writers = {
         launch: _FunctionWriter(f"{stem}{f'_{i}' * (i > 0)}", launch, plan, unit, kernel.early)
         for i, (launch, plan) in enumerate(lowered.plans.items())
@@ -75,7 +75,7 @@ def emit(lowered: Lowered) -> Module:
     source = "\n\n".join([*unit.helpers.needed_by(code), code])
     functions = [writer.function() for writer in writers.values()]
     program = host.HostWriter(describe).write(kernel)
-    return Module(lowered.architecture.name, source, functions, program, unit.sites, kernel.location)
+    return Module(lowered.chip.name, source, functions, program, unit.sites, kernel.location)
 
 
 class _FunctionWriter:
@@ -83,13 +83,13 @@ class _FunctionWriter:
         self, name: str, launch: ir.Op, plan: LaunchPlan, unit: Unit, start: ir.EarlyStart | None
     ) -> None:
         self._name, self._launch, self._plan = name, launch, plan
-        self._early = start if plan.architecture.is_hopper and not unit.debug else None
+        self._early = start if plan.chip.is_hopper and not unit.debug else None
         self._reserved_registers = self._early.registers if self._early else None
         if self._early:
-            pdl.check_reserves(self._early, launch, plan.architecture)
+            pdl.check_reserves(self._early, launch, plan.chip)
         self.arguments = Arguments(launch, unit)
-        self._is_hopper = plan.architecture.is_hopper
-        cores = plan.architecture.tensor_cores
+        self._is_hopper = plan.chip.is_hopper
+        cores = plan.chip.tensor_cores
         rules = RULES | (fma if cores.is_exact else wgmma if cores.is_asynchronous else mma_sync).RULES
         rules |= debugging.guards(RULES) if unit.debug else {}
         self._common = Role(launch, launch, plan, self.arguments, unit, rules)
@@ -176,7 +176,7 @@ class _FunctionWriter:
         cluster = f"__cluster_dims__({together}, 1, 1) " * (together > 1)
         out.line("")
         # With one block to a multiprocessor, the assembler may use all the registers that there are.
-        is_alone = len(self._roles) > 1 or 2 * self._plan.memory.nbytes > self._plan.architecture.shared_bytes
+        is_alone = len(self._roles) > 1 or 2 * self._plan.memory.nbytes > self._plan.chip.shared_bytes
         resident = ", 1" if is_alone else ", 2" * any(map(cluster_tiles.must_leave_room, self._roles))
         bounds = f"__launch_bounds__({self._threads}{resident})"
         if self._reserved_registers:
@@ -203,7 +203,7 @@ class _FunctionWriter:
             role.exceptions = remat.rules(role)
         (cluster_tiles.write_ops if role.blocks > 1 else control.write_ops)(role, role.op.body.ops)
         names = {op.name for op in role.op.walk()}
-        if "mma" in names and self._plan.architecture.tensor_cores.is_asynchronous:
+        if "mma" in names and self._plan.chip.tensor_cores.is_asynchronous:
             role.line("mma_wait<0>();")
         if "copy_out" in names and self._is_hopper:
             with role.only_if(*role.elected):

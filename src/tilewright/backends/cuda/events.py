@@ -84,7 +84,7 @@ def arrive(role: Role, events: ir.Value, index: ir.Value, blocks: int = 1) -> No
     role.line("sync_warp();")
     if blocks > 1:
         role.line(f"if (lane < {blocks}) {remotely}({event}, {count}, lane);")
-    elif role.plan.architecture.is_hopper:
+    elif role.plan.chip.is_hopper:
         role.line(f"event_arrive_if(lane == 0, {event}, {count});")
     else:
         role.line(f"if (lane == 0) event_arrive({event}, {count});")

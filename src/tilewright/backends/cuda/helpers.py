@@ -7,7 +7,7 @@ from pathlib import Path
 from tilewright import ir
 from tilewright.backends.simt import helpers
 from tilewright.ir import dtypes
-from tilewright.passes.target import Architecture
+from tilewright.passes.target import Chip
 
 PTX_TYPES = {
     dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "f32", dtypes.float64: "f64",
@@ -22,10 +22,10 @@ _ACCUMULATORS = {True: ("float", "f32", "f"), False: ("int", "s32", "r")}  # for
 class Helpers(helpers.Helpers):
     """The helpers of one module. Each method defines a variant and returns its name."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, chip: Chip) -> None:
         files = ["ptx.cuh", "portable.cuh", "signals.cuh", "instrument.cuh"]
-        files += ["ampere.cuh"] * (not architecture.is_hopper)
-        software = [helpers.FLOAT8] * (not architecture.tensor_cores.has_float8)
+        files += ["ampere.cuh"] * (not chip.is_hopper)
+        software = [helpers.FLOAT8] * (not chip.tensor_cores.has_float8)
         super().__init__(*map(Path(__file__).with_name, files), *software)
 
     def bulk_load(self, rank: int, multicast: bool, im2col: bool = False, once: bool = False) -> str:

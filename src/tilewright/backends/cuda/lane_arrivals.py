@@ -44,5 +44,5 @@ def _touches(role: Role) -> set[tuple[ir.Value, bool]]:
 
 def _is_by_threads(role: Role, op: ir.Op) -> bool:
     if op.name == "mma":
-        return not role.plan.architecture.tensor_cores.is_asynchronous
+        return not role.plan.chip.tensor_cores.is_asynchronous
     return op.name not in ("copy_in", "copy_out") or needs_threads(role.plan.tma_copies.get(op))

@@ -80,7 +80,7 @@ def _load(role: Role, op: ir.Op) -> None:
 
 def _store(role: Role, op: ir.Op) -> None:
     access = Access(role, op)
-    if role.plan.architecture.is_hopper and role.blocks == 1 and (matrices := _matrix_rows(role, access)):
+    if role.plan.chip.is_hopper and role.blocks == 1 and (matrices := _matrix_rows(role, access)):
         (transposed, address), word = matrices, role.word_reader(op.operands[1], access.layout)
 
         def statement(i: str) -> str:
@@ -108,7 +108,7 @@ def _atomic(role: Role, op: ir.Op) -> None:
         if kind in ("min", "max") and dtype.is_float:
             pick = "lesser" if kind == "min" else "greater"
             return f"atomic_update({at}, [&]({type} held) {{ return {pick}<{type}>(held, {operand}); }})"
-        if kind == "add" and dtype is ir.dtypes.bfloat16 and not role.plan.architecture.is_hopper:
+        if kind == "add" and dtype is ir.dtypes.bfloat16 and not role.plan.chip.is_hopper:
             added = f"to_bf16(widen_bf16(held) + widen_bf16({operand}))"
             return f"atomic_update({at}, [&](bf16 held) {{ return {added}; }})"
         return f"bit_cast<{type}>({role.unit.helpers.atomic(kind, dtype)}({at}, bits_of({operand})))"

@@ -12,7 +12,7 @@ from tilewright.passes.layout.mma import Split
 
 
 def split_of(role: Role, op: ir.Op) -> Split:
-    return role.plan.architecture.tensor_cores.split(op.result.shape, role.warps)
+    return role.plan.chip.tensor_cores.split(op.result.shape, role.warps)
 
 
 def own_corner(role: Role, split: Split) -> tuple[str, str]:
@@ -61,7 +61,7 @@ def _finish_with_last_product(role: Role, op: ir.Op) -> None:
     assert op.result.block is not None
     ops = op.result.block.ops[: op.result.block.ops.index(op)]
     last = next((other for other in reversed(ops) if other.name == "mma"), None)
-    if last is None or not role.plan.architecture.tensor_cores.is_asynchronous:
+    if last is None or not role.plan.chip.tensor_cores.is_asynchronous:
         return
     between, derived = ops[ops.index(last) + 1 :], {last.result: None}
     if not all(user in between for user in role.users[last.result]):

@@ -36,7 +36,7 @@ def _mma(role: Role, op: ir.Op) -> None:
         role.for_each(
             role.layouts[op.result].count, lambda i: f"if (!{role.scalar(accumulate)}) {acc}[{i}] = 0;"
         )
-    step, depth = role.plan.architecture.tensor_cores.step(left.dtype), left.shape[1]
+    step, depth = role.plan.chip.tensor_cores.step(left.dtype), left.shape[1]
     words = mma_operands.left_words(role, op) if left.is_tile else ""
     positions = Positions(role, op)
     columns = 16 // positions.ratio  # of B, in one load

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright import ir
 from tilewright.passes.analysis import resources
-from tilewright.passes.target import WARPGROUP, Architecture
+from tilewright.passes.target import WARPGROUP, Chip
 
 _REPORTING = ("print", "mark")  # they write memory that is no view's
 
@@ -34,12 +34,12 @@ def first_in_producer(role: ir.Op) -> ir.Op | None:
     return first_dependent(loop.body.ops, ()) if is_nested and is_fetching else None
 
 
-def check_reserves(start: ir.EarlyStart, launch: ir.Op, architecture: Architecture) -> None:
+def check_reserves(start: ir.EarlyStart, launch: ir.Op, chip: Chip) -> None:
     roles, most = resources.roles_of(launch), resources.registers_at_launch(launch)
-    if (start.shared_bytes or 0) > architecture.shared_bytes:
+    if (start.shared_bytes or 0) > chip.shared_bytes:
         raise ir.CompileError(
             f"tw.start_early asks for {start.shared_bytes:,} shared bytes; "
-            f"a block on {architecture.name} has {architecture.shared_bytes:,}",
+            f"a block on {chip.name} has {chip.shared_bytes:,}",
             launch.location,
         )
     if start.registers is None:

@@ -16,7 +16,7 @@ from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import total
 from tilewright.backends.simt import addresses, memory
 from tilewright.ir.ops import ELEMENTWISE
-from tilewright.passes.plain.outline import groups_touched
+from tilewright.passes.analysis.aliasing import groups_touched
 
 _LARGE = 32  # elements in each thread
 _AHEAD = 2  # pieces whose loads are under way while one is stored

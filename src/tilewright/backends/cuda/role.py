@@ -68,7 +68,7 @@ class Role(role.Role):
         return "greatest_in_warp" if (kind, dtype) == ("max", ir.dtypes.uint32) else None
 
     def pin(self, value: ir.Value) -> None:
-        if self.plan.architecture.tensor_cores.is_asynchronous:
+        if self.plan.chip.tensor_cores.is_asynchronous:
             helper = "pin_f32" if value.dtype.is_float else "pin_word"
             self.for_each(self.layouts[value].count, lambda i: f"{helper}({self.arrays[value]}[{i}]);")
 
@@ -98,11 +98,7 @@ class Role(role.Role):
 
     def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
         is_widening = op.name == "cast" and op.result.dtype is ir.dtypes.float32
-        if (
-            is_widening
-            and self.plan.architecture.tensor_cores.has_float8
-            and texts[0].startswith(_PACKED_E4M3)
-        ):
+        if is_widening and self.plan.chip.tensor_cores.has_float8 and texts[0].startswith(_PACKED_E4M3):
             return f"widen_packed_e4m3{texts[0].removeprefix(_PACKED_E4M3)}"
         return super().expression(op, texts)
 

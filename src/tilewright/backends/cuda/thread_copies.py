@@ -68,7 +68,7 @@ def aligned_rows_out(role: Role, op: ir.Op, inner: int) -> None:
 
 def vectors(role: Role, op: ir.Op) -> tuple[Layout, int] | None:
     """The layout in which cp.async can make a copy, and the elements that each instruction takes."""
-    if op.name != "copy_in" or role.plan.architecture.is_hopper:
+    if op.name != "copy_in" or role.plan.chip.is_hopper:
         return None
     tensor, shared = sides(op)
     itemsize = tensor.base.dtype.itemsize

@@ -81,7 +81,7 @@ def _mma(role: Role, op: ir.Op) -> None:
         role.pin(value)  # what computed the accumulator must come before the fence
     role.accumulators.append(value)
 
-    step, depth = role.plan.architecture.tensor_cores.step(left.dtype), left.shape[1]
+    step, depth = role.plan.chip.tensor_cores.step(left.dtype), left.shape[1]
     row, column = mma_operands.own_corner(role, split)
     a, b = None if left.is_tile else SharedOperand(role, op, 0, row), SharedOperand(role, op, 1, column)
     in_parts = _LeftInParts(role, op) if op.attrs.get("unpacked") else None

@@ -10,9 +10,9 @@ from tilewright.backends.metal.demote_f64 import without_float64
 from tilewright.backends.metal.split_dot import cut_products
 from tilewright.ir import dtypes
 from tilewright.ir.signals import SIGNALS
-from tilewright.passes.layout.simdgroup import METAL
 from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify
+from tilewright.passes.target import METAL
 
 
 def lower(kernel: ir.Kernel) -> passes.Lowered:

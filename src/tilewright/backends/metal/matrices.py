@@ -43,7 +43,7 @@ def _widened(role: Role, name: str, count: int, read: Reader, dtype: ir.DType) -
 
 def _mma(role: Role, op: ir.Op) -> None:
     (left, right, acc, accumulate), value = op.operands, op.result
-    split = role.plan.architecture.tensor_cores.split(value.shape, role.warps)
+    split = role.plan.chip.tensor_cores.split(value.shape, role.warps)
     assert isinstance(split, MatrixSplit) and isinstance(accumulate, ir.Const)
     if not accumulate.value:
         role.declare(value, zeroed=True)

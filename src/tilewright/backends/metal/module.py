@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
-from tilewright.passes.layout.simdgroup import METAL
+from tilewright.passes.target import METAL
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from tilewright import ir
 from tilewright.backends.expressions import c_type
 from tilewright.backends.simt import arguments, role
 from tilewright.backends.simt.helpers import Helpers
-from tilewright.passes.layout.simdgroup import METAL
 from tilewright.passes.pipeline import LaunchPlan
+from tilewright.passes.target import METAL
 
 Rule = Callable[["Role", ir.Op], None]
 

@@ -7,20 +7,20 @@ from dataclasses import replace
 from tilewright import ir
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.ops import ELEMENTWISE
+from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.expand.lower_dot import padded_shape
-from tilewright.passes.plain.outline import groups_touched
 from tilewright.passes.schedule.scheduler import choose_warps
-from tilewright.passes.target import Architecture
+from tilewright.passes.target import Chip
 
 
-def cut_products(kernel: ir.Kernel, architecture: Architecture) -> ir.Kernel:
-    return _Cutter(kernel, architecture).run(kernel)
+def cut_products(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
+    return _Cutter(kernel, chip).run(kernel)
 
 
 class _Cutter(ir.Rewriter):
-    def __init__(self, kernel: ir.Kernel, architecture: Architecture) -> None:
+    def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         super().__init__()
-        self._room, self._cores = architecture.shared_bytes, architecture.tensor_cores.for_kernel(kernel)
+        self._room, self._cores = chip.shared_bytes, chip.tensor_cores.for_kernel(kernel)
         self._written = groups_touched(kernel.body.ops, written=True)
         self._options, self._warps = kernel.options, 1
         self._pieces: dict[tuple[ir.Value, int], ir.Value] = {}

@@ -6,7 +6,7 @@ from tilewright import ir
 from tilewright.ir.integers import round_up
 from tilewright.passes.layout.assignment import Placement
 from tilewright.passes.layout.cluster_tiles import spread_of
-from tilewright.passes.target import MOST_REGISTERS, REGISTERS, WARP, WARPGROUP, Architecture
+from tilewright.passes.target import BLOCK_REGISTERS, MAX_REGISTERS, WARP, WARPGROUP, Chip
 
 _TILE_BYTES = 232_000  # of a block's registers, after what addresses and counters take
 _OVERHEAD = 20  # registers that a thread needs beside an accumulator
@@ -17,11 +17,11 @@ def _describe(tile: ir.Value) -> str:
     return f"{ir.format_shape(tile.shape)} {tile.dtype}"
 
 
-def check_tiles(kernel: ir.Kernel, architecture: Architecture) -> None:
+def check_tiles(kernel: ir.Kernel, chip: Chip) -> None:
     users = ir.users_of(kernel.body)
     spreads: dict[ir.Op, int] = {}
     for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
-        spreads |= dict.fromkeys(loop.walk(), spread_of(loop, kernel.options, architecture))
+        spreads |= dict.fromkeys(loop.walk(), spread_of(loop, kernel.options, chip))
     for op in kernel.body.walk():
         blocks = spreads.get(op, 1)
         if op.name == "cast" and all(user.name == "store" for user in users[op.result]):
@@ -32,7 +32,7 @@ def check_tiles(kernel: ir.Kernel, architecture: Architecture) -> None:
             if (nbytes := tile.type.nbytes // (1 + is_narrowed)) > blocks * _TILE_BYTES:
                 holder = f"a cluster of {blocks}" if blocks > 1 else "a block"
                 raise ir.CompileError(
-                    f"this tile needs {nbytes:,} bytes of registers; {holder} on {architecture.name} "
+                    f"this tile needs {nbytes:,} bytes of registers; {holder} on {chip.name} "
                     f"has {blocks * _TILE_BYTES:,} free",
                     op.location,
                     note=_describe(tile),
@@ -49,11 +49,11 @@ def roles_of(launch: ir.Op) -> list[ir.Op]:
 
 def registers_at_launch(launch: ir.Op) -> int:
     warps = round_up(sum(role.attrs["warps"] for role in roles_of(launch)), WARPGROUP)
-    return min(REGISTERS // (WARP * warps) // 8 * 8, MOST_REGISTERS)
+    return min(BLOCK_REGISTERS // (WARP * warps) // 8 * 8, MAX_REGISTERS)
 
 
-def check_roles(launch: ir.Op, architecture: Architecture) -> None:
-    cores = architecture.tensor_cores
+def check_roles(launch: ir.Op, chip: Chip) -> None:
+    cores = chip.tensor_cores
     roles = roles_of(launch)
     warps = sum(role.attrs["warps"] for role in roles)
     if warps > 32 or len(roles) > 15:
@@ -80,7 +80,7 @@ def check_roles(launch: ir.Op, architecture: Architecture) -> None:
         sum(role.attrs["warps"] * (role.attrs["registers"] or 0) for role in roles),
         registers_at_launch(launch),
     )
-    if asked > warps * (available + (available == MOST_REGISTERS)):
+    if asked > warps * (available + (available == MAX_REGISTERS)):
         raise ir.CompileError(
             f"the roles ask for {asked * WARP:,} registers, "
             f"and a block of {warps} warps has {warps * available * WARP:,}",
@@ -91,17 +91,17 @@ def check_roles(launch: ir.Op, architecture: Architecture) -> None:
         if not cores.takes(dtype):
             needs = "; they need sm_89 or later" if dtype.is_float and dtype.itemsize == 1 else ""
             raise ir.CompileError(
-                f"the tensor cores of {architecture.name} do not take {dtype}{needs}",
+                f"the tensor cores of {chip.name} do not take {dtype}{needs}",
                 op.location,
                 hint="Use @.",
             )
         if depth % cores.step(dtype):
             raise ir.CompileError(f"K is {depth}, and must be a multiple of {cores.step(dtype)}", op.location)
-    if not architecture.is_hopper:
-        _refuse_hopper_features(launch, architecture)
+    if not chip.is_hopper:
+        _refuse_hopper_features(launch, chip)
 
 
-def _refuse_hopper_features(launch: ir.Op, architecture: Architecture) -> None:
+def _refuse_hopper_features(launch: ir.Op, chip: Chip) -> None:
     greedy = [
         role for role in roles_of(launch) if (role.attrs["registers"] or 0) > registers_at_launch(launch) + 1
     ]
@@ -111,9 +111,7 @@ def _refuse_hopper_features(launch: ir.Op, architecture: Architecture) -> None:
             if launch.attrs["cluster"] == 1
             else ("a cluster", launch)
         )
-        raise ir.CompileError(
-            f"{feature} needs sm_90a, and this is compiled for {architecture.name}", op.location
-        )
+        raise ir.CompileError(f"{feature} needs sm_90a, and this is compiled for {chip.name}", op.location)
 
 
 def check_registers(launch: ir.Op, placement: Placement) -> None:
@@ -123,7 +121,7 @@ def check_registers(launch: ir.Op, placement: Placement) -> None:
             for tile in (x for x in op.results if x in placement.layouts):
                 words = placement.layouts[tile].count * min(tile.dtype.itemsize, 4) // 4
                 # Other tiles can spill, or never exist all at once; an MMA's result must be in registers.
-                if words > (budget - _OVERHEAD if op.name == "mma" else 2 * MOST_REGISTERS):
+                if words > (budget - _OVERHEAD if op.name == "mma" else 2 * MAX_REGISTERS):
                     raise ir.CompileError(
                         f"this tile needs {words:,} registers in each thread of {role.attrs['warps']} warps, "
                         f"and a thread has {budget - _OVERHEAD} free",

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright import ir
+from tilewright.passes.analysis.aliasing import walked_axis
 from tilewright.passes.layout.cluster_tiles import blocks_of
-from tilewright.passes.schedule.epilogue import walked_axis
 
 _COMMUTING = ("add", "min", "max", "and", "or", "xor")
 

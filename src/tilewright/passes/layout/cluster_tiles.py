@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Container
 
 from tilewright import ir
-from tilewright.passes.target import Architecture
+from tilewright.passes.target import Chip
 
 
-def spread_of(loop: ir.Op, options: ir.Options, architecture: Architecture) -> int:
+def spread_of(loop: ir.Op, options: ir.Options, chip: Chip) -> int:
     """How many blocks run one iteration. A loop with a product uses its cluster to share operands instead."""
-    if not architecture.is_hopper or not options.cluster:
+    if not chip.is_hopper or not options.cluster:
         return 1
     ops = list(loop.walk())
     has_tiles = any(x.is_tile for op in ops for x in op.results)

@@ -162,3 +162,9 @@ class WarpgroupCores(TensorCores):
         return self._grid(
             shape, warps, math.gcd(warps // WARPGROUP, ceil_div(shape[0], WARP_ROWS * WARPGROUP))
         )
+
+
+@dataclass(frozen=True)
+class NoTensorCores(TensorCores):
+    def takes(self, dtype: ir.DType) -> bool:
+        return False

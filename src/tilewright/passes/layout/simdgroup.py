@@ -1,4 +1,4 @@
-"""Apple's GPUs: threadgroup memory, and the 8 x 8 matrices that a SIMD-group multiplies."""
+"""Apple's matrix unit: the 8 x 8 matrices that a SIMD-group multiplies."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from tilewright import ir
 from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.passes.layout.mma import WARP_ROWS, Split, TensorCores
 from tilewright.passes.layout.register_layouts import Layout, Mode
-from tilewright.passes.target import Architecture
 
 SIDE = 8  # of one matrix
 _MOST_WARPS = 16  # a threadgroup of more leaves each thread too few registers
@@ -71,6 +70,3 @@ class SimdgroupMatrices(TensorCores):
 
     def split(self, shape: ir.Shape, warps: int) -> MatrixSplit:
         return MatrixSplit(*astuple(super().split(shape, warps)))
-
-
-METAL = Architecture("metal", 32 * 1024, SimdgroupMatrices(), most_stages=0)

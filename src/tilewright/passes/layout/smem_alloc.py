@@ -9,7 +9,7 @@ from tilewright import ir
 from tilewright.ir.integers import round_up
 from tilewright.passes.layout.cluster_tiles import blocks_of, cluster_reductions
 from tilewright.passes.layout.shared_layouts import SharedLayout
-from tilewright.passes.target import Architecture
+from tilewright.passes.target import Chip
 
 EVENT_BYTES = 8
 _SMALL_BYTES = 2048
@@ -29,7 +29,7 @@ def plan(
     launch: ir.Op,
     layouts: dict[ir.Value, SharedLayout],
     scratch: dict[ir.Op, ir.Value],
-    architecture: Architecture,
+    chip: Chip,
 ) -> SharedPlan:
     offsets: dict[ir.Value, int] = {}
     end = 0
@@ -52,12 +52,12 @@ def plan(
     for reduction in cluster_reductions(launch, scratch):
         offsets[reduction.result] = round_up(end, EVENT_BYTES)
         end = offsets[reduction.result] + EVENT_BYTES
-    if end > architecture.shared_bytes:
+    if end > chip.shared_bytes:
         largest = max(layouts, key=lambda array: layouts[array].nbytes)
         shape = ir.format_shape(largest.shape)
         raise SharedMemoryFull(
-            f"this kernel needs {end:,} bytes of shared memory; a block on {architecture.name} "
-            f"has {architecture.shared_bytes:,}",
+            f"this kernel needs {end:,} bytes of shared memory; a block on {chip.name} "
+            f"has {chip.shared_bytes:,}",
             largest.definition.location,
             note=f"{shape} {largest.dtype}, {layouts[largest].nbytes:,} bytes",
             hint="Use smaller tiles, or fewer stages.",

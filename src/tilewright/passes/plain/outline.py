@@ -13,18 +13,13 @@ from contextlib import ExitStack, contextmanager
 
 from tilewright import ir
 from tilewright.ir.ops import OPS, is_pure
-from tilewright.ir.signals import tensors_changing
+from tilewright.passes.analysis.aliasing import groups_touched
 
 DEVICE_OPS = ("parallel", "launch")
 
 
 def outline(kernel: ir.Kernel) -> ir.Kernel:
     return _Outliner(kernel).run(kernel)
-
-
-def groups_touched(ops: Iterable[ir.Op], *, written: bool = False) -> set[int]:
-    tensors = tensors_changing(ops) if written else ir.tensors_touched(ops)
-    return {tensor.definition.attrs["group"] for tensor in tensors}
 
 
 def _contains_device_op(op: ir.Op) -> bool:

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field, replace
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE, is_pure
 from tilewright.passes.analysis import tma
+from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.analysis.operand_prologue import unpacking
 from tilewright.passes.expand.lower_dot import Operand, padded_shape
 from tilewright.passes.layout import mma
-from tilewright.passes.plain.outline import groups_touched
 
 
 @dataclass(frozen=True, eq=False)

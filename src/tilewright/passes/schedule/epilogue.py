@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis import tma
-from tilewright.passes.plain.outline import groups_touched
+from tilewright.passes.analysis.aliasing import groups_touched, walked_axis
 from tilewright.passes.schedule.async_loads import LoadPlan
 
 SLOTS = 2  # one subtile is written while the one before it is copied out
@@ -142,22 +142,6 @@ def _moves_on(store: ir.Op, plan: LoadPlan) -> bool:
     """Whether each iteration of the loops around a store writes other elements."""
     view = ir.View.of(store.operands[0])
     return all(op.name == "if" or walked_axis(view, op) is not None for op in plan.ancestors(store))
-
-
-def walked_axis(view: ir.View, loop: ir.Op) -> int | None:
-    """The axis of the view's array along which each iteration of `loop` takes a part of its own."""
-    if loop.name != "for":
-        return None
-    for base, start in enumerate(view.starts):
-        moves = [
-            (size - 1) * abs(axis.step)
-            for axis, size in zip(view.axes, view.shape, strict=True)
-            if axis.base == base
-        ]
-        is_forward = all(axis.step > 0 for axis in view.axes)
-        if start is loop.body.args[0] and is_forward and sum(moves) < loop.operands[2].facts.low:
-            return base
-    return None
 
 
 def _can_wait(op: ir.Op, store: ir.Op, plan: LoadPlan) -> bool:

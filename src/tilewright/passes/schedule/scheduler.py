@@ -10,27 +10,26 @@ from tilewright import ir
 from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import BAND, TileOrder
+from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.expand.lower_dot import Products
 from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import spread_of
-from tilewright.passes.plain.outline import groups_touched
 from tilewright.passes.schedule.async_loads import AsyncLoad, LoadPlan
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging
 from tilewright.passes.schedule.epilogue_overlap import EpilogueOverlap, OverlappingConsumer, start_mmas_first
 from tilewright.passes.schedule.multistage import MultistagePipeline
 from tilewright.passes.schedule.tile_scheduler import MAX_TILES, CausalOrder, causal_axis, snake_order
 from tilewright.passes.schedule.warp_specialize import Consumer, Producer, Ring
-from tilewright.passes.target import MOST_REGISTERS, WARP, WARPGROUP, Architecture
+from tilewright.passes.target import MAX_REGISTERS, WARP, WARPGROUP, Chip
 
 _ELEMENTS_PER_THREAD = 32
 _MAX_PER_THREAD = 128
-_EVENT_BYTES = 1024  # with what alignment wastes
 # Registers for the producer and the consumers, where an even share would leave the consumers short.
 _REGISTER_BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (24, 112)}
 
 
-def schedule(kernel: ir.Kernel, architecture: Architecture, max_stages: int) -> ir.Kernel:
-    """With `most_stages` 0, nothing is pipelined."""
+def schedule(kernel: ir.Kernel, architecture: Chip, max_stages: int) -> ir.Kernel:
+    """With `max_stages` 0, nothing is pipelined."""
     scheduler = _Scheduler(kernel, architecture, max_stages)
     scheduled = scheduler.run(kernel)
     for body in scheduler.overlapping:  # only now is its dead code gone
@@ -57,7 +56,7 @@ def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
 
 
 class _Scheduler(ir.Rewriter):
-    def __init__(self, kernel: ir.Kernel, architecture: Architecture, max_stages: int) -> None:
+    def __init__(self, kernel: ir.Kernel, architecture: Chip, max_stages: int) -> None:
         super().__init__()
         self._options, self._architecture, self._max_stages = kernel.options, architecture, max_stages
         self._cores = architecture.tensor_cores
@@ -133,7 +132,7 @@ class _Scheduler(ir.Rewriter):
     def _fits_two_stages(self, plan: LoadPlan) -> bool:
         """Whether the rings fit with two stages or more. Biases are worth a ring only then."""
         each = sum(group.nbytes for group in plan.groups if group.is_innermost)
-        is_first_try = self._max_stages == self._architecture.most_stages and not self._options.stages
+        is_first_try = self._max_stages == self._architecture.max_stages and not self._options.stages
         return is_first_try and self._architecture.is_hopper and 2 * each <= self._free_smem(plan)
 
     def _free_smem(self, plan: LoadPlan) -> int:
@@ -142,13 +141,13 @@ class _Scheduler(ir.Rewriter):
             SLOTS * subtile.nbytes for subtile in {epilogue.subtile for epilogue in self._epilogues(plan)}
         )
         outer = sum(group.nbytes for group in plan.groups if not group.is_innermost)
-        return self._architecture.shared_bytes - _EVENT_BYTES - staging - outer
+        return self._architecture.buffer_bytes - staging - outer
 
     def _outer_stages(self, plan: LoadPlan) -> int:
         """With a second stage, the next tile's operands arrive before this tile is done."""
         stages = self._stages(plan)
         needed = sum(group.nbytes * (stages if group.is_innermost else 1) for group in plan.groups)
-        is_first_try = self._max_stages == self._architecture.most_stages and not self._options.stages
+        is_first_try = self._max_stages == self._architecture.max_stages and not self._options.stages
         return 2 if is_first_try and needed <= self._free_smem(plan) else 1
 
     def _cluster(self, plan: LoadPlan) -> tuple[int, int, list[AsyncLoad]]:
@@ -263,7 +262,7 @@ class _Scheduler(ir.Rewriter):
                 for c in lead.groups
             ]
             stagings = {form: Staging(b, form[0]) for form in dict.fromkeys(self._needs(lead)[-1])}
-            registers = many or MOST_REGISTERS
+            registers = many or MAX_REGISTERS
 
             def staging(epilogue: Epilogue) -> Staging:
                 return stagings[epilogue.subtile, _contiguous(ir.View.of(epilogue.store.operands[0]))]

@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 from dataclasses import replace
-from typing import Protocol
 
 from tilewright import ir, passes
 from tilewright.backends import cuda, launching
@@ -32,31 +31,18 @@ def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
     )
 
 
-class Chip(Protocol):
-    """What compiling needs to know of a GPU."""
-
-    @property
-    def architecture(self) -> str: ...
-
-    @property
-    def shared_bytes(self) -> int: ...
-
-
-def build(kernel: ir.Kernel, architecture: str, gpu: Chip | None = None) -> tuple[cuda.Module, bytes]:
+def build(kernel: ir.Kernel, chip: passes.Chip, assembled_for: str) -> tuple[cuda.Module, bytes]:
     """A kernel's module and machine code, from the disk cache if they are there.
 
-    For a `gpu` newer than the architecture, the same source is assembled for that GPU.
+    The source is written for `chip`, and may be assembled for a later architecture.
     """
-    debug, target = is_debugging(), passes.architecture(architecture)
-    chip = gpu.architecture if gpu else architecture
-    target = replace(target, shared_bytes=min(target.shared_bytes, gpu.shared_bytes)) if gpu else target
+    debug = is_debugging()
     # Errors at run time quote source lines, which the IR's text does not hold.
     quoted = [kernel.location, *(op.location for op in kernel.body.walk() if debug)]
-    name = disk_cache.key(
-        ir.format_kernel(kernel), repr(target), chip, _compiler_identity(), repr((debug, quoted))
-    )
+    settings = chip.name, chip.shared_bytes, assembled_for, debug, quoted
+    name = disk_cache.key(ir.format_kernel(kernel), _compiler_identity(), repr(settings))
     if (payload := disk_cache.read(name)) is None:
-        module = replace(cuda.emit(passes.lower(kernel, target, debug)), architecture=chip)
+        module = replace(cuda.emit(passes.lower(kernel, chip, debug)), architecture=assembled_for)
         binary = cuda.compile_module(module)
         payload = cuda.pack(replace(module, spills=binary.spills), binary.cubin)
         disk_cache.write(name, payload)
@@ -78,16 +64,22 @@ class Cuda:
 
     def __init__(self, architecture: str | None, device: str | None) -> None:
         self.gpu = gpu_of(device)
-        self.architecture = architecture or self.gpu.architecture
-        _check_runs(self.architecture, self.gpu.architecture)
-        self.sm_count = self.gpu.sm_count
+        self.chip = chip_of(self.gpu, architecture)
+        self.architecture, self.sm_count = self.chip.name, self.chip.num_sms
 
     def load(self, kernel: ir.Kernel) -> Program:
-        program = cuda.Program(*build(kernel, self.architecture, self.gpu), self.gpu)
+        program = cuda.Program(*build(kernel, self.chip, self.gpu.architecture), self.gpu)
         return launching.CacheableProgram(program.prepare, program.write)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
+
+
+def chip_of(gpu: cuda.Device, architecture: str | None = None) -> passes.Chip:
+    """A GPU as code for `architecture` sees it. By default that is the GPU's own."""
+    _check_runs(architecture or gpu.architecture, gpu.architecture)
+    typical = passes.architecture(architecture or gpu.architecture)
+    return replace(typical, num_sms=gpu.sm_count, shared_bytes=min(typical.shared_bytes, gpu.shared_bytes))
 
 
 def _check_runs(architecture: str, chip: str) -> None:
