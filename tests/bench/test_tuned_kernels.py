@@ -12,8 +12,8 @@ from library.catalogue import CALLS
 from tilewright.backends import cuda
 from tilewright.bench import matmul
 from tilewright.bench.contest import DTYPES
-from tilewright.kernels.attention import attention
-from tilewright.kernels.attention_hopper import hopper_attention
+from tilewright.kernels.attention.hopper import hopper_attention
+from tilewright.kernels.attention.plain import attention
 from tilewright.ops.attention_tiling import HOPPER_TILES
 
 

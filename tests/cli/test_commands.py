@@ -12,7 +12,8 @@ from runtime import samples
 from tilewright import cli
 from tilewright.cli.bench import everything
 from tilewright.cli.descriptions import assignments
-from tilewright.kernels import matmul, softmax
+from tilewright.kernels import matmul
+from tilewright.kernels.rowwise import softmax
 
 GEMM = f"{matmul.__file__}:matmul"
 ADD = f"{samples.__file__}:add"

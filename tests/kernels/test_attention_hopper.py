@@ -9,8 +9,8 @@ import tilewright as tw
 from data import random
 from targets import Target
 from tilewright.bench.attention import compare
-from tilewright.kernels.attention_hopper import hopper_attention
-from tilewright.kernels.attention_order import order_of
+from tilewright.kernels.attention.hopper import hopper_attention
+from tilewright.kernels.attention.tile_scheduler import order_of
 from tilewright.ops.attention_tiling import HOPPER_TILES
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)

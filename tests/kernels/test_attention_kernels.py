@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from data import random
-from tilewright.kernels.attention import attention
-from tilewright.kernels.attention_decode import split_attention
+from tilewright.kernels.attention.plain import attention
+from tilewright.kernels.attention.split_kv import split_attention
 from tilewright.ops.attention_tiling import metal_tiles
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from data import random
-from tilewright.kernels.kv_cache.cpu import attend_by_group
-from tilewright.kernels.kv_cache.hopper import hopper_attend_to_cache
-from tilewright.kernels.kv_cache.plain import attend_to_cache
-from tilewright.kernels.kv_cache.store import rope_and_store
+from tilewright.kernels.attention.kv_cache.cpu import attend_by_group
+from tilewright.kernels.attention.kv_cache.hopper import hopper_attend_to_cache
+from tilewright.kernels.attention.kv_cache.plain import attend_to_cache
+from tilewright.kernels.attention.kv_cache.store import rope_and_store
 
 EPS, SCALE = 1e-2, 0.2
 

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from data import Output, laid_out, random
-from tilewright.kernels.norms import add_rms_norm, norm
-from tilewright.kernels.rope import rope
-from tilewright.kernels.softmax import online_softmax, softmax
+from tilewright.kernels.rowwise.norms import add_rms_norm, norm
+from tilewright.kernels.rowwise.rope import rope
+from tilewright.kernels.rowwise.softmax import online_softmax, softmax
 
 cases = pytest.mark.parametrize(
     ("shape", "dtype", "layout", "rows", "width"),

@@ -24,7 +24,7 @@ class Blank:
 
 
 def name_of(kernel):
-    """The same for a kernel under any options, such as `dense.gemv.gemv`."""
+    """The same for a kernel under any options, such as `gemm.gemv.gemv`."""
     function = inspect.unwrap(kernel)
     return f"{function.__module__}.{function.__name__}".removeprefix("tilewright.").removeprefix("kernels.")
 

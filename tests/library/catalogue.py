@@ -1,4 +1,4 @@
-"""Small calls that reach every kernel in the package, by a name such as `dense.gemv.gemv-1`."""
+"""Small calls that reach every kernel in the package, by a name such as `gemm.gemv.gemv-1`."""
 
 import collections
 

@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 from data import random
 from tilewright import ops
-from tilewright.kernels.routing import router
+from tilewright.kernels.moe.router import router
 
 
 def reference(logits, k, renormalize=False, soft_cap=None, bias=None):

@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright import ops, passes
 from tilewright.backends import cuda
 from tilewright.backends.launching import CacheableProgram
-from tilewright.kernels.attention_decode import split_attention
+from tilewright.kernels.attention.split_kv import split_attention
 from tilewright.ops.core.replay import replayed
 from tilewright.ops.core.symbolic import opaque, sizes
 from tilewright.ops.core.symbolic.shape_env import ShapeEnv

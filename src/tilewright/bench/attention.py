@@ -19,7 +19,7 @@ from tilewright.harness import machine
 from tilewright.harness.compare import distance, verdict
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs, Rivals
-from tilewright.kernels.attention import attention
+from tilewright.kernels.attention.plain import attention
 from tilewright.ops.attention_tiling import tiles
 
 # Batch, heads, length and head size.

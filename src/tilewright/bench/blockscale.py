@@ -12,7 +12,7 @@ from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs, Rivals
-from tilewright.kernels.blockscale import BLOCK
+from tilewright.kernels.gemm.blockscale import BLOCK
 
 GPU_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 16384), (64, 7168, 16384)]
 CPU_SHAPES = [(512, 512, 512)]

@@ -13,8 +13,8 @@ from tilewright.bench import first_call, matmul, rows
 from tilewright.bench.contest import METHOD, contest, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.kernels.norms import norm
-from tilewright.kernels.softmax import softmax
+from tilewright.kernels.rowwise.norms import norm
+from tilewright.kernels.rowwise.softmax import softmax
 
 PRODUCT_SIZES = (1024, 2048)
 _ROW_KERNELS: dict[str, Callable[..., None]] = {

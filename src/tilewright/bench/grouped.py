@@ -14,7 +14,7 @@ from tilewright.bench.blockscale import accepting, dequantized, verified_race
 from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.kernels.blockscale import BLOCK
+from tilewright.kernels.gemm.blockscale import BLOCK
 
 GPU_SHAPES = [(32, 512, 4096, 2048), (128, 16, 1536, 2048)]
 CPU_SHAPES = [(4, 64, 256, 256)]

@@ -18,7 +18,7 @@ from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs
-from tilewright.kernels.blockscale import BLOCK
+from tilewright.kernels.gemm.blockscale import BLOCK
 
 GPU_SHAPES = [(tokens, 256, 8, 512, 2048) for tokens in (1, 16, 128, 1024, 4096)]
 CPU_SHAPES = [(16, 8, 2, 128, 256)]

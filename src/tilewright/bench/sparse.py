@@ -14,7 +14,7 @@ from tilewright import harness, ops
 from tilewright.bench.contest import METHOD
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.kernels.sparse_matmul import sparse_matmul_ampere
+from tilewright.kernels.sparse.matmul import sparse_matmul_ampere
 from tilewright.ops.dense_model import chip_of
 from tilewright.ops.sparse_tiling import for_ampere
 

@@ -1,1 +1,1 @@
-"""The kernel library, written in the language itself: one family to a file."""
+"""The kernel library, written in the language itself, by family. `tilewright.ops` chooses among them."""

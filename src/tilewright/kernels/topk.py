@@ -6,7 +6,7 @@ pass over the data. Then a block works its way back down, and reads only k group
 """
 
 import tilewright as tw
-from tilewright.kernels.elementwise import patches
+from tilewright.kernels.rowwise.elementwise import patches
 
 Shape = tuple[int, int]  # rows and columns of a tile
 

@@ -8,12 +8,12 @@ from torch import Tensor
 import tilewright as tw
 from tilewright import ops
 from tilewright.ir.integers import power_of_two
-from tilewright.kernels.attention import attention
-from tilewright.kernels.attention_decode import split_attention
-from tilewright.kernels.kv_cache.cpu import attend_by_group
-from tilewright.kernels.kv_cache.hopper import MOST_SHARERS, hopper_attend_to_cache
-from tilewright.kernels.kv_cache.plain import attend_to_cache
-from tilewright.kernels.kv_cache.store import rope_and_store
+from tilewright.kernels.attention.kv_cache.cpu import attend_by_group
+from tilewright.kernels.attention.kv_cache.hopper import MOST_SHARERS, hopper_attend_to_cache
+from tilewright.kernels.attention.kv_cache.plain import attend_to_cache
+from tilewright.kernels.attention.kv_cache.store import rope_and_store
+from tilewright.kernels.attention.plain import attention
+from tilewright.kernels.attention.split_kv import split_attention
 from tilewright.llm.config import Config
 from tilewright.ops.attention_tiling import split_tiles, tiles
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.kernels import activations as kernels
+from tilewright.kernels.rowwise import activations as kernels
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed

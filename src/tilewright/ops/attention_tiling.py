@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tilewright.ir.integers import power_of_two
-from tilewright.kernels.attention import attention
-from tilewright.kernels.attention_decode import split_attention
-from tilewright.kernels.attention_hopper import hopper_attention
+from tilewright.kernels.attention.hopper import hopper_attention
+from tilewright.kernels.attention.plain import attention
+from tilewright.kernels.attention.split_kv import split_attention
 from tilewright.ops.dense_model import chip_of
 
 WIDEST_HEAD = 256

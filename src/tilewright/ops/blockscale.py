@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.kernels.blockscale import BLOCK
-from tilewright.kernels.blockscale.quantize import quantize_blocks, quantize_rows
+from tilewright.kernels.gemm.blockscale import BLOCK
+from tilewright.kernels.gemm.blockscale.quantize import quantize_blocks, quantize_rows
 from tilewright.ops import expert_tiling
 from tilewright.ops.core.checks import check, check_result
 from tilewright.ops.core.custom_op import library_op

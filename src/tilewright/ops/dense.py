@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ir.integers import round_up
-from tilewright.kernels.dense.repack import repack
+from tilewright.kernels.gemm.repack import repack
 from tilewright.ops import dense_model, dense_tuning
 from tilewright.ops.axes import Axis, merged
 from tilewright.ops.core.symbolic import opaque

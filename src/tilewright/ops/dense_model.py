@@ -8,13 +8,13 @@ import torch
 
 import tilewright as tw
 from tilewright.ir.integers import ceil_div, round_up
-from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
-from tilewright.kernels.dense.halved import halved_matmul
-from tilewright.kernels.dense.pingpong import pingpong_matmul
-from tilewright.kernels.dense.split import split_matmul
-from tilewright.kernels.dense.streamed import streamed_gemv
-from tilewright.kernels.dense.summed import summed_matmul
-from tilewright.kernels.dense.tiled import tiled_matmul
+from tilewright.kernels.gemm.batch_reduce import summed_matmul
+from tilewright.kernels.gemm.fp8_sm90 import halved_matmul
+from tilewright.kernels.gemm.gemv import gemv, gemv_down_columns
+from tilewright.kernels.gemm.gemv_tma import streamed_gemv
+from tilewright.kernels.gemm.pingpong import pingpong_matmul
+from tilewright.kernels.gemm.split_k import split_matmul
+from tilewright.kernels.gemm.tiled import tiled_matmul
 from tilewright.ops import dense_costs
 from tilewright.ops.core.symbolic import opaque
 from tilewright.ops.dense_costs import LINE, Candidate, Problem

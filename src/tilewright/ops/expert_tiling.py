@@ -7,12 +7,12 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.ir.integers import power_of_two
-from tilewright.kernels.blockscale import BLOCK
-from tilewright.kernels.blockscale.hopper import blockscale_matmul_hopper
-from tilewright.kernels.blockscale.matmul import blockscale_matmul
-from tilewright.kernels.dense.halved import HEIGHT, WIDTH
-from tilewright.kernels.experts.grouped import grouped_blockscale_matmul, grouped_matmul
-from tilewright.kernels.experts.hopper import grouped_blockscale_matmul_hopper
+from tilewright.kernels.gemm.blockscale import BLOCK
+from tilewright.kernels.gemm.blockscale.hopper import blockscale_matmul_hopper
+from tilewright.kernels.gemm.blockscale.matmul import blockscale_matmul
+from tilewright.kernels.gemm.fp8_sm90 import HEIGHT, WIDTH
+from tilewright.kernels.moe.grouped import grouped_blockscale_matmul, grouped_matmul
+from tilewright.kernels.moe.grouped_sm90 import grouped_blockscale_matmul_hopper
 from tilewright.ops import dense, dense_model
 from tilewright.ops.dense_model import Chip
 

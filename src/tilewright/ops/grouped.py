@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.kernels.blockscale import BLOCK
-from tilewright.kernels.experts.tiles import most_tiles, tiles_from_offsets
+from tilewright.kernels.gemm.blockscale import BLOCK
+from tilewright.kernels.moe.tile_table import most_tiles, tiles_from_offsets
 from tilewright.ops import expert_tiling
 from tilewright.ops.blockscale import E4M3, check_scale
 from tilewright.ops.core.checks import check, check_result

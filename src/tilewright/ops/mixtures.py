@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.kernels.experts import mixture
-from tilewright.kernels.experts.direct import direct_product
+from tilewright.kernels.moe import dispatch as mixture
+from tilewright.kernels.moe.direct import direct_product
 from tilewright.ops import expert_tiling
 from tilewright.ops.blockscale import E4M3, scale_shape
 from tilewright.ops.core.checks import check

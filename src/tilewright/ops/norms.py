@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.kernels import norms as kernels
+from tilewright.kernels.rowwise import norms as kernels
 from tilewright.ops.axes import as_rows
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import autocast_mismatch, fell_back, mismatch, number_mismatch

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse_packing import BLOCK_DEPTH, BLOCK_ROWS, LINE_WORDS, pack, unpack
+from tilewright.kernels.sparse.format import BLOCK_DEPTH, BLOCK_ROWS, LINE_WORDS, pack, unpack
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import staged
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels import elementwise as kernels
+from tilewright.kernels.rowwise import elementwise as kernels
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ir.integers import power_of_two
-from tilewright.kernels import rope as kernels
+from tilewright.kernels.rowwise import rope as kernels
 from tilewright.ops.axes import as_rows
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch

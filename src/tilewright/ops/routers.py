@@ -8,7 +8,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.ir.integers import power_of_two
-from tilewright.kernels import routing
+from tilewright.kernels.moe import router as routing
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse_matmul import sparse_matmul_ampere, sparse_matmul_hopper
+from tilewright.kernels.sparse.matmul import sparse_matmul_ampere, sparse_matmul_hopper
 from tilewright.ops import dense, sparse_tiling
 from tilewright.ops.core.checks import refuse_tangents
 from tilewright.ops.core.custom_op import library_op

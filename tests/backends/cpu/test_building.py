@@ -12,11 +12,11 @@ import pytest
 import tilewright as tw
 from tilewright.backends import cpu
 from tilewright.backends.cpu import instructions, scratch
-from tilewright.kernels.softmax import softmax
+from tilewright.kernels.rowwise.softmax import softmax
 
 SCRIPT = """
 import sys, numpy as np
-from tilewright.kernels.softmax import softmax
+from tilewright.kernels.rowwise.softmax import softmax
 from tilewright.backends.cpu import thread_count
 for n in (4, 5):
     out = np.zeros((2, n), np.float32)

@@ -12,7 +12,7 @@ import pytest
 import tilewright as tw
 from random_kernels import cases
 from tilewright.backends import cpu
-from tilewright.kernels.softmax import softmax
+from tilewright.kernels.rowwise.softmax import softmax
 from tilewright.runtime.jit import specialise
 
 FAMILIES = ["avx512", "avx2", "neon", "portable"]

@@ -9,7 +9,8 @@ import tilewright as tw
 from data import Output, laid_out, random
 from shim.chips import most_shared_bytes
 from targets import Target
-from tilewright.kernels import matmul, norms, softmax
+from tilewright.kernels import matmul
+from tilewright.kernels.rowwise import norms, softmax
 
 CHIPS = ("sm_80", "sm_86", "sm_89", "sm_120")
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -14,7 +14,8 @@ import tilewright as tw
 from data import Output, random
 from targets import Target
 from tilewright.backends.cuda import reports
-from tilewright.kernels import matmul, softmax
+from tilewright.kernels import matmul
+from tilewright.kernels.rowwise import softmax
 
 EMITTED = ("shim", "shim:sm_80", "cuda", "cuda:sm_80")
 

@@ -3,13 +3,13 @@ import torch
 import tilewright as tw
 from data import random
 from library.call import Blank, Call
-from tilewright.kernels.attention import attention
-from tilewright.kernels.attention_decode import split_attention
-from tilewright.kernels.attention_hopper import hopper_attention
-from tilewright.kernels.kv_cache.cpu import attend_by_group
-from tilewright.kernels.kv_cache.hopper import hopper_attend_to_cache
-from tilewright.kernels.kv_cache.plain import attend_to_cache
-from tilewright.kernels.kv_cache.store import rope_and_store
+from tilewright.kernels.attention.hopper import hopper_attention
+from tilewright.kernels.attention.kv_cache.cpu import attend_by_group
+from tilewright.kernels.attention.kv_cache.hopper import hopper_attend_to_cache
+from tilewright.kernels.attention.kv_cache.plain import attend_to_cache
+from tilewright.kernels.attention.kv_cache.store import rope_and_store
+from tilewright.kernels.attention.plain import attention
+from tilewright.kernels.attention.split_kv import split_attention
 from tilewright.ops.attention_tiling import HOPPER_TILES
 
 SINGLE = torch.float32

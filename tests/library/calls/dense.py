@@ -4,17 +4,17 @@ import tilewright as tw
 from data import random
 from library.call import Blank, Call
 from sparse_data import packed_by_hand, pruned
-from tilewright.kernels import sparse_packing
-from tilewright.kernels.dense.gemv import gemv, gemv_down_columns
-from tilewright.kernels.dense.halved import halved_matmul
-from tilewright.kernels.dense.pingpong import pingpong_matmul
-from tilewright.kernels.dense.repack import repack
-from tilewright.kernels.dense.split import split_matmul
-from tilewright.kernels.dense.streamed import streamed_gemv
-from tilewright.kernels.dense.summed import summed_matmul
-from tilewright.kernels.dense.tiled import tiled_matmul
+from tilewright.kernels.gemm.batch_reduce import summed_matmul
+from tilewright.kernels.gemm.fp8_sm90 import halved_matmul
+from tilewright.kernels.gemm.gemv import gemv, gemv_down_columns
+from tilewright.kernels.gemm.gemv_tma import streamed_gemv
+from tilewright.kernels.gemm.pingpong import pingpong_matmul
+from tilewright.kernels.gemm.repack import repack
+from tilewright.kernels.gemm.split_k import split_matmul
+from tilewright.kernels.gemm.tiled import tiled_matmul
 from tilewright.kernels.matmul import matmul, matmul_bias_relu_residual, matmul_explicit
-from tilewright.kernels.sparse_matmul import sparse_matmul_ampere, sparse_matmul_hopper
+from tilewright.kernels.sparse import format as sparse_packing
+from tilewright.kernels.sparse.matmul import sparse_matmul_ampere, sparse_matmul_hopper
 
 SINGLE, E4M3 = torch.float32, torch.float8_e4m3fn
 

@@ -3,15 +3,15 @@ import torch
 import tilewright as tw
 from data import random
 from library.call import Blank, Call
-from tilewright.kernels.blockscale.hopper import blockscale_matmul_hopper
-from tilewright.kernels.blockscale.matmul import blockscale_matmul
-from tilewright.kernels.blockscale.quantize import quantize_blocks, quantize_rows
-from tilewright.kernels.experts import mixture
-from tilewright.kernels.experts.direct import direct_product
-from tilewright.kernels.experts.grouped import grouped_blockscale_matmul, grouped_matmul
-from tilewright.kernels.experts.hopper import grouped_blockscale_matmul_hopper
-from tilewright.kernels.experts.tiles import most_tiles, tiles_from_offsets
-from tilewright.kernels.routing import router, router_backward
+from tilewright.kernels.gemm.blockscale.hopper import blockscale_matmul_hopper
+from tilewright.kernels.gemm.blockscale.matmul import blockscale_matmul
+from tilewright.kernels.gemm.blockscale.quantize import quantize_blocks, quantize_rows
+from tilewright.kernels.moe import dispatch as mixture
+from tilewright.kernels.moe.direct import direct_product
+from tilewright.kernels.moe.grouped import grouped_blockscale_matmul, grouped_matmul
+from tilewright.kernels.moe.grouped_sm90 import grouped_blockscale_matmul_hopper
+from tilewright.kernels.moe.router import router, router_backward
+from tilewright.kernels.moe.tile_table import most_tiles, tiles_from_offsets
 
 SINGLE, E4M3, INT = torch.float32, torch.float8_e4m3fn, torch.int32
 OFFSETS = [0, 131, 131, 150]

@@ -3,9 +3,9 @@ import torch
 import tilewright as tw
 from data import random
 from library.call import Blank, Call
-from tilewright.kernels import activations, elementwise, norms
-from tilewright.kernels.rope import rope
-from tilewright.kernels.softmax import online_softmax, softmax, softmax_backward
+from tilewright.kernels.rowwise import activations, elementwise, norms
+from tilewright.kernels.rowwise.rope import rope
+from tilewright.kernels.rowwise.softmax import online_softmax, softmax, softmax_backward
 from tilewright.kernels.topk import topk, topk_backward
 
 SINGLE = torch.float32

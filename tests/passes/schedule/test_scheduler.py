@@ -5,8 +5,8 @@ import torch
 
 import tilewright as tw
 from data import Output, random
-from tilewright.kernels.experts.grouped import grouped_matmul
 from tilewright.kernels.matmul import matmul, matmul_bias_relu_residual
+from tilewright.kernels.moe.grouped import grouped_matmul
 
 
 def like(*shape, dtype=torch.bfloat16):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.rows import Walk
+from tilewright.kernels.common.rows import Walk
 
 _TOP = 14  # the exponent that a row's largest value gets; float16 ends at 2**16
 

@@ -1,0 +1,1 @@
+"""Attention on [batch, heads, length, width] views, with an online softmax: no score reaches memory."""

@@ -1,0 +1,1 @@
+"""Inline functions that several families of kernels use."""

@@ -1,1 +1,0 @@
-"""Dense products for every shape and type. `tilewright.ops` chooses among them."""

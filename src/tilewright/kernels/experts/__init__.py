@@ -1,1 +1,0 @@
-"""Products whose rows are grouped by expert, and the mixture of experts around them."""

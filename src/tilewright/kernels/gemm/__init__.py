@@ -1,0 +1,1 @@
+"""Dense GEMMs for every shape and type."""

@@ -1,0 +1,1 @@
+"""Kernels that are bound by memory: elementwise work, and reductions along the last axis."""

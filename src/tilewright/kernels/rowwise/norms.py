@@ -1,0 +1,185 @@
+"""Layer norm (`centred`) and RMS norm along the last axis, and their gradients."""
+
+from typing import Any, NamedTuple
+
+import tilewright as tw
+from tilewright.kernels.common.rows import Walk, bands
+
+_MOST_CANCELLED = 8  # three bits of a variance may be lost
+_BAND = 128  # rows whose share of a parameter's gradient one block sums
+
+
+class Statistics(NamedTuple):
+    """Three columns: a row's mean, what rounding left out of that mean, and its inverse deviation."""
+
+    mean: tw.Tile
+    rest: tw.Tile
+    scale: tw.Tile
+
+    @tw.inline
+    def normalised(self, x: tw.Tile) -> tw.Tile:
+        return (x.astype(tw.float32) - self.mean - self.rest) * self.scale
+
+
+@tw.inline
+def moments(row: Any, m: tw.Span, walk: Walk, origin: tw.Tile) -> tuple[tw.Tile, tw.Tile]:
+    """The mean of `row - origin`, and of its square."""
+    first, second = tw.zeros((m, 1)), tw.zeros((m, 1))
+    for n in walk.pieces():
+        piece = row[:, n].astype(tw.float32) - origin
+        total, squares = piece.sum(1, keepdims=True), (piece * piece).sum(1, keepdims=True)
+        first, second = first + total, second + squares
+    return first * (1 / walk.length), second * (1 / walk.length)
+
+
+@tw.inline
+def measure(row: Any, m: tw.Span, walk: Walk, eps: float, centred: bool) -> Statistics:
+    zero = tw.zeros((m, 1))
+    mean, square = moments(row, m, walk, zero)
+    if not centred:
+        return Statistics(zero, zero, tw.rsqrt(square + eps))
+    rest, variance = zero, square - mean * mean
+    # That difference cancels where the mean is large, and then the row is measured again from its mean.
+    # Several rows would first have to agree on it, which costs as much as it saves.
+    if walk.rows > 1 or not (_MOST_CANCELLED * variance > square).all():
+        rest, square = moments(row, m, walk, mean)
+        variance = tw.maximum(square - rest * rest, 0)
+    return Statistics(mean, rest, tw.rsqrt(variance + eps))
+
+
+@tw.inline
+def weighted(piece: tw.Tile, weight: tw.Tensor | None, n: Any) -> tw.Tile:
+    return piece if weight is None else piece * weight[n]
+
+
+@tw.inline
+def normalise(
+    row: Any,
+    weight: tw.Tensor | None,
+    bias: tw.Tensor | None,
+    out: tw.Tensor,
+    walk: Walk,
+    statistics: Statistics,
+) -> None:
+    assert (weight is None or weight.shape == (walk.length,)) and (
+        bias is None or bias.shape == (walk.length,)
+    )
+    for n in walk.pieces():
+        piece = statistics.normalised(row[:, n])
+        if weight is not None and bias is not None:
+            out[:, n] = tw.fma(piece, weight[n], bias[n])
+        else:
+            out[:, n] = weighted(piece, weight, n) if bias is None else piece + bias[n]
+
+
+@tw.jit
+def norm(
+    x: tw.Tensor,
+    weight: tw.Tensor | None,
+    bias: tw.Tensor | None,
+    out: tw.Tensor,
+    eps: float,
+    *,
+    centred: bool,
+    rows: int,
+    width: int,
+    held: bool,
+) -> None:
+    assert out.shape == x.shape
+    walk = Walk(x.shape[-1], rows, width, held)
+    for m in bands(x, rows):
+        row = walk.open(x[m])
+        normalise(row, weight, bias, out[m], walk, measure(row, m[-1], walk, eps, centred))
+
+
+@tw.jit
+def add_rms_norm(
+    x: tw.Tensor,
+    residual: tw.Tensor,
+    weight: tw.Tensor | None,
+    out: tw.Tensor,
+    total: tw.Tensor,
+    eps: float,
+    *,
+    rows: int,
+    width: int,
+    held: bool,
+) -> None:
+    """Writes `total = x + residual`, and the norm of that sum as it was rounded."""
+    assert out.shape == total.shape == residual.shape == x.shape
+    walk = Walk(x.shape[-1], rows, width, held)
+    for m in bands(x, rows):
+        row: Any = total[m]
+        for n in walk.pieces():
+            piece = (x[m][:, n] + residual[m][:, n]).astype(total.dtype)
+            total[m][:, n] = piece
+            if held:
+                row = piece
+        normalise(row, weight, None, out[m], walk, measure(row, m[-1], walk, eps, False))
+
+
+@tw.jit
+def norm_backward(
+    x: tw.Tensor,
+    weight: tw.Tensor | None,
+    grad: tw.Tensor,
+    addend: tw.Tensor | None,
+    out: tw.Tensor,
+    saved: tw.Tensor,
+    eps: float,
+    *,
+    centred: bool,
+    rows: int,
+    width: int,
+    held: bool,
+) -> None:
+    """Writes the gradient of the matrix `x`, plus `addend`, and statistics for `parameter_gradients`."""
+    M, N = x.shape
+    assert out.shape == x.shape == grad.shape and saved.shape == (3, M, 1)
+    assert (weight is None or weight.shape == (N,)) and (addend is None or addend.shape == x.shape)
+    walk = Walk(N, rows, width, held)
+    for m in tw.parallel(M, rows):
+        row, slopes = walk.open(x[m]), walk.open(grad[m])
+        statistics = measure(row, m, walk, eps, centred)
+        along, level = tw.zeros((m, 1)), tw.zeros((m, 1))
+        for n in walk.pieces():
+            g = weighted(slopes[:, n].astype(tw.float32), weight, n)
+            along += (g * statistics.normalised(row[:, n])).sum(1, keepdims=True)
+            if centred:
+                level += g.sum(1, keepdims=True)
+        for n in walk.pieces():
+            g = weighted(slopes[:, n].astype(tw.float32), weight, n)
+            if centred:
+                g = g - level / N
+            piece = (g - statistics.normalised(row[:, n]) * (along / N)) * statistics.scale
+            out[m, n] = piece if addend is None else piece + addend[m, n]
+        for i in (0, 1, 2):
+            saved[i, m, 0:1] = statistics[i]
+
+
+# One warp sums down its columns without waiting for another.
+@tw.jit(warps=1)
+def parameter_gradients(
+    x: tw.Tensor, grad: tw.Tensor, saved: tw.Tensor, of_weight: tw.Tensor, of_bias: tw.Tensor
+) -> None:
+    """Sums bands of rows, then the bands. Atomics would make the result vary from run to run."""
+    M, N = x.shape
+    assert grad.shape == x.shape and saved.shape == (3, M, 1) and of_weight.shape == of_bias.shape == (N,)
+    count = (M + _BAND - 1) // _BAND
+    partial = tw.workspace((2, count, N), tw.float32)
+    for band, n in tw.parallel((M, N), (_BAND, 512 // x.dtype.itemsize)):
+        products, sums = tw.zeros((n,)), tw.zeros((n,))
+        for m in tw.tiles(band, 8):
+            g = grad[m, n].astype(tw.float32)
+            statistics = Statistics(*[saved[i, m, 0:1].copy() for i in (0, 1, 2)])
+            products += (g * statistics.normalised(x[m, n].copy())).sum(0)
+            sums += g.sum(0)
+        partial[0, band.start // _BAND, n] = products
+        partial[1, band.start // _BAND, n] = sums
+    for n in tw.parallel(N, 16):
+        products, sums = tw.zeros((n,)), tw.zeros((n,))
+        for m in tw.tiles(count, 64):
+            products += partial[0, m, n].sum(0)
+            sums += partial[1, m, n].sum(0)
+        of_weight[n] = products
+        of_bias[n] = sums
