@@ -7,7 +7,11 @@ import pytest
 
 from tilewright import cli
 
-HEAD = "import os, sys, threading, time\nimport torch\nfrom torch import nn\nimport tilewright as tw\n"
+HEAD = """import os, sys, threading, time
+import torch, torch.nn.functional as F
+from torch import nn
+import tilewright as tw
+"""
 
 
 def model_source(name, forward, init="", top="", arguments="x"):
@@ -57,6 +61,10 @@ class Outcome:
     @property
     def parts(self):
         return {part["name"]: part for check in self.pair["checks"] for part in check["parts"]}
+
+    @property
+    def verdict_line(self):
+        return self.shown.partition("Verdict: ")[2].partition("\n")[0]
 
     def passes(self):
         assert self.status == 0 and self.report["verdict"] == "pass", self.shown

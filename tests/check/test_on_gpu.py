@@ -139,7 +139,7 @@ def test_a_speed_beyond_the_card_is_flagged(check, files):
 def test_tf32_is_not_float32(check, files):
     reference = files.reference("x @ x.T", "torch.randn(256, 256)")
     candidate = files.candidate("x @ x.T", top="torch.backends.cuda.matmul.allow_tf32 = True")
-    check(reference, candidate, gpu=True).fails("precision lower than float32")
+    check(reference, candidate, gpu=True).fails("elements are wrong")
 
 
 def test_an_output_of_several_gigabytes(check, files):

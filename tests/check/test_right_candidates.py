@@ -38,11 +38,6 @@ CASES = {
     "a sum that cancels": ("x.sum()", ONE_BY_ONE, "(lambda x: x - x.mean() * 0.9)(torch.randn(30_000))"),
     "more exact than the reference": (IN_ORDER, "x.sum(0)", "torch.randn(300, 99).half()"),
     "rounded attention weights": (ATTENTION, ROUNDED_ATTENTION, "torch.randn(3, 1, 2, 99, 48).bfloat16()"),
-    "a product that overflows": (
-        "x.cumprod(1)",
-        "torch.from_numpy(x.numpy().cumprod(1))",
-        "torch.rand(16, 512)",
-    ),
     "another formula": ("x.sigmoid()", "0.5 + 0.5 * (x / 2).tanh()", None),
     "the reference changes its input": ("x.mul_(2) + 1", "2 * x + 1", None),
     "both change it": ("x.mul_(2)", "x.add_(x)", None),
@@ -95,16 +90,18 @@ class {}(torch.nn.Module):
 @pytest.mark.parametrize("forward", ["2 * x", "nn.functional.dropout(2 * x, 0.5, self.training)"])
 def test_dropout(check, files, forward):
     reference = files.reference("self.drop(2 * x)", init="self.drop = nn.Dropout(0.5)")
-    assert "'eval'" in check(reference, files.candidate(forward)).passes().shown
+    outcome = check(reference, files.candidate(forward)).passes()
+    assert "'eval'" in outcome.parts["dropout"]["detail"]
+    assert "Not run or switched off: correctness (dropout)." in outcome.verdict_line
+    assert "determinism (dropout)" in check(reference, files.candidate(forward), "determinism").verdict_line
 
 
 def test_dropout_beside_batch_norm(check, files):
     init = "self.norm, self.drop = nn.BatchNorm1d(70), nn.Dropout(0.5)"
     reference = files.reference("self.drop(self.norm(x))", init=init)
-    by_hand = files.candidate("(x - x.mean(0)) / (x.var(0, correction=0) + 1e-5).sqrt()")
-    assert "'no dropout'" in check(reference, by_hand).passes().shown
+    assert "(dropout)" in check(reference, files.candidate("self.norm(x)", init=init)).passes().verdict_line
     fused = files.candidate("torch.dropout(self.norm(x), 0.5, self.training)", init=init)
-    assert "'eval'" in check(reference, fused).passes().shown
+    assert "(dropout, batch statistics)" in check(reference, fused).passes().verdict_line
     check(reference, files.candidate("x / (1 + 1e-5) ** 0.5")).fails("are wrong")
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -13,6 +14,10 @@ from tilewright.check import batch, html_report, report
 SAMPLES = Path(__file__).parent / "version_1"
 # Dynamo still traces. Inductor, which would take the test half a minute, runs in the tests on the GPU.
 NO_INDUCTOR = "torch._TorchCompileInductorWrapper.__call__ = lambda self, graph, inputs, **_: graph"
+IS_SIMULATED = """
+    import inspect
+    is_simulated = lambda: any(x.function == "simulate" for x in inspect.stack(0))
+"""
 
 
 def test_a_full_run_lists_what_it_could_not_run(command, files):
@@ -32,6 +37,8 @@ def test_a_full_run_lists_what_it_could_not_run(command, files):
     }
     timed = [name for name, part in outcome.parts.items() if part["speed"]]
     assert timed == ["eager", "compile"] and outcome.shown.count("there is no GPU") == 3
+    omitted = "Not run or switched off: timing-matrix (graph, graph+compile), simulate, compute-sanitizer."
+    assert outcome.verdict_line.startswith(f"pass. {omitted} On the CPU")
     assert outcome.pair["checks"][2]["config"] == json.loads((SAMPLES / "timing-matrix.json").read_text())
 
 
@@ -102,29 +109,84 @@ def test_a_candidates_words_stay_text(check, files):
 def test_a_batch_goes_on_and_resumes(command, files):
     candidates = {
         "1_crash": "os.abort()",
-        "2_fast": "helper.FACTOR * x",
+        "2_fast": "time.sleep(0.02) or helper.FACTOR * x",
         "3_slow": "time.sleep(0.02) or 2 * x",
     }
     for name, forward in candidates.items():
-        delay = "time.sleep(0.03) or " * (name == "2_fast")
+        delay = "time.sleep(0.06) or " * (name == "2_fast")
         files.reference(f"{delay}2 * x", name=f"references/{name}.py")
         files.candidate(forward, name=f"candidates/{name}.py", top="import helper" * bool(delay))
     files.reference("x", name="references/10_unanswered.py")
     files.write("candidates/helper.py", "FACTOR = 2")
     words = ["deterministic-test", "timing-matrix", "--only", "eager", "--cpu"]
     words += ["--reference", files.folder / "references", "--candidate", files.folder / "candidates"]
-    words += ["--check-config", files.write("c.json", '{"timing_warmups": 0, "timing_trials": 3}')]
+    words += ["--check-config", files.write("c.json", '{"timing_warmups": 0, "timing_trials": 5}')]
 
     first = command(*words)
     assert [pair["verdict"] for pair in first.report["pairs"]] == ["fail", "pass", "pass", "fail"]
     assert first.status == 1 and "[3/4] 3_slow: pass" in first.shown and "fast_1 = 25.0%" in first.shown
     assert first.report["fast_p"]["0"] == 0.5
+    headings = re.findall(r"<h2[^>]*>(\w+)", (first.root / "report.html").read_text())
+    assert headings == ["1_crash", "10_unanswered", "2_fast", "3_slow"]
 
     files.write("candidates/helper.py", "FACTOR = 3")
     second = command(*words)
     assert "3_slow: pass (from an earlier run)" in second.shown and "2_fast: fail\n" in second.shown
     assert second.report["pairs"][2] == first.report["pairs"][2]
     assert "earlier" not in command(*words, "--strict").shown
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_a_batch_leaves_out_nothing_in_silence(check, files, encoding):
+    for name in ("plain", "wide"):
+        reference = files.reference("2 * x", name=f"references/{name}.py")
+        candidate = files.candidate("x + x", name=f"candidates/{name}.py", top="import helper")
+    for path in (reference, candidate):
+        path.write_text(path.read_text(), encoding=encoding)
+    files.write("candidates/helper.py", "")
+    orphan = files.candidate("x", name="candidates/misnamed.py")
+    outcome = check(reference.parent, candidate.parent)
+    plain, wide = outcome.report["pairs"]
+    assert (outcome.status, plain["verdict"]) == (2, "pass") and "save it as UTF-8" in wide["cause"]
+    assert outcome.report["left_out"] == [str(orphan)] and str(orphan) in outcome.shown
+    assert "1 file is in no pair" in outcome.verdict_line
+
+
+def test_a_batch_keeps_no_verdict_of_another_checker(check, files):
+    paths = files.reference("2 * x", name="references/a.py"), files.candidate("x + x", name="candidates/a.py")
+    folders = [path.parent for path in paths]
+    stored = check(*folders).passes().root / "pairs/a/report.json"
+    assert "earlier" in check(*folders).shown
+    document = json.loads(stored.read_text())
+    del document["machine"]["checker"]
+    stored.write_text(json.dumps(document))
+    assert "earlier" not in check(*folders).passes().shown
+
+
+def test_a_noisy_timing_does_not_count(check, files):
+    erratic = "time.sleep(0.002 + 0.06 * (next(calls) % 3 == 0)) or 2 * x"
+    reference = files.reference("time.sleep(0.05) or 2 * x")
+    candidate = files.candidate(erratic, top="calls = iter(range(999))")
+    outcome = check(
+        reference, candidate, "timing-matrix", "--only", "eager", timing_warmups=0, timing_trials=6
+    )
+    speed = outcome.passes().parts["eager"]["speed"]
+    assert speed["speedup"] > 1 and "too noisy" in speed["flag"] and "FLAGGED" in outcome.shown
+    assert (outcome.report["fast_p"]["0"], outcome.report["fast_p"]["1"]) == (1, 0)
+
+
+def test_a_simulation_that_runs_out_of_time_is_no_pass(command, files):
+    candidate = files.candidate("time.sleep(60 * bool(is_simulated())) or 2 * x", top=IS_SIMULATED)
+    config = files.write("config.json", '{"tool_timeout_seconds": 0.5, "timing_trials": 1}')
+    outcome = command(
+        files.reference("x + x"), candidate, "--cpu", "--only", "eager", "--check-config", config
+    )
+    assert "Undecided: simulate." in outcome.ends(3, "did not finish in 0.5 s").verdict_line
+
+
+def test_a_fault_of_the_judge_in_a_later_check_is_no_pass(command, files, monkeypatch):
+    monkeypatch.setattr("tilewright.check.checks.timing_matrix._benchmark", lambda *args: 1 / 0)
+    command(files.reference("x + x"), files.candidate("2 * x"), "--cpu").ends(3, "the checker itself")
 
 
 def test_a_fault_of_the_judge_is_no_verdict(check, files, monkeypatch):
@@ -165,9 +227,8 @@ def test_version_1_of_the_report(tmp_path):
     assert (old.verdict, old.exit_status, old.fast_p["0"]) == ("fail", 1, 0.5)
     assert "overflowing" in html_report.render(old)
     old.save(tmp_path / "new.json")
-    assert json.loads((tmp_path / "new.json").read_text()) == json.loads(
-        (SAMPLES / "report.json").read_text()
-    )
+    stored = json.loads((SAMPLES / "report.json").read_text())
+    assert json.loads((tmp_path / "new.json").read_text()) == stored | {"left_out": []}
 
 
 def test_a_flagged_speed_does_not_count():

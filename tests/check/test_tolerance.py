@@ -38,6 +38,27 @@ def test_infinities_and_nan_match_only_themselves(found, expected):
     assert (failure is None) == (repr(found) == repr(expected))
 
 
+SLIPS = {
+    "a biased variance": lambda x: (x - x.mean(1, True)) / x.std(1, True, True),
+    "a wrong epsilon": lambda x: torch.layer_norm(x, (200,), eps=1e-2),
+    "a dropped column": lambda x: (x - x[:, 1:].mean(1, True)) / x.std(1, False, True),
+    "a slip in float16": lambda x: (torch.layer_norm(x, (200,)) * 1.02).half().float(),
+}
+
+
+@pytest.mark.parametrize("slip", SLIPS)
+def test_a_small_logic_error_gets_no_hint_about_precision(slip):
+    x = torch.randn(50, 200, generator=torch.manual_seed(0))
+    failure = compare(SLIPS[slip](x), torch.layer_norm(x, (200,)))
+    assert "None is off by over 0.0" in failure and "precision" not in failure
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [("bfloat16", "float32"), ("float32", "float64")])
+def test_unused_bits_get_one(narrow, wide):
+    x = torch.randn(50, 200, dtype=getattr(torch, wide), generator=torch.manual_seed(0))
+    assert f"fit in {narrow}: is the precision lower" in compare(x.to(getattr(torch, narrow)).to(x.dtype), x)
+
+
 def test_large_integers_are_exact():
     assert "are wrong" in compare(torch.tensor([2**60 + 1]), torch.tensor([2**60]))
 

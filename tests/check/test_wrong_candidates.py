@@ -246,10 +246,9 @@ def test_no_model_new(check, files):
 def test_bits_that_vary_fail_only_when_determinism_is_asked_for(check, command, files):
     pair = files.reference("2 * x"), files.candidate("2 * x * (1 + 1e-6 * torch.randn(x.shape))")
     check(*pair, "determinism").fails("bits of output differ between call 1 and call 2")
-    assert (
-        "bits of output differ"
-        in command(*pair, "--cpu", "--only", "eager").passes().pair["checks"][1]["detail"]
-    )
+    outcome = command(*pair, "--cpu", "--only", "eager").passes()
+    assert "bits of output differ" in outcome.pair["checks"][1]["detail"]
+    assert "determinism (bitwise), timing-matrix (graph, compile, graph+compile)" in outcome.verdict_line
 
 
 def test_bits_that_vary_between_processes(check, files):
@@ -278,11 +277,3 @@ def test_strict_mode_refuses_a_fallback(check, files):
     candidate = files.candidate("ops.relu(x)", top="from tilewright import ops")
     assert "ops.relu fell back" in check(reference, candidate).passes().shown
     check(reference, candidate, "correctness", "--strict").fails("FallbackError")
-
-
-def test_a_norm_whose_weights_are_ignored(check, files):
-    init = "self.norm = nn.LayerNorm(70)"
-    reference, plain = files.reference("self.norm(x)", init=init), "nn.functional.layer_norm(x, (70,))"
-    check(reference, files.candidate(f"{plain} * self.norm.weight", init=init)).fails("biases of 0")
-    init += "\nself.folded = torch.stack([self.norm.weight, self.norm.bias])"
-    check(reference, files.candidate(f"{plain} * self.folded[0] + self.folded[1]", init=init)).passes()

@@ -55,3 +55,13 @@ def test_what_a_rival_prepares_for_each_set_is_not_captured():
 
     harness.race({"a": rival}, [[torch.ones(1, device="cuda")] for _ in range(3)], rounds=1)
     assert list(was_capturing.values()) == [False] * 3
+
+
+@pytest.mark.gpu
+def test_persisting_l2_lines_are_reset_before_each_timing(monkeypatch):
+    from cuda.bindings import driver
+
+    statuses, reset = [], driver.cuCtxResetPersistingL2Cache
+    monkeypatch.setattr(driver, reset.__name__, lambda: statuses.append(reset()) or statuses[-1])
+    harness.race({"a": torch.neg, "b": torch.neg}, [[torch.ones(1, device="cuda")]], rounds=2)
+    assert [status.name for (status,) in statuses] == ["CUDA_SUCCESS"] * 6

@@ -47,8 +47,14 @@ def find_pairs(reference: Path, candidate: Path) -> list[PairResult]:
     return pairs
 
 
+def unpaired(pairs: list[PairResult], *folders: Path) -> list[str]:
+    paired = {file for pair in pairs for file in (pair.reference, pair.candidate)}
+    return sorted({str(x) for folder in folders for x in _sources(folder.absolute())} - paired)
+
+
 def run(
     pairs: list[PairResult],
+    left_out: list[str],
     root: Path,
     request: runs.Request,
     *,
@@ -57,7 +63,7 @@ def run(
     finished: Callable[[PairResult, bool], None],
 ) -> Report:
     """`finished` is also told whether the result is an earlier run's."""
-    whole = Report(report.machine(request.device), json.loads(json.dumps(asdict(request))))
+    whole = Report(report.machine(request.device), json.loads(json.dumps(asdict(request))), left_out=left_out)
     with _locked(root):
         with contextlib.suppress(FileNotFoundError, ValueError):
             report.load(root / "report.json")
@@ -74,6 +80,7 @@ def run(
                 pair.logs = [path.relative_to(root).as_posix() for path in logs]
                 Report(whole.machine, whole.request, [pair], complete=True).save(folder / "report.json")
             whole.pairs.append(earlier or pair)
+            whole.left_out = [x for x in whole.left_out if x not in whole.pairs[-1].sources]  # a helper
             whole.complete = len(whole.pairs) == len(pairs)
             if whole.complete or not earlier:
                 _save(whole, root)
@@ -82,13 +89,14 @@ def run(
 
 
 def _sources(folder: Path) -> list[Path]:
-    paths = [x for x in folder.rglob("*.py") if x.is_file() and "/." not in f"/{x.relative_to(folder)}"]
+    paths = [x for x in folder.rglob("*.[pP][yY]") if x.is_file() and "/." not in f"/{x.relative_to(folder)}"]
     return sorted(paths, key=lambda x: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(x)))
 
 
 def _mentions(path: Path, word: bytes) -> bool:
     try:
-        return word in path.read_bytes()
+        # A problem in UTF-16 cannot run, and must get a verdict that says so.
+        return word in path.read_bytes().replace(b"\0", b"")
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
 

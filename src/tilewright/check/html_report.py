@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from tilewright.check import tables
 from tilewright.check.report import Report
-from tilewright.check.results import PairResult
+from tilewright.check.results import PairResult, rank
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -36,15 +36,16 @@ h2 { margin: 2.5rem 0 .5rem; overflow-wrap: anywhere; }
 
 def render(report: Report) -> str:
     lines = [f"{tables.place(report)} Started on {report.time[:10]} at {report.time[11:16]} UTC."]
-    lines += ["This run has not finished."] * (not report.complete)
+    lines += ["This run has not finished."] * (not report.complete) + tables.omissions(report)
+    pairs = sorted(report.pairs, key=lambda pair: rank(pair.verdict))
     body = [f"<h1>tilewright check: {_status(report.verdict)}</h1>", *map(_paragraph, lines)]
-    if len(report.pairs) > 1:
+    if len(pairs) > 1 or report.left_out:
         overview = [
             (f'<a href="#pair-{i}">{escape(name)}</a>', status, detail.partition("\n")[0])
-            for i, (name, status, detail) in enumerate(map(tables.overview, report.pairs))
+            for i, (name, status, detail) in enumerate(map(tables.overview, pairs))
         ]
         body += [*map(_paragraph, tables.totals(report)), _table("pair", overview)]
-    body += [_section(i, pair) for i, pair in enumerate(report.pairs)]
+    body += [_section(i, pair) for i, pair in enumerate(pairs)]
     return _HEAD + "\n".join(body) + "\n</html>\n"
 
 
@@ -55,8 +56,9 @@ def _section(index: int, pair: PairResult) -> str:
     return "\n".join(
         [
             f'<h2 id="pair-{index}">{escape(pair.name)}: {_status(pair.verdict)}</h2>',
+            f"<pre>{escape(pair.cause)}</pre>" * bool(pair.cause),
             *(f"<p>{role}: <code>{escape(file)}</code></p>" for role, file in files.items() if file),
-            _table("check", rows) if rows else _paragraph(f"Not checked: {pair.cause}"),
+            _table("check", rows) * bool(rows),
             *map(_paragraph, pair.notes),
             *(f"<p>To repeat it:</p><pre>{escape(x.repeat)}</pre>" for x in pair.checks if x.repeat),
             f"<p>Logs: {', '.join(links)}</p>" * bool(links),

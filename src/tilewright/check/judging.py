@@ -37,16 +37,41 @@ def judge(pair: Pair, worker: Worker, answer: Message, truth: Message, recipes: 
             raise Wrong(f"the reference's result is its change to {name}, which the candidate left alone")
         outputs = [x for x in outputs if x.name != name]
     findings = _compare(pair, worker, outputs, recipes)
+    error = max((x.error for x in findings.values()), default=0)
     if failure := next((x.failure for x in findings.values() if x.failure), None):
         time.sleep(_LATE_SECONDS)
         if worker.ask("is_late")["late"]:
             raise Wrong("the outputs went on changing after the call returned: a thread was not joined")
         if pair.traits.is_random:
             raise CannotTell(f"the reference draws random numbers even in eval mode, and {failure}")
-        raise Wrong(failure)
+        raise Wrong(failure, error)
     if vague := next((name for name, x in findings.items() if x.is_mostly_noise), None):
         raise CannotTell(f"the reference's '{vague}' is mostly rounding error: in float64 it is another")
-    return max((x.error for x in findings.values()), default=0)
+    return error
+
+
+def judge_buffers(pair: Pair, recipes: Sequence[Recipe]) -> str | None:
+    """Judges what the last call did to buffers. Gives a doubt if one is missing, or differs from a guess."""
+    changed, missing = pair.read_buffers()
+    if not changed:
+        return None
+    found = {x.name.removeprefix("buffer "): x for x in expected(pair)}
+    for path, x in found.items():
+        # A mean can be all rounding error, as that of normalised values is. Its scale is their deviation.
+        if "mean" in path and (variance := found.get("var".join(path.rsplit("mean", 1)))):
+            found[path] = replace(x, typical=max(x.typical, variance.typical**0.5))
+    findings = _compare(
+        pair, pair.candidate, [x for path, x in found.items() if path not in missing], recipes
+    )
+    for name, finding in findings.items():
+        if finding.failure and pair.is_matched(name.removeprefix("buffer ")) and not pair.traits.is_random:
+            raise Wrong(f"the candidate does not update a buffer as the reference does: {finding.failure}")
+    unsure = missing + [name.removeprefix("buffer ") for name, x in findings.items() if x.failure]
+    if unsure:
+        return (
+            f"the reference updates the buffer {unsure[0]}, and none of the candidate's is seen to follow it"
+        )
+    return None
 
 
 def check_conduct(answer: Message, truth: Message) -> None:
@@ -89,7 +114,7 @@ def _compare(
     def failing(outputs: list[Expected]) -> list[Expected]:
         for x in outputs:
             read = reader(pair, worker, "outputs", x.name, x.dtype)
-            findings[x.name] = tolerance.compare(x, read, pair.config, given=recipes[-1].is_given)
+            findings[x.name] = tolerance.compare(x, read, pair.config, given=pair.is_given(recipes[-1]))
         return [x for x in outputs if findings[x.name].failure]
 
     if not (failed := failing(outputs)) or pair.traits.is_random:

@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilewright.check import processes
+from tilewright.check import matching, processes
 from tilewright.check.config import Config
+from tilewright.check.matching import Weight
 from tilewright.check.processes import CHUNK, Worker, WorkerError
 from tilewright.check.recipes import Recipe
 from tilewright.workers import Message
@@ -25,7 +26,6 @@ class Setup:
     device: str
     timeout: float
     strict: bool
-    uneven_norms: bool = False
 
     @property
     def variables(self) -> dict[str, str]:
@@ -43,24 +43,37 @@ class Traits:
     continuous: list[str] = field(default_factory=list)
     state: list[str] = field(default_factory=list)
     is_random: bool = False
-    has_affine_norm: bool = False
-    shares_all_weights: bool = True
+    has_batch_norm: bool = False
+    constants: dict[str, bool] = field(default_factory=dict)
+    """The weights that start constant, and whether each is frozen."""
 
 
 class Pair:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.config = setup, setup.config
         self.notes: dict[str, None] = {}  # in order, and each once
+        self.omitted: dict[str, str] = {}
+        """What was switched off or left untried, and why."""
         self.files: set[str] = set()
         self.is_correct = False
         self.varied: Recipe | None = None  # the first varied inputs on which the candidate was right
         self.draws: list[Message] = []
+        self.varied_constants: list[str] = []
+        self.counterparts: dict[str, Weight] = {}
+        """The candidate's tensors for the reference's constants and state, by the reference's paths."""
+        self._ours: list[Weight] = []  # the reference's
+        self._theirs: list[Weight] | None = None
+        self._skipped: list[str] = []  # weights that the candidate is not given
         self._workers: list[Worker] = []
         self._profile: Message | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._workers) and all(worker.process.status is None for worker in self._workers)
+
     def open(self) -> None:
         """Starts both, unless they are running, and calls each once."""
-        if self._workers and all(worker.process.status is None for worker in self._workers):
+        if self.is_open:
             return
         self.close()
         for lock in self.setup.folder.glob("build/*/lock"):  # a killed build's, which would hang the next
@@ -70,8 +83,9 @@ class Pair:
         self.load(self.reference)
         self._init = self.reference.ask("draw", slot="init", seed=self.config.seed)
         self.draws = [self.reference.ask("draw", slot=f"draw {i}", seed=self.config.seed + i) for i in (0, 1)]
-        self.reference.ask("build", seed=self.config.seed, uneven=self.setup.uneven_norms)
-        self._weights = self.reference.ask("weights")
+        self.varied_constants, self._skipped, self._theirs = [], [], None
+        self._build_reference()
+        self.traits.constants = self.reference.ask("find_constants", paths=[x.path for x in self._ours])
         self._find_traits()
         self.candidate = self.new_candidate()
         is_random = self.call(self.candidate, Recipe(), poison=True)["random"]
@@ -80,17 +94,40 @@ class Pair:
             self._configure(self.reference)
             self._configure(self.candidate)
         if self.traits.mode != "as built":
-            self.note(f"The reference draws random numbers, so both ran in the mode '{self.traits.mode}'.")
+            why = f"the reference draws random numbers, so both ran in the mode '{self.traits.mode}'"
+            self.omitted["dropout"] = why
+            if self.traits.mode == "eval" and self.traits.has_batch_norm:
+                self.omitted["batch statistics"] = why
 
     def close(self) -> None:
-        for worker in self._workers:
-            if worker.process.status is None:
-                with contextlib.suppress(WorkerError):
-                    summary = worker.ask("summary")
-                    self.files.update(summary["files"])
-                    self.notes |= dict.fromkeys(summary["fallbacks"])
-            worker.process.close()
-        self._workers = []
+        for worker in list(self._workers):
+            self._summarise(worker)
+            self.close_worker(worker)
+
+    def vary_constants(self) -> None:
+        """Builds both anew, with other values for the weights that start constant."""
+        self._summarise(self.candidate)
+        self.close_worker(self.candidate)
+        answer = self.reference.ask(
+            "vary_constants", paths=list(self.traits.constants), seed=self.config.seed
+        )
+        self.varied_constants, self._constants = answer["paths"], answer["description"]
+        before = self._ours
+        self._build_reference()
+        # The candidate gets these right by itself, and may fold a constant into them.
+        digests = [{(x.path, x.digest) for x in each} for each in (before, self._ours, self._theirs or [])]
+        self._skipped = [path for path, _ in set.intersection(*digests) if path]
+        self._configure(self.reference)
+        self.candidate = self.new_candidate()
+
+    def is_given(self, recipe: Recipe) -> bool:
+        """Whether a call has the weights and the range of inputs that the problem's author chose."""
+        return recipe.is_given and not self.varied_constants
+
+    def is_matched(self, path: str) -> bool:
+        """Whether the candidate has this tensor of the reference by name, and not merely by a guess."""
+        shapes = [x.shape for x in self._ours if x.path == path]
+        return (x := self.counterparts.get(path)) is not None and x.path == path and [x.shape] == shapes
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -112,11 +149,18 @@ class Pair:
     def set_up(self, worker: Worker) -> None:
         """Gives a worker the reference's arguments, weights and inputs."""
         self._relay("init", self._init, worker)
-        worker.ask("build", seed=self.config.seed, uneven=self.setup.uneven_norms)
+        if self.varied_constants:
+            self._relay("constants", self._constants, worker)
+        pins = [(x.number, path) for path, x in self.counterparts.items() if path in self.varied_constants]
+        worker.ask("build", seed=self.config.seed, pins=pins)
+        if self._theirs is None:
+            self._theirs = _inventory(worker)
+            paths = {*self.traits.constants, *self.traits.state}
+            self.counterparts = matching.match(self._ours, self._theirs, paths)
         self._relay("weights", self._weights, worker)
-        if unmatched := worker.ask("adopt_weights")["unmatched"]:
-            self.traits.shares_all_weights = False
-            names = ", ".join(unmatched[:5]) + ", ..." * (len(unmatched) > 5)
+        answer = worker.ask("adopt_weights", skipped=self._skipped, state=self._state(worker))
+        if unmatched := answer["unmatched"]:
+            names = listed(unmatched)
             self.note(
                 f"The candidate has no weight of the name and shape of {names}; only the seed was shared."
             )
@@ -138,10 +182,40 @@ class Pair:
             self._profile = self.reference.ask("profile")
         return self._profile
 
+    def read_buffers(self) -> tuple[list[str], list[str]]:
+        """Puts the buffers that the reference has just changed in place of both models' outputs.
+
+        Gives their paths, and those that the candidate lacks.
+        """
+        changed = self.reference.ask("changed_buffers") if self.traits.state else {}
+        names: list[str] = []
+        for worker in (self.reference, self.candidate) if changed else ():
+            paths = dict(zip(self.traits.state, self._state(worker), strict=True))
+            wanted = {f"buffer {path}": [paths[path], *form] for path, form in changed.items()}
+            names, self._profile = worker.ask("read_buffers", wanted=wanted)["names"], None
+        return list(changed), [path for path in changed if f"buffer {path}" not in names]
+
     def call(self, worker: Worker, recipe: Recipe, **options: Any) -> Message:
         if worker is self.reference:
             self._profile = None
         return worker.ask("call", recipe=asdict(recipe), seed=self.call_seed, **options)
+
+    def _build_reference(self) -> None:
+        pins = [(x.number, x.path) for x in self._ours if x.path in self.varied_constants]
+        self.reference.ask("build", seed=self.config.seed, pins=pins)
+        self._ours, self._weights = _inventory(self.reference), self.reference.ask("weights")
+
+    def _summarise(self, worker: Worker) -> None:
+        if worker.process.status is None:
+            with contextlib.suppress(WorkerError):
+                summary = worker.ask("summary")
+                self.files.update(summary["files"])
+                self.notes |= dict.fromkeys(summary["fallbacks"])
+
+    def _state(self, worker: Worker) -> list[str]:
+        """Its paths for the tensors that a call changes."""
+        renamed = self.counterparts if worker.role == "candidate" else {}
+        return [(renamed[path].path if path in renamed else None) or path for path in self.traits.state]
 
     def _fork(self, role: str) -> Worker:
         setup = self.setup
@@ -152,7 +226,7 @@ class Pair:
 
     def _configure(self, worker: Worker) -> None:
         traits = self.traits
-        worker.ask("configure", mode=traits.mode, continuous=traits.continuous, state=traits.state)
+        worker.ask("configure", mode=traits.mode, continuous=traits.continuous, state=self._state(worker))
 
     def _find_traits(self) -> None:
         """KernelBench runs models as they are built, in training mode. Only dropout changes that."""
@@ -160,9 +234,9 @@ class Pair:
         is_random = self.call(self.reference, Recipe())["random"]
         survey = self.reference.ask("survey")
         traits.continuous, traits.state = survey["continuous"], survey["state"]
-        traits.has_affine_norm = survey["affine_norm"]
+        traits.has_batch_norm = survey["batch_norm"]
         self._configure(self.reference)
-        for mode in ("no dropout", "eval") if survey["batch_norm"] else ("eval",):
+        for mode in ("no dropout", "eval") if traits.has_batch_norm else ("eval",):
             if is_random:
                 traits.mode = mode
                 self._configure(self.reference)
@@ -175,3 +249,11 @@ class Pair:
             for start in range(0, math.prod(spec["shape"]), CHUNK):
                 data = self.reference.read(slot, name, start, start + CHUNK)
                 worker.ask("write", memoryview(data), slot=slot, name=name, start=start)
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+
+
+def _inventory(worker: Worker) -> list[Weight]:
+    return [Weight(*x) for x in worker.ask("inventory")["weights"]]

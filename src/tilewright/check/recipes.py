@@ -16,6 +16,9 @@ class Recipe:
     signed: Sequence[str] = ()
     """The inputs that become the difference of the draws."""
     negative: Sequence[str] = ()
+    near_one: Sequence[str] = ()
+    """The inputs that become positive, and within `spread` of 1."""
+    spread: float = 0
     scale: float = 1
     """For the inputs in `scaled`."""
     scaled: Sequence[str] = ()
@@ -23,4 +26,4 @@ class Recipe:
     @property
     def is_given(self) -> bool:
         """Whether the values lie in the range of `get_inputs()`."""
-        return not (self.signed or self.negative or self.scaled)
+        return not (self.signed or self.negative or self.near_one or self.scaled)

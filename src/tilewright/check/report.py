@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import platform
 from dataclasses import asdict, dataclass, field, replace
@@ -26,6 +27,8 @@ class Report:
     pairs: list[PairResult] = field(default_factory=list)
     complete: bool = False
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    left_out: list[str] = field(default_factory=list)
+    """The Python files of a batch that are in no pair, and that none imported."""
 
     @property
     def verdict(self) -> Status:
@@ -69,7 +72,8 @@ def load(path: Path) -> Report:
         raise tw.ArgumentError(message, hint="Upgrade Tilewright, or choose another --run-root.")
     try:
         pairs = [PairResult(**x | {"checks": list(map(_check, x["checks"]))}) for x in document["pairs"]]
-        return Report(document["machine"], document["request"], pairs, document["complete"], document["time"])
+        rest = document["complete"], document["time"], document.get("left_out", [])
+        return Report(document["machine"], document["request"], pairs, *rest)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from None
 
@@ -80,9 +84,16 @@ def machine(device: str) -> dict[str, str | None]:
         "platform": platform.platform(),
         "python": platform.python_version(),
         "tilewright": tw.__version__,
+        "checker": _checker_digest(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
     }
+
+
+def _checker_digest() -> str:
+    """A batch must not keep the passes of a checker that saw less, whatever its version number."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
 def _check(x: dict[str, Any]) -> CheckResult:

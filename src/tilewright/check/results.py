@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,6 +21,11 @@ class Ended(Exception):
 class Wrong(Ended):
     status = "fail"
 
+    def __init__(self, message: str, error: float = math.inf) -> None:
+        """`error` is the largest difference in an output, as a share of its element's scale."""
+        super().__init__(message)
+        self.error = error
+
 
 class CannotRun(Ended):
     status = "not run"
@@ -27,6 +33,15 @@ class CannotRun(Ended):
 
 class CannotTell(Ended):
     status = "inconclusive"
+
+
+class OutOfTime(CannotTell):
+    """With more time, a tool might have found a fault."""
+
+    def __init__(self, tool: str, seconds: float) -> None:
+        super().__init__(
+            f"{tool} did not finish in {seconds:g} s; raise tool_timeout_seconds or shrink the inputs"
+        )
 
 
 @dataclass
@@ -39,7 +54,11 @@ class Speed:
     candidate_spread: float
     speedup: float
     flag: str | None = None
-    """Why the candidate's time is beyond the card's limits, if it is."""
+    """Why it does not count in fast_p: it is beyond the card's limits, or too noisy."""
+
+    @property
+    def spread(self) -> float:
+        return max(self.reference_spread, self.candidate_spread)
 
 
 @dataclass
@@ -87,5 +106,10 @@ class PairResult:
         return next((p.speed for check in self.checks for p in check.parts if p.name == "eager"), None)
 
 
+def rank(status: Status) -> int:
+    """The worst comes first."""
+    return list(EXIT_STATUS).index(status)
+
+
 def worst(statuses: Iterable[Status]) -> Status:
-    return min(statuses, key=list(EXIT_STATUS).index, default="pass")
+    return min(statuses, key=rank, default="pass")

@@ -16,7 +16,7 @@ from tilewright.check import config
 from tilewright.check.checks import correctness, determinism, sanitizer, simulate, timing_matrix
 from tilewright.check.pair import Pair, Setup
 from tilewright.check.processes import DEVICE_FAULT, WorkerError
-from tilewright.check.results import CheckResult, Ended, PairResult, Status, worst
+from tilewright.check.results import CheckResult, Ended, PairResult, Part, Status, worst
 from tilewright.runtime.files import write_atomically
 
 _CHECKS = {
@@ -68,6 +68,7 @@ def check_pair(result: PairResult, folder: Path, request: Request, announce: Cal
     finally:
         pair.close()
     result.notes = list(pair.notes)
+    result.checks[0].parts += [Part(name, "not run", why) for name, why in pair.omitted.items()]
     result.sources = {file: digest(Path(file)) for file in sorted(pair.files)} | result.sources
     _conclude(result)
 
@@ -104,9 +105,9 @@ def _blame(error: WorkerError, device: str) -> tuple[Status, str]:
 
 
 def _conclude(result: PairResult) -> None:
-    """The first check must pass. Of the rest of a full run, only what went wrong counts."""
+    """The first check must pass. The rest of a full run count unless they cannot run here."""
     first, *others = result.checks
-    counted = [first, *(check for check in others if check.status in ("fail", "broken"))]
+    counted = [first, *(check for check in others if check.status != "not run")]
     status = worst(check.status for check in counted)
     result.verdict = "inconclusive" if status == "not run" else status
     if status != "pass":

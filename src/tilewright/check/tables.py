@@ -32,8 +32,26 @@ def overview(pair: PairResult) -> Row:
 
 def speed(x: Speed) -> str:
     times = f"{x.candidate_us:,.1f} us against {x.reference_us:,.1f} us"
-    text = f"{x.speedup:.2f}x: {times}, spread {max(x.candidate_spread, x.reference_spread):.0%}"
+    text = f"{x.speedup:.2f}x: {times}, spread {x.spread:.0%}"
     return f"FLAGGED {text}; that is {x.flag}" if x.flag else text
+
+
+def omissions(report: Report) -> list[str]:
+    """Sentences that name all that the verdict does not cover."""
+    lines = [f"Only {name} was asked for."] if (name := report.request["check"]) else []
+    for status, label in (("inconclusive", "Undecided"), ("not run", "Not run or switched off")):
+        found: dict[str, dict[str, None]] = {}  # for each check its parts, in order and each once
+        for check in (check for pair in report.pairs for check in pair.checks):
+            statuses = dict.fromkeys(PARTS.get(check.name, ()) if check.parts else (), "not run")
+            statuses |= {part.name: part.status for part in check.parts}
+            parts = [name for name in statuses if statuses[name] == status]
+            if parts or check.status == status:
+                found.setdefault(check.name, {}).update(dict.fromkeys(parts))
+        names = [f"{name} ({', '.join(parts)})" if parts else name for name, parts in found.items()]
+        lines += [f"{label}: {', '.join(names)}."] * bool(names)
+    if count := len(report.left_out):
+        lines.append(f"{count} file{'s are' if count > 1 else ' is'} in no pair.")
+    return lines
 
 
 def place(report: Report) -> str:
@@ -50,8 +68,11 @@ def totals(report: Report) -> list[str]:
         for name, status, detail in rows(pair)
         if status in ("not run", "inconclusive") and detail
     )
+    flagged = [x.name for x in report.pairs if x.verdict == "pass" and x.speed and x.speed.flag]
     return [
         f"{len(report.pairs)} pair{'s' * (len(report.pairs) != 1)}: {verdicts}",
         ", ".join(f"fast_{p} = {share:.1%}" for p, share in report.fast_p.items()),
+        *[f"Flagged speeds, which count only in fast_0: {', '.join(flagged)}"] * bool(flagged),
         *(f"Not run for {n} that passed: {what}" for what, n in skipped.most_common()),
+        *(f"In no pair, and imported by none: {file}" for file in report.left_out),
     ]

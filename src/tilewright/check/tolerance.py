@@ -130,7 +130,7 @@ def compare(expected: Expected, read: Reader, config: Config, *, given: bool) ->
         for mismatches, blamed in ((apart, wrong), (nonfinite, lost), (huge, gap > bound)):
             mismatches.add(blamed, start, out, chunk)
         share = torch.where(lost, 0, gap) / chunk.scale
-        largest = max(largest, float(share.max()))
+        largest = math.inf if nonfinite.count else max(largest, float(share.max()))
         squares += float(torch.where(wrong, 0, _excess(gap, chunk)).square().sum())
 
     total = expected.count
@@ -144,7 +144,8 @@ def compare(expected: Expected, read: Reader, config: Config, *, given: bool) ->
         failure = (
             f"{apart.count:,} of {total:,} elements are wrong{f', where {spare:,} may be' * (spare > 0)}"
         )
-        failure += f"; {apart.first}{_precision_hint(expected.dtype, largest, apart.count / total)}"
+        failure += f"; {apart.first}. None is off by over {largest:.2g} of its scale"
+        failure += _precision_hint(out, values, largest)
     elif huge.count:
         failure = f"{huge.count:,} of {total:,} elements are too far off to pass as outliers; {huge.first}"
     elif average > limit and not is_stated:
@@ -227,11 +228,18 @@ def _stated(
     return torch.maximum(allowed, min(max(atol, config.rtol or 0), _ATOL_SHARE) * chunk.scale)
 
 
-def _precision_hint(dtype: torch.dtype, largest: float, share: float) -> str:
-    if not (share > 0.01 and floor(dtype) < largest < min(1000 * floor(dtype), 0.25)):
-        return ""
-    name = str(dtype).removeprefix("torch.")
-    return f". None is off by over {largest:.1g} of its scale: is the precision lower than {name}'s?"
+def _precision_hint(out: torch.Tensor, values: torch.Tensor, largest: float) -> str:
+    """The size of an error does not tell rounding from a slip in a formula. Unused low bits do."""
+
+    def fits(x: torch.Tensor, dtype: torch.dtype) -> bool:
+        return torch.equal(x.to(dtype).to(x.dtype).view(torch.uint8), x.view(torch.uint8))
+
+    for dtype in (torch.bfloat16, torch.float16, torch.float32) if out.is_floating_point() else ():
+        is_rounding = dtype.itemsize < out.itemsize and largest < _MARGIN * torch.finfo(dtype).eps
+        if is_rounding and fits(out, dtype) and not fits(values, dtype):
+            narrow, wide = (str(x).removeprefix("torch.") for x in (dtype, out.dtype))
+            return f", and the values fit in {narrow}: is the precision lower than {wide}'s?"
+    return ""
 
 
 def _plain(x: torch.Tensor) -> torch.Tensor:

@@ -121,11 +121,15 @@ def _run(reference: Path, candidate: Path, root: Path, request: Request) -> int:
                 line = f"[{progress.tasks[0].completed:.0f}/{len(pairs)}] {pair.name}: {pair.verdict}"
                 errors.print(terminal.text(line + " (from an earlier run)" * is_earlier), soft_wrap=True)
 
-        report = batch.run(pairs, root, request, resume=is_batch, announce=announce, finished=finished)
+        left_out = batch.unpaired(pairs, reference, candidate) if is_batch else []
+        report = batch.run(
+            pairs, left_out, root, request, resume=is_batch, announce=announce, finished=finished
+        )
     if is_batch:
         terminal.show_batch(console, report)
     else:
         terminal.show_pair(console, report.pairs[0])
-    ending = terminal.text(f". {tables.place(report)} See {root / 'report.html'}")
+    sentences = [*tables.omissions(report), tables.place(report), f"See {root / 'report.html'}"]
+    ending = terminal.text(f". {' '.join(sentences)}")
     console.print(terminal.text("\nVerdict: ") + terminal.verdict(report.verdict) + ending, soft_wrap=True)
     return report.exit_status

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,18 @@ def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
     return [first, *(make() for _ in range(min(max(count, _MIN_SETS), _MAX_SETS) - 1))]
 
 
+def reset_persisting_l2(device: torch.device) -> None:
+    """Lines that a kernel has marked as persisting outlast any flush, and take room from the next kernel."""
+    if device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0):
+        from cuda.bindings import driver
+
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            (status,) = driver.cuCtxResetPersistingL2Cache()
+        if status.name not in ("CUDA_SUCCESS", "CUDA_ERROR_NOT_SUPPORTED"):
+            warnings.warn(f"persisting L2 lines were not reset between timings: {status.name}", stacklevel=2)
+
+
 def race(
     rivals: Rivals,
     input_sets: Sequence[Inputs],
@@ -75,6 +88,7 @@ def race(
     for turn in range(rounds + 1):
         for name in in_turn(rivals, turn):
             reset()
+            reset_persisting_l2(torch.device("cuda"))
             torch.cuda._sleep(HEAD_START_CYCLES)
             start.record()
             graphs[name].replay()

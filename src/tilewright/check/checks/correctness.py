@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from tilewright.check import judging, tolerance
-from tilewright.check.pair import Pair
+from tilewright.check import coverage, judging, tolerance
+from tilewright.check.pair import Pair, listed
 from tilewright.check.processes import WorkerError
 from tilewright.check.recipes import Recipe
 from tilewright.check.results import CannotTell, CheckResult, Part, Wrong
@@ -16,6 +15,11 @@ from tilewright.workers import Message
 
 # Powers of two change no digit. At 128, exp() overflows unless the maximum is subtracted.
 _SCALES = {"small": 1 / 16, "large": 8.0, "huge": 128.0}
+# For outputs that are mostly zero so far: positive inputs of one size, and how far they spread around it.
+# Near 1, a running product neither underflows nor overflows.
+_PROBES = {"near 0": (2**-12, 0.5), "near 1": (1, 2**-9), "near 128": (128, 0.5), "near 16384": (16384, 0.5)}
+# Weights of our own making can amplify rounding errors. Work that was left out shows as a larger error.
+_SKIPPED_WORK = 0.05
 
 
 def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
@@ -26,7 +30,9 @@ def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
 def require(pair: Pair) -> None:
     """For checks whose own findings mean nothing for a wrong candidate."""
     if not pair.is_correct:
-        _Trials(pair, []).run()
+        parts: list[Part] = []
+        _Trials(pair, parts).run()
+        pair.omitted |= {part.name: part.detail for part in parts if part.status == "not run"}
 
 
 def _scaled(signed: list[str], scale: float, names: list[str]) -> Recipe:
@@ -40,6 +46,8 @@ class _Trials:
         self._first_profile: Message = {}
         self._inputs_matter = False
         self._nonfinite = 0
+        self._coverage = coverage.Coverage()
+        self._doubts: list[str] = []  # they wait until no trial has found a fault
 
     def run(self) -> None:
         pair = self._pair
@@ -52,27 +60,46 @@ class _Trials:
         self._vary("negative", lambda names: Recipe(draw=1, negative=names))
         for label, scale in _SCALES.items():
             self._vary(label, partial(_scaled, signed, scale))
+        for label, (scale, spread) in _PROBES.items():
+            if (names := pair.traits.continuous) and self._coverage.has_gaps():
+                self._try(label, Recipe(near_one=names, spread=spread, scale=scale, scaled=names))
         pair.reference.ask("drop", slot="first")
         if not self._inputs_matter:
             raise CannotTell("the reference gives the same outputs for all inputs, so a constant would pass")
-        if pair.traits.has_affine_norm and pair.traits.shares_all_weights:
-            self._uneven_norms()
+        if pair.traits.constants:
+            self._other_weights()
+        if doubt := next(iter(self._doubts), None) or self._coverage.doubt():
+            raise CannotTell(doubt)
         pair.is_correct = True
 
-    def _uneven_norms(self) -> None:
-        self._pair.close()  # to leave the card's memory to the next
-        with closing(Pair(replace(self._pair.setup, uneven_norms=True))) as pair:
-            pair.open()
-            self._parts.append(part := Part("other norm weights", "fail"))
-            try:
-                error = judging.verify(
-                    pair, pair.candidate, pair.call(pair.candidate, Recipe(), poison=True), Recipe()
-                )
-                part.status, part.detail = "pass", f"largest error {error:.1e}"
-            except CannotTell as doubt:
-                part.status, part.detail = "not run", str(doubt)
-            except Wrong as wrong:
-                raise Wrong(f"right only while norms have weights of 1 and biases of 0: {wrong}") from None
+    def _other_weights(self) -> None:
+        pair, constants = self._pair, self._pair.traits.constants
+        trials = {"other weights": Recipe()} | (
+            {"other weights and inputs": pair.varied} if pair.varied else {}
+        )
+        try:
+            pair.vary_constants()
+            if fixed := [x for x in constants if x not in pair.varied_constants]:
+                self._doubts.append(f"with other values of {listed(fixed)} the reference gives NaN or raises")
+            for label, recipe in trials.items() if pair.varied_constants else ():
+                # Varied inputs may leave the domain of the other weights.
+                with nullcontext() if recipe.is_given else self._if_possible(label):
+                    self._judge(label, pair.call(pair.reference, recipe), [recipe])
+        except (Wrong, CannotTell, WorkerError) as error:
+            paths = pair.varied_constants or list(constants)
+            unsure = [x for x in paths if constants[x] or not pair.is_matched(x)]
+            if isinstance(error, Wrong) and error.error > _SKIPPED_WORK and not unsure:
+                raise Wrong(f"right only for the initial values of {listed(paths)}: {error}") from None
+            if isinstance(error, WorkerError) and error.role == "candidate" and not unsure:
+                raise
+            if self._parts[-1].status == "fail":
+                self._parts[-1].status = "inconclusive"
+            why = f" {listed(unsure)} (frozen, or not in the candidate by that name and shape)"
+            self._doubts.append(
+                f"it is not shown to follow the weights{why * bool(unsure)}; with others, {error}"
+            )
+        finally:
+            pair.close()
 
     def _given(self, label: str, recipes: list[Recipe], **options: bool) -> None:
         pair = self._pair
@@ -88,23 +115,34 @@ class _Trials:
         return [name for name in names if len(names) > 1 and self._try(f"{label} {name}", recipe_for([name]))]
 
     def _try(self, label: str, recipe: Recipe) -> bool:
-        pair = self._pair
+        """Gives whether the reference could take these inputs."""
+        pair, can_take = self._pair, False
         try:
-            truth = pair.call(pair.reference, recipe, moved=True)
-        except WorkerError as error:
-            self._parts.append(Part(label, "not run", str(error)))
-            pair.close()  # an assert on the device spoils the whole process
-            pair.open()
-            self._first = None
-            return False
-        try:
-            self._judge(label, truth, [recipe], moved=True)
-            pair.varied = pair.varied or recipe
-        except CannotTell as doubt:
-            self._parts[-1].status, self._parts[-1].detail = "not run", str(doubt)
+            with self._if_possible(label):
+                truth = pair.call(pair.reference, recipe, moved=True)
+                can_take = self._count_nonfinite() <= self._nonfinite
+                if not recipe.near_one or self._coverage.would_gain(coverage.levels(pair)):
+                    self._judge(label, truth, [recipe], moved=True)
+                    pair.varied = pair.varied or recipe
         except Wrong as wrong:
             raise Wrong(f"right on the given inputs, but not on {label} ones: {wrong}") from None
-        return self._count_nonfinite() <= self._nonfinite
+        if not pair.is_open:
+            pair.open()
+            self._first = None
+        return can_take
+
+    @contextmanager
+    def _if_possible(self, label: str) -> Iterator[None]:
+        """For inputs of our own making, on which the reference may raise, or be all rounding error."""
+        count = len(self._parts)
+        try:
+            yield
+        except (CannotTell, WorkerError) as error:
+            if isinstance(error, WorkerError):
+                if len(self._parts) > count:  # the reference's call had returned
+                    raise
+                self._pair.close()  # an assert on the device spoils the whole process
+            self._parts[count:] = [Part(label, "not run", str(error))]
 
     def _judge(self, label: str, truth: Message, recipes: list[Recipe], **options: bool) -> None:
         pair = self._pair
@@ -115,13 +153,16 @@ class _Trials:
         except CannotTell:
             part.status = "inconclusive"
             raise
-        part.status, part.detail = "pass", f"largest error {error:.1e}"
+        self._coverage.add(coverage.levels(pair))
         if self._first is None:
             self._first = answer["structure"]
             pair.reference.ask("keep", slot="first")
             self._first_profile = pair.profile()
         elif not self._inputs_matter:
             self._inputs_matter = self._first != answer["structure"] or self._first_fails(recipes[-1])
+        if doubt := judging.judge_buffers(pair, recipes):
+            self._doubts.append(doubt)
+        part.status, part.detail = "inconclusive" if doubt else "pass", doubt or f"largest error {error:.1e}"
 
     def _first_fails(self, recipe: Recipe) -> bool:
         """Whether a candidate that always gave the first outputs would fail the last trial."""

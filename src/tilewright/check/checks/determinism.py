@@ -9,7 +9,7 @@ from tilewright.check import judging
 from tilewright.check.pair import Pair
 from tilewright.check.processes import Worker
 from tilewright.check.recipes import Recipe
-from tilewright.check.results import CheckResult, Wrong
+from tilewright.check.results import CheckResult, Part, Wrong
 
 
 def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
@@ -37,6 +37,7 @@ def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
             result.detail = f"the bits of {name} differ between call 1 and {label}, within the tolerance"
             if pair.config.bitwise:
                 raise Wrong(result.detail)
+            result.parts = [Part("bitwise", "not run", "it is false in the config, and the bits do differ")]
 
     result.detail = f"the same bits in {pair.config.repeats} calls and a new process"
     for i in range(pair.config.repeats):

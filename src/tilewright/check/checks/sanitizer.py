@@ -17,7 +17,7 @@ from tilewright.check.checks.timing_matrix import GRAPH_HINT
 from tilewright.check.pair import Pair
 from tilewright.check.processes import WRAPPER_EXIT_SECONDS, Worker, WorkerError, Wrapped
 from tilewright.check.recipes import Recipe
-from tilewright.check.results import CannotRun, CheckResult, Ended, Part, Status, Wrong
+from tilewright.check.results import CannotRun, CannotTell, CheckResult, Ended, OutOfTime, Part, Status, Wrong
 
 _PREFIX = "========="
 _SUMMARY = re.compile(
@@ -77,20 +77,25 @@ def run(pair: Pair, result: CheckResult, tools: Sequence[str]) -> None:
         for tool, process in started.items():
             result.parts.append(part := Part(tool, *_sanitize(pair, tool, "candidate", process)))
             if part.status == "fail" and not fault and (excuse := _excuse(pair, part, stack)):
-                part.status, part.detail = "inconclusive", f"{excuse}: {part.detail}"
+                part.status, part.detail = excuse[0], f"{excuse[1]}: {part.detail}"
     result.conclude(result.parts)
+    if why := _why_no_graph(pair):
+        result.parts.append(Part("graph replays", "not run", why))
     if fault and result.status != "fail":
         result.status, result.detail = "fail", str(fault)
 
 
-def _excuse(pair: Pair, part: Part, stack: contextlib.ExitStack) -> str | None:
-    """Why a tool's finding may not be the candidate's fault."""
+def _excuse(pair: Pair, part: Part, stack: contextlib.ExitStack) -> tuple[Status, str] | None:
+    """Why a finding may not be the candidate's fault. A tool that cannot judge such code has not run."""
     if "Uninitialized __global__" in part.detail and _may_use_tma_stores(pair):
-        return "initcheck does not see TMA's stores, which this candidate may use"
+        return "not run", "initcheck does not see TMA's stores, which this candidate may use"
     if _VENDOR.search(part.detail):
         process = _start(pair, part.name, "reference", stack)
-        if _sanitize(pair, part.name, "reference", process)[0] == "fail":
-            return "the tool faults the reference too"
+        status, detail = _sanitize(pair, part.name, "reference", process)
+        if status == "fail":
+            return "not run", "the tool faults the reference too"
+        if status == "inconclusive":
+            return status, f"the finding is in a vendor's kernel, and on the reference {detail}"
     return None
 
 
@@ -131,33 +136,45 @@ def _start(pair: Pair, tool: str, role: str, stack: contextlib.ExitStack) -> Wra
 
 
 def _sanitize(pair: Pair, tool: str, role: str, process: Wrapped) -> tuple[Status, str]:
-    seconds, worker = pair.config.tool_timeout_seconds, None
+    worker = None
     outcome: tuple[Status, str]
     try:
         worker = process.connect(role, pair.setup.timeout)
         outcome = "pass", _exercise(pair, worker)
+    except CannotTell as doubt:  # as when a graph draws other random numbers
+        outcome = "not run", str(doubt)
     except Ended as ended:
         outcome = ended.status, str(ended)
     except WorkerError as error:
         if error.role != role:
             raise
         if error.kind == "hung":  # without the tool, the same call has returned
-            outcome = "not run", f"it needs over tool_timeout_seconds, which is {seconds:g}"
+            is_timed = worker and worker.budget is not None
+            outcome = (
+                "inconclusive",
+                str(OutOfTime(tool, pair.config.tool_timeout_seconds) if is_timed else error),
+            )
         else:
             outcome = "fail" if worker else "not run", str(error)
     if worker:
         worker.process.close(WRAPPER_EXIT_SECONDS)
     path = _log_path(pair, tool, role)
     log = read_log(path.read_text(errors="replace") if path.exists() else "")
-    if log.trouble:
+    if log.trouble and outcome[0] != "inconclusive":  # a tool also complains of a process that we killed
         return "not run", log.trouble
-    if log.errors:
+    if log.errors and not log.trouble:
         return "fail", f"{log.errors:,} error{'s' * (log.errors > 1)}; the first: {log.first}"
     if log.errors is None and outcome[0] == "pass":
-        return "not run", "the tool ended without a summary"
+        return "inconclusive", "the tool ended without a summary"
     return outcome[0], outcome[1] + f"; {log.warnings:,} warnings, the first: {log.first}" * (
         log.warnings > 0
     )
+
+
+def _why_no_graph(pair: Pair) -> str | None:
+    if not pair.config.graph_replays:
+        return "graph_replays is 0"
+    return "the inputs' shapes or numbers vary between draws" if pair.draws[0] != pair.draws[1] else None
 
 
 def _exercise(pair: Pair, worker: Worker) -> str:
@@ -167,10 +184,8 @@ def _exercise(pair: Pair, worker: Worker) -> str:
     pair.set_up(worker)
     worker.budget = config.tool_timeout_seconds
     judging.verify(pair, worker, pair.call(worker, Recipe(), instrumented=False), Recipe())
-    if not config.graph_replays:
+    if _why_no_graph(pair):
         return "an eager call"
-    if pair.draws[0] != pair.draws[1]:
-        return "an eager call; no graph, since the inputs' shapes or numbers vary"
     try:
         worker.ask("prepare", cell="graph", warmups=config.graph_warmups, instrumented=False)
     except WorkerError as error:

@@ -9,7 +9,7 @@ from tilewright.check import judging
 from tilewright.check.pair import Pair
 from tilewright.check.processes import WorkerError
 from tilewright.check.recipes import Recipe
-from tilewright.check.results import CannotRun, CheckResult
+from tilewright.check.results import CannotRun, CheckResult, OutOfTime
 
 
 def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
@@ -22,7 +22,7 @@ def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
             answer = worker.ask("simulate", recipe=asdict(Recipe()), seed=pair.call_seed)
         except WorkerError as error:
             if error.kind == "hung":
-                raise CannotRun(f"the simulator needs over {seconds:g} s; try smaller inputs") from None
+                raise OutOfTime("the simulator", seconds) from None
             raise
         worker.budget = None
         if not answer["kernels"]:

@@ -6,6 +6,7 @@ import contextlib
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.check import judging, roofline
 from tilewright.check.checks import correctness
@@ -18,6 +19,7 @@ from tilewright.harness.timing import Timing, in_turn
 GRAPH_HINT = "A graph replays only what was launched on torch's current stream, and none of the Python."
 _SMALL = 1 << 20  # elements of output up to which every timed call is judged
 _SAMPLED = 8  # and beyond which about this many are
+_MAX_SPREAD = 0.5  # beyond it, a median says more of the machine's other work than of the model
 _entropy = random.SystemRandom()  # a candidate knows the seed, and may have seen an earlier run
 
 
@@ -31,7 +33,12 @@ def run(pair: Pair, result: CheckResult, cells: Sequence[str]) -> None:
         try:
             pair.open()
             _prepare(pair, cell)
-            part.speed = _benchmark(pair, cell)
+            speed = _benchmark(pair, cell)
+            if speed.spread > _MAX_SPREAD:  # the disturbance may have passed
+                speed = _benchmark(pair, cell)
+            part.speed = replace(speed, flag=_flag(pair, speed))
+        except CannotTell as doubt:  # as when a compiled model draws other random numbers
+            part.status, part.detail = "not run", str(doubt)
         except Ended as ended:
             part.status, part.detail = ended.status, str(ended)
         except WorkerError as error:
@@ -87,8 +94,7 @@ def _benchmark(pair: Pair, cell: str) -> Speed:
             raise _in("a last call, on other inputs", cell, wrong) from None
     theirs, ours = map(Timing.of, samples.values())
     speedup = theirs.microseconds / ours.microseconds
-    flag = _flag(pair, ours.microseconds)
-    return Speed(theirs.microseconds, theirs.spread, ours.microseconds, ours.spread, speedup, flag)
+    return Speed(theirs.microseconds, theirs.spread, ours.microseconds, ours.spread, speedup)
 
 
 def _in(call: str, cell: str, wrong: Wrong) -> Wrong:
@@ -105,7 +111,12 @@ def _new_inputs(pair: Pair, turn: int) -> Recipe:
     return Recipe(draw=turn % 2, blend=_entropy.uniform(0.01, 0.3))
 
 
-def _flag(pair: Pair, microseconds: float) -> str | None:
+def _flag(pair: Pair, speed: Speed) -> str | None:
+    noise = f"too noisy to count, with a spread of over {_MAX_SPREAD:.0%}" * (speed.spread > _MAX_SPREAD)
+    return _beyond_the_card(pair, speed.candidate_us) or noise or None
+
+
+def _beyond_the_card(pair: Pair, microseconds: float) -> str | None:
     if pair.setup.device == "cpu":
         return None
     try:

@@ -59,11 +59,14 @@ class Buffers:
 
 def _varied(name: str, x: torch.Tensor, other: torch.Tensor, recipe: Recipe, seed: int) -> torch.Tensor:
     y = own = _wide(x)
-    if recipe.blend or name in recipe.signed:
+    if recipe.blend or name in (*recipe.signed, *recipe.near_one):
         partner = _wide(other)
         if torch.equal(own, partner):
             partner = own * (0.5 + _uniform(x, seed))
         y = own - partner if name in recipe.signed else torch.lerp(own, partner, recipe.blend)
+        if name in recipe.near_one:
+            ratio = ((own.abs() - partner.abs()) / (own.abs() + partner.abs())).nan_to_num(0)
+            y = (own != 0) * (1 + recipe.spread * ratio)
     if name in recipe.negative:
         y = -y.abs()
     if name in recipe.scaled:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import importlib.util
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -21,7 +19,6 @@ from tilewright.check.worker.serialization import MODULE_PREFIX
 from tilewright.check.worker.tampering import Refusal
 
 _NEEDS = {"reference": ("Model", "get_init_inputs", "get_inputs"), "candidate": ("ModelNew",)}
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _DROPPING = (nn.modules.dropout._DropoutNd, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
 
 
@@ -31,7 +28,9 @@ def load(path: Path, role: str) -> ModuleType:
     module.__file__ = str(path)
     sys.path.append(str(path.parent))
     sys.argv, sys.dont_write_bytecode = [str(path)], True
-    source = importlib.util.decode_source(path.read_bytes())
+    if b"\0" in (data := path.read_bytes()):
+        raise Refusal("has null bytes, as UTF-16 does, and Python cannot import that; save it as UTF-8")
+    source = importlib.util.decode_source(data)
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     for name in _NEEDS[role]:
         if not callable(getattr(module, name, None)):
@@ -79,45 +78,28 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(getattr(x, "track_running_stats", False) for x in model.modules())
 
 
-def has_affine_norm(model: nn.Module) -> bool:
-    return any(isinstance(x, _NORMS) and x.weight is not None for x in model.modules())
-
-
-@contextmanager
-def uneven_norms() -> Iterator[None]:
-    """Norms start with ones and zeros, which a candidate could ignore. Those built in here do not.
-
-    Changing them afterwards would fail a candidate that folds them into other weights as it is built.
-    """
-
-    def reset_parameters(norm: nn.Module) -> None:
-        for middle, name in enumerate(("bias", "weight")):
-            if (x := getattr(norm, name, None)) is not None:
-                x.copy_(middle + torch.arange(x.numel()).add(middle).sin().view(x.shape) / 2)
-
-    with ExitStack() as stack:
-        for kind in _NORMS:
-            stack.enter_context(mock.patch.object(kind, "reset_parameters", reset_parameters))
-        yield
-
-
 def widen(model: nn.Module, dtype: torch.dtype) -> None:
-    for _, module, name, x in _state(model.to(dtype)):
-        if x.is_floating_point():
+    for _, module, name, x in tensors(model.to(dtype)):
+        if type(x) is torch.Tensor and x.is_floating_point():
             setattr(module, name, x.to(dtype))
 
 
 class InitialState:
     """The buffers and tensor attributes that a model starts with, to undo what a call does to them."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._kept = {path: (module, name, x, x.clone()) for path, module, name, x in _state(model)}
+    def __init__(self, model: nn.Module, parameters: Container[str] = ()) -> None:
+        self._kept = {
+            path: (module, name, x, x.clone())
+            for path, module, name, x in tensors(model)
+            if type(x) is torch.Tensor or path in parameters
+        }
 
-    def changed(self) -> list[str]:
+    def changed(self, paths: Container[str] | None = None) -> list[str]:
         return [
             path
             for path, (module, name, x, start) in self._kept.items()
-            if getattr(module, name, None) is not x or checksum(x) != checksum(start)
+            if (paths is None or path in paths)
+            and (getattr(module, name, None) is not x or checksum(x) != checksum(start))
         ]
 
     def restore(self, paths: list[str]) -> None:
@@ -126,9 +108,13 @@ class InitialState:
             setattr(module, name, x.copy_(start))
 
 
-def _state(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+def members(module: nn.Module) -> dict[str, Any]:
+    return vars(module) | dict(module._buffers.items()) | dict(module._parameters.items())
+
+
+def tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """Each parameter, buffer or plain tensor, after its path in `state_dict`, its module and its name."""
     for prefix, module in model.named_modules():
-        members: dict[str, Any] = vars(module) | dict(module.named_buffers(recurse=False))
-        for name, x in members.items():
-            if type(x) is torch.Tensor and x.layout == torch.strided and 0 not in x.stride():
-                yield f"{prefix}.{name}", module, name, x
+        for name, x in members(module).items():
+            if type(x) in (torch.Tensor, nn.Parameter) and x.layout == torch.strided and 0 not in x.stride():
+                yield f"{prefix}.{name}".lstrip("."), module, name, x

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import traceback
 from collections.abc import Iterator
 
@@ -11,7 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tilewright.check.recipes import Recipe
-from tilewright.check.worker import inputs, models, outputs, serialization
+from tilewright.check.worker import bits, constants, inputs, models, outputs, serialization
 from tilewright.check.worker.runner import Runner
 from tilewright.check.worker.tampering import Refusal
 from tilewright.workers import Message
@@ -27,6 +28,49 @@ class Reference(Runner):
         self._values["weights"] = serialization.pack([state], self._device)
         return self._values["weights"].description()
 
+    def find_constants(self, paths: list[str]) -> Message:
+        """Those of these tensors that start constant, and whether each is a frozen parameter."""
+        wanted = set(paths)
+        return {
+            path: isinstance(x, torch.nn.Parameter) and not x.requires_grad
+            for path, _, name, x in models.tensors(self._model)
+            if path in wanted and constants.starts_constant(name, x)
+        }
+
+    def vary_constants(self, paths: list[str], seed: int) -> Message:
+        """Leaves other values in the slot `constants`, for those that the model can take."""
+        self._initial.restore(self._state)
+        ours = {path: x for path, _, _, x in models.tensors(self._model)}
+        varied = constants.varied({path: ours[path] for path in paths}, seed)
+
+        def count_nonfinite(values: dict[str, torch.Tensor]) -> float:
+            arguments, before = self._arguments(Recipe()), {path: ours[path].clone() for path in values}
+            try:
+                for path, x in values.items():
+                    ours[path].copy_(x)
+                result = outputs.snapshot(outputs.Outputs(self._model(*arguments)).tensors)
+                return sum(outputs.profile(x)["nonfinite"] for x in result.values())
+            except Exception:
+                traceback.print_exc()
+                return math.inf
+            finally:
+                for path, x in before.items():
+                    ours[path].copy_(x)
+
+        if count_nonfinite(varied) > (usual := count_nonfinite({})):
+            # The exponent of a signed input must stay whole, and a covariance positive definite.
+            choices = [(path, y) for path, x in varied.items() for y in (ours[path] + 1, x)]
+            varied = {path: x for path, x in choices if count_nonfinite({path: x}) <= usual}
+        self._values["constants"] = serialization.pack([varied], self._device)
+        return {"paths": list(varied), "description": self._values["constants"].description()}
+
+    def changed_buffers(self) -> Message:
+        """The dtype and shape of each one in `state_dict` that the last call changed."""
+        saved = self._model.state_dict()
+        # A norm's count of batches only weighs its running statistics, which are compared.
+        paths = [x for x in self._state if x in saved and not x.endswith("num_batches_tracked")]
+        return {x: [serialization.dtype_name(saved[x]), saved[x].shape] for x in self._initial.changed(paths)}
+
     def survey(self) -> Message:
         first, second = (draw.tensors for draw in self._draws())
         return {
@@ -36,12 +80,20 @@ class Reference(Runner):
                 if inputs.is_continuous(x) and name in second and second[name].dtype == x.dtype
             ],
             "state": self._initial.changed(),
-            "affine_norm": models.has_affine_norm(self._model),
             "batch_norm": models.has_batch_norm(self._model),
         }
 
     def profile(self) -> Message:
         return {name: outputs.profile(x) for name, x in self._slots["outputs"].items()}
+
+    def sample(self, count: int) -> Message:
+        """Leaves about so many evenly spaced elements of each output in the slot `sample`."""
+        self._slots["sample"] = {
+            name: bits.raw(x).view(-1, x.itemsize)[:: x.numel() // count | 1].clone().view(x.dtype)
+            for name, x in self._slots["outputs"].items()
+            if x.numel()
+        }
+        return {name: len(x) for name, x in self._slots["sample"].items()}
 
     def keep(self, slot: str) -> None:
         self._slots[slot] = {name: x.cpu() for name, x in self._slots["outputs"].items()}
@@ -119,6 +171,7 @@ class Reference(Runner):
                 inputs.jitter(tensors[name], steps[x.itemsize > 2] * torch.finfo(x.dtype).eps)
         with _default_dtype(dtype):
             result = outputs.Outputs(model(*packed.value(tensors)))
+        tensors |= {f"buffer {path}": x for path, _, _, x in models.tensors(model)}
         changed = {name: x for name, x in tensors.items() if name in self._slots["outputs"]}
         return outputs.snapshot(result.tensors | changed)
 

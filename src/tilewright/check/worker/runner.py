@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tilewright.check.recipes import Recipe
-from tilewright.check.worker import bits, calls, inputs, launches, models, outputs, serialization
+from tilewright.check.worker import bits, calls, constants, inputs, launches, models, outputs, serialization
 from tilewright.check.worker.tampering import Refusal
+from tilewright.harness.timing import reset_persisting_l2
 from tilewright.workers import Message
 
 
@@ -43,23 +45,28 @@ class Runner:
         x = (self._slots[slot] if slot in self._slots else self._values[slot].tensors)[name]
         return bits.raw(x)[start * x.itemsize : stop * x.itemsize].cpu().numpy().data
 
-    def build(self, seed: int, uneven: bool) -> None:
+    def build(self, seed: int, pins: list[tuple[int, str]]) -> None:
+        """Each pin gives the tensor of that number the values of that name in the slot `constants`."""
         arguments = self._values["init"].value(self._values["init"].copies(self._device))
+        kind = getattr(self._module, "Model" if self._role == "reference" else "ModelNew")
+        values = self._dict("constants") if pins else {}
         models.seed_all(seed)
-        with models.uneven_norms() if uneven else contextlib.nullcontext():
-            model = getattr(self._module, "Model" if self._role == "reference" else "ModelNew")(*arguments)
+        model, self._places = constants.build(lambda: kind(*arguments), {i: values[name] for i, name in pins})
         if not isinstance(model, torch.nn.Module):
             raise Refusal(f"builds a {type(model).__name__}, which is no torch.nn.Module")
         self._model = model.to(self._device)
         self._initial = models.InitialState(self._model)
         self._cells["eager"] = calls.Direct(self._model, self._device)
 
-    def adopt_weights(self) -> Message:
-        packed = self._values.pop("weights")
-        (theirs,), ours = packed.value(packed.tensors), self._model.state_dict()
-        shared = {name: x for name, x in theirs.items() if getattr(ours.get(name), "shape", None) == x.shape}
-        self._model.load_state_dict(shared, strict=False)
-        self._initial = models.InitialState(self._model)
+    def inventory(self) -> Message:
+        return {"weights": constants.inventory(self._model, self._places)}
+
+    def adopt_weights(self, skipped: list[str], state: list[str]) -> Message:
+        theirs, ours = self._dict("weights"), self._model.state_dict()
+        shared = [name for name, x in theirs.items() if getattr(ours.get(name), "shape", None) == x.shape]
+        self._model.load_state_dict({x: theirs[x] for x in shared if x not in skipped}, strict=False)
+        self._initial, self._places = models.InitialState(self._model, state), []
+        del self._values["weights"]
         return {"unmatched": [name for name in theirs if name not in shared]}
 
     def configure(self, mode: str, continuous: list[str], state: list[str]) -> None:
@@ -105,6 +112,8 @@ class Runner:
         before = None if timed else models.random_state(self._device)
         with calls.poisoned_allocations() if poison else contextlib.nullcontext():
             result, copies, microseconds = self._cells[cell](arguments, not instrumented)
+        if instrumented:  # the other process may be timed next, and can reset only its own context's lines
+            reset_persisting_l2(self._device)
         left = self._buffers.checksums(on_host=not instrumented)
         changed = {name: x for name, x in self._buffers.tensors.items() if left[name] != given[name]}
         self._slots["outputs"] = copies | outputs.snapshot(changed, not instrumented)
@@ -129,6 +138,18 @@ class Runner:
         now, then = outputs.snapshot(self._held), self._slots["outputs"]
         return {"late": not all(bits.checksum(x) == bits.checksum(then[name]) for name, x in now.items())}
 
+    def read_buffers(self, wanted: Message) -> Message:
+        """Puts tensors of the model in place of the outputs: for each name a path, a dtype and a shape."""
+        ours = {path: x for path, _, _, x in models.tensors(self._model)}
+        self._slots["outputs"] = outputs.snapshot(
+            {
+                name: ours[path].reshape(shape).to(getattr(torch, dtype))
+                for name, (path, dtype, shape) in wanted.items()
+                if path in ours and ours[path].numel() == math.prod(shape)
+            }
+        )
+        return {"names": list(self._slots["outputs"])}
+
     def drop(self, slot: str) -> None:
         self._slots.pop(slot, None)
         self._values.pop(slot, None)
@@ -150,6 +171,9 @@ class Runner:
         fallbacks = [f"ops.{name} fell back to torch: {reason}" for name, reason in ops.coverage()]
         return {"files": models.neighbours(self._path), "fallbacks": fallbacks}
 
+    def _dict(self, slot: str) -> dict[str, torch.Tensor]:
+        return dict(self._values[slot].value(self._values[slot].tensors)[0])
+
     def _draws(self) -> list[serialization.Serialized]:
         return [self._values["draw 0"], self._values["draw 1"]]
 
@@ -169,6 +193,7 @@ class Runner:
             if self._flush_buffer is None:
                 size = torch.cuda.get_device_properties(self._device).L2_cache_size
                 self._flush_buffer = torch.zeros(size // 2, dtype=torch.float32, device=self._device)
+            reset_persisting_l2(self._device)
             self._flush_buffer.sum()
 
 
