@@ -49,7 +49,10 @@ def pytest_collection_finish():
 
 
 def _long_ones_first(items, workers):
-    """`--dist worksteal` gives each worker an equal stretch of the list, and steals from a stretch's end."""
+    """`--dist worksteal` gives each worker an equal stretch of the list, and steals from a stretch's end.
+
+    It never steals a worker's next test, so with more long tests than workers some would run back to back.
+    """
     long = [item for item in items if item.get_closest_marker("long")]
     others, ordered = iter([item for item in items if not item.get_closest_marker("long")]), []
     for worker in range(workers):
