@@ -16,7 +16,18 @@ MODULES = [
     *(f"tilewright.{name}" for name in ["harness", "llm", "ops", "ranks", "sim", "timeline"]),
 ]
 # Users get these from a function, and never call their constructors.
-HANDED_OUT = {"Compiled", "DType", "Kernel", "LowBit", "Model", "Packed2to4", "Span", "Tensor", "Tile"}
+HANDED_OUT = {
+    "Compiled",
+    "DType",
+    "Kernel",
+    "LowBit",
+    "Model",
+    "Packed2to4",
+    "Remark",
+    "Span",
+    "Tensor",
+    "Tile",
+}
 
 
 def signature(function):

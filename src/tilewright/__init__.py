@@ -104,13 +104,16 @@ from tilewright.language.shapes import (
     zeros_like,
 )
 from tilewright.language.signals import notify, wait
+from tilewright.passes.remarks import Remark
 from tilewright.runtime.executors import Compiled
 from tilewright.runtime.jit import Kernel, inline, jit
+from tilewright.runtime.user_warnings import PerformanceWarning
 from tilewright.tuning.kernel import autotune
 
 __all__ = [
     "GB", "KB", "MB", "ArgumentError", "CompileError", "Compiled", "DType", "DeviceError", "Error",
-    "ExecutionError", "Kernel", "Span", "Tensor", "Tile", "abs", "all", "any", "arange", "argmax", "argmin",
+    "ExecutionError", "Kernel", "PerformanceWarning", "Remark", "Span", "Tensor", "Tile",
+    "abs", "all", "any", "arange", "argmax", "argmin",
     "argsort", "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max", "atomic_min",
     "atomic_or", "atomic_xor", "autotune", "bfloat16", "bit_matmul", "bit_planes", "block_index", "bool",
     "broadcast_to", "ceil", "clip", "concatenate", "copy_async", "copy_wait", "cos", "cumprod", "cumsum",

@@ -100,11 +100,17 @@ def test_a_benchmark_that_needs_a_gpu_is_inconclusive_without_one(run, name):
 
 @pytest.mark.parametrize(
     ("stage", "mark"),
-    [("ir", "parallel"), ("scheduled", "launch"), ("source", "__global__"), ("ptx", ".entry")],
+    [
+        ("ir", "parallel"),
+        ("scheduled", "launch"),
+        ("source", "__global__"),
+        ("ptx", ".entry"),
+        ("remarks", "store of out"),
+    ],
 )
 def test_compile_prints_each_stage(run, stage, mark):
     status, out, err = run("compile", ADD, "--emit", stage)
-    assert status == 0 and mark in out and "registers" in err and "registers a thread" not in out
+    assert status == 0 and mark in out and "registers" in err and "bytes of shared memory" not in out
     assert "Assuming --arg x=bf16[4096] --arg y=bf16[4096] --arg out=bf16[4096]" in err
 
 

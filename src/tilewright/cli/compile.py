@@ -27,6 +27,7 @@ class Stage(enum.StrEnum):
     scheduled = "scheduled"
     source = "source"
     ptx = "ptx"
+    remarks = "remarks"
 
 
 _ARG = "NAME=VALUE for a run-time argument: a=bf16[64,32], b=bf16[32,64].T, eps=1e-5. Repeatable."
@@ -40,7 +41,7 @@ def command(
     arg: Annotated[list[str] | None, typer.Option(help=_ARG)] = None,
     const: Annotated[list[str] | None, typer.Option(help=_CONST)] = None,
 ) -> None:
-    """Print a kernel's IR, scheduled IR, source or PTX. Needs no GPU, and guesses missing arguments."""
+    """Print a kernel's IR, scheduled IR, source, PTX or remarks. Needs no GPU; guesses missing arguments."""
     given, constants = assignments("--arg", arg or ()), assignments("--const", const or ())
     kind = target.partition(":")[0]
     targets.check_name(target if kind in ("cpu", "metal") else f"cuda:{target or None}")
@@ -51,7 +52,9 @@ def command(
     if emit is Stage.ir:  # printed first, so that it is there even if a later stage refuses the kernel
         print(ir.format_kernel(built).rstrip())
     compiled = targets.compile_for(built, target)
-    if emit is not Stage.ir:
+    if emit is Stage.remarks:
+        print(*compiled.remarks, sep="\n")
+    elif emit is not Stage.ir:
         print(getattr(compiled, "scheduled_ir" if emit is Stage.scheduled else emit).rstrip())
     _note(f"{built.name} for {target}: {targets.resources(compiled)}")
     for warning in compiled.warnings:

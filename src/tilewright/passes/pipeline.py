@@ -23,6 +23,7 @@ from tilewright.passes.plain.mask_elision import skip_idle_masks
 from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify, skip_zeroing
 from tilewright.passes.plain.swap_operands import swap_sides
+from tilewright.passes.remarks import Misses
 from tilewright.passes.schedule.scheduler import schedule
 from tilewright.passes.target import Chip
 
@@ -48,6 +49,8 @@ class Lowered:
     scheduled: ir.Kernel
     kernel: ir.Kernel
     plans: dict[ir.Op, LaunchPlan]
+    plain: ir.Kernel  # as the scheduler got it
+    misses: Misses
 
 
 def lower(kernel: ir.Kernel, chip: Chip, debug: bool = False) -> Lowered:
@@ -62,7 +65,7 @@ def lower(kernel: ir.Kernel, chip: Chip, debug: bool = False) -> Lowered:
     chip = replace(chip, tensor_cores=cores.for_kernel(plain))
     # Conversions need shared memory too, and how much is known only once the loop is scheduled.
     for max_stages in range(chip.max_stages, -1, -1):
-        scheduled = schedule(plain, chip, max_stages)
+        scheduled = schedule(plain, chip, max_stages, misses := Misses())
         if chip.tensor_cores.is_asynchronous:
             skip_zeroing(scheduled)
         ir.verify(scheduled)
@@ -75,7 +78,7 @@ def lower(kernel: ir.Kernel, chip: Chip, debug: bool = False) -> Lowered:
             continue
         ir.verify(final)
         break
-    return Lowered(chip, debug, scheduled, final, plans)
+    return Lowered(chip, debug, scheduled, final, plans, plain, misses)
 
 
 class _WithoutChecks(ir.Rewriter):

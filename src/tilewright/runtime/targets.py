@@ -6,8 +6,10 @@ import functools
 from collections.abc import Callable
 
 from tilewright import ir, passes
+from tilewright.backends.cpu.remarks import explain
 from tilewright.backends.cuda import compiler_version as compiler_version
 from tilewright.backends.cuda import driver_version as _driver_version
+from tilewright.passes.remarks import merged
 from tilewright.passes.target import CPU, METAL
 from tilewright.runtime.executors import Compiled, Executor, cpu, cuda, metal, sim
 from tilewright.runtime.locks import compiling
@@ -66,9 +68,12 @@ def chip_of(device: object) -> passes.Chip:
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
     with compiling:
         if str(target).partition(":")[0] == "cpu":
-            built, _ = cpu.compile_for(kernel, cpu.instruction_set(target.partition(":")[2]))
+            instructions = cpu.instruction_set(target.partition(":")[2])
+            built, _ = cpu.compile_for(kernel, instructions)
             listings = ir.format_kernel(kernel), ir.format_kernel(built.kernel), built.source, ""
-            return Compiled(target, 0, built.scratch_bytes, 0, (), *listings)
+            return Compiled(
+                target, 0, built.scratch_bytes, 0, (), merged(explain(built.kernel, instructions)), *listings
+            )
         return metal.compile_for(kernel) if target == "metal" else cuda.compile_for(kernel, target)
 
 

@@ -70,6 +70,7 @@ class Module:
     sites: list[Site]
     location: ir.Location | None
     spills: int = 0  # in bytes for each thread; known once the source is assembled
+    warnings: Sequence[str] = ()  # from ptxas, and known then too
 
 
 def pack(module: Module, cubin: bytes) -> bytes:

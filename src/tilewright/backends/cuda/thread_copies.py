@@ -13,12 +13,9 @@ from tilewright.backends.simt import addresses
 from tilewright.backends.simt.memory import Access
 from tilewright.ir.ops import is_pure
 from tilewright.passes.analysis import tma
-from tilewright.passes.layout.register_layouts import WARP, Layout, blocked
+from tilewright.passes.layout.register_layouts import WARP, Layout
 from tilewright.passes.layout.tma_boxes import sides
-
-
-def _axes_inward_first(view: ir.View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: (axis != tma.unit_axis(view), -axis))
+from tilewright.passes.layout.vectors import axes_inward_first, cp_async
 
 
 def _locate(role: Role, view: ir.View, indices: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -31,7 +28,7 @@ def _pointer(role: Role, view: ir.View, indices: Sequence[str]) -> str:
 
 def by_elements(role: Role, op: ir.Op) -> None:
     tensor, shared = sides(op)
-    order, size = _axes_inward_first(tensor), math.prod(tensor.shape)
+    order, size = axes_inward_first(tensor), math.prod(tensor.shape)
     weights = {axis: math.prod(tensor.shape[inner] for inner in order[:i]) for i, axis in enumerate(order)}
     indices = [digit("i", weights[axis], length, size) for axis, length in enumerate(tensor.shape)]
     limits = [f"{i} < {role.scalar(extent)}" for i, extent in zip(indices, tensor.extents, strict=True)]
@@ -70,14 +67,7 @@ def vectors(role: Role, op: ir.Op) -> tuple[Layout, int] | None:
     """The layout in which cp.async can make a copy, and the elements that each instruction takes."""
     if op.name != "copy_in" or role.plan.chip.is_hopper:
         return None
-    tensor, shared = sides(op)
-    itemsize = tensor.base.dtype.itemsize
-    layout = blocked(tensor.shape, _axes_inward_first(tensor), 16 // itemsize, role.op.attrs["warps"])
-    width = min(addresses.vector(role, view, layout)[1] for view in (tensor, shared))
-    if len(tensor.shape) == 1:
-        # memcheck counts all of a partly read piece, and no padding follows a vector as it does a row.
-        width = math.gcd(width, tensor.extents[0].facts.multiple)
-    return (layout, width) if width * itemsize >= 4 else None
+    return cp_async(op, role.op.attrs["warps"], role.plan.shared, checks_bounds=role.checks_bounds)
 
 
 def by_vectors(role: Role, op: ir.Op, layout: Layout, width: int) -> None:

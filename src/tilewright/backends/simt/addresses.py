@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tilewright import ir
 from tilewright.backends import remaps
 from tilewright.backends.expressions import bare, times, total
 from tilewright.backends.simt.role import Role
+from tilewright.passes.layout import vectors
 from tilewright.passes.layout.register_layouts import Layout
 from tilewright.passes.layout.shared_layouts import SharedLayout
-
-VECTOR_BYTES = 16
+from tilewright.passes.layout.vectors import VECTOR_BYTES
 
 
 def base_indices(view: ir.View, starts: Sequence[str], indices: Sequence[str]) -> list[str]:
@@ -85,35 +84,4 @@ def pointer(role: Role, array: ir.Value, indices: Sequence[str]) -> str:
 
 
 def vector(role: Role, view: ir.View, layout: Layout) -> tuple[int, int]:
-    """The axis along which a thread's neighbouring elements are contiguous and aligned, and how many."""
-    itemsize, axis = view.base.dtype.itemsize, layout.registers[0].axis if layout.registers else None
-    if (
-        axis is None
-        or role.checks_bounds
-        or any(start.shape and start.shape[axis] > 1 for start in view.starts)
-    ):
-        return 0, 1
-    base, step = view.axes[axis]
-    if view.is_shared:
-        shared = role.plan.shared[view.base]
-        is_contiguous, alignment = base == shared.inner, math.gcd(shared.row_bytes, VECTOR_BYTES) // itemsize
-        alignment = VECTOR_BYTES // itemsize if shared.outer is None else alignment
-    else:
-        strides = ir.strides_of(view.base)
-        is_contiguous = view.is_contiguous(base)
-        others = [stride.facts.multiple for d, stride in enumerate(strides) if d != base]
-        alignment = math.gcd(view.base.definition.attrs["alignment"] // itemsize, *others)
-    if base is None or not is_contiguous or step != 1:
-        return 0, 1
-    steps = [
-        other.step
-        for i, other in enumerate(view.axes)
-        if other.base == base and i != axis and view.shape[i] > 1
-    ]
-    steps += [digit.step for merge in view.remap.merges for digit in merge.digits if digit.axis == base]
-    steps += [end.facts.multiple for _, *ends in view.remap.fences_on(base) for end in ends]
-    width = math.gcd(
-        layout.run(axis), VECTOR_BYTES // itemsize, alignment, view.starts[base].facts.multiple, *steps
-    )
-    extent = view.extents[axis]
-    return axis, math.gcd(width, extent.value) if isinstance(extent, ir.Const) else width
+    return vectors.vector(view, layout, role.plan.shared, checks_bounds=role.checks_bounds)

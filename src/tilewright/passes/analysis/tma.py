@@ -8,12 +8,42 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.ir.builder import collect_terms
 from tilewright.ir.facts import SMALL
+from tilewright.passes.remarks import Miss
 
 ALIGNMENT = 16
 LARGEST_BOX = 256
 _LARGEST_STEP = 8
 _CORNER_BITS = {3: 16, 4: 8, 5: 5}  # of each corner and offset of an im2col copy, by the tensor's rank
 Sum = dict[ir.Value, int]  # host values, each with a factor
+
+GATHER = Miss(
+    "It has a tile of indices, and an asynchronous copy takes only slices.",
+    "Take one slice in each iteration, such as a page that a scalar lookup finds, or gather beforehand.",
+)
+NOT_CONTIGUOUS = Miss(
+    "No axis of the tile is contiguous in memory.",
+    "Let the tile span the tensor's contiguous axis with a step of 1, or pass a contiguous tensor.",
+)
+UNALIGNED_TENSOR = Miss(
+    "The tensor's address is not a multiple of 16 bytes.", "Pass a tensor that starts on 16 bytes."
+)
+UNALIGNED_ROWS = Miss(
+    "The tensor's rows do not start on multiples of 16 bytes.",
+    "Pad the rows to a multiple of 16 bytes, and pass a slice of the padded tensor.",
+)
+UNALIGNED_START = Miss(
+    "The tile is not known to start on a multiple of 16 bytes along its contiguous axis.",
+    "Compute its start as a visible multiple of 16 bytes, such as `i * 8` for 16-bit elements.",
+)
+UNALIGNED_WIDTH = Miss(
+    "The tile's contiguous axis is not a multiple of 16 bytes long.", "Use a tile size that is."
+)
+_UNEVEN_PADDING = Miss("TMA can pad only what it loads, and only beyond the tensor's own edges.")
+_NOT_IM2COL = Miss("TMA takes merged axes only as rows that merge all but the tensor's contiguous axis.")
+_CLIPPED = Miss(
+    "The tile ends at a bound that only the kernel knows, and TMA clips only at one known before launch.",
+    "Copy the tile whole, or clip it at a size or a scalar argument.",
+)
 
 
 def unit_axis(view: ir.View) -> int | None:
@@ -75,32 +105,43 @@ class Window:
     sweeps: tuple[Sweep, ...] = ()  # if the rows are merged axes: for all in `order` but the first and last
 
 
-def window(view: ir.View, *, is_written: bool = False) -> Window | None:
-    if view.is_shared or view.is_gather or not 1 <= len(view.shape) <= 2:
-        return None
+def window(view: ir.View, *, is_written: bool = False) -> Window | Miss:
+    if view.is_gather:
+        return GATHER
+    if view.is_shared or not 1 <= len(view.shape) <= 2 or len(ir.sizes_of(view.base)) > 5:
+        return Miss("TMA copies only a vector or a matrix, of a tensor with at most 5 axes.")
     inner, itemsize = unit_axis(view), view.base.dtype.itemsize
     sizes, strides = ir.sizes_of(view.base), ir.strides_of(view.base)
-    if inner is None or len(sizes) > 5 or view.base.definition.attrs["alignment"] % ALIGNMENT:
-        return None
+    if inner is None:
+        return NOT_CONTIGUOUS
+    if view.base.definition.attrs["alignment"] % ALIGNMENT:
+        return UNALIGNED_TENSOR
     if (is_written and view.remap) or not all(_is_at_edges(fence, view) for fence in view.remap.fences):
-        return None
+        return _UNEVEN_PADDING
     found = _merged_rows(view, inner) if view.remap.merges else _box(view, inner, is_written)
-    if found is None:
-        return None
+    if isinstance(found, Miss):
+        return found
     order, ends = found.order, found.ends
-    aligned = [view.starts[order[0]], ir.Const(view.shape[inner]), *(strides[base] for base in order[1:])]
-    if any(x.facts.multiple * itemsize % ALIGNMENT for x in aligned):
-        return None
-    # A stride of 0, as a broadcast axis has, is as good as any to the engine.
-    if any(x.facts.low < 0 for x in strides) or not all(
-        1 <= x.facts.low <= x.facts.high <= SMALL for x in sizes
+    for values, miss in (
+        ([strides[base] for base in order[1:]], UNALIGNED_ROWS),
+        ([ir.Const(view.shape[inner])], UNALIGNED_WIDTH),
+        ([view.starts[order[0]]], UNALIGNED_START),
     ):
-        return None
+        if any(x.facts.multiple * itemsize % ALIGNMENT for x in values):
+            return miss
+    # A stride of 0, as a broadcast axis has, is as good as any to TMA.
+    if any(x.facts.low < 0 for x in strides):
+        return Miss("The tensor has a negative stride.", "Pass a contiguous tensor.")
+    if not all(1 <= x.facts.low <= x.facts.high <= SMALL for x in sizes):
+        return Miss(f"An axis of the tensor may be empty, or longer than {SMALL:,}.")
     # Loads stop at the very element, but a store overruns a row that does not end on 16 bytes.
     if is_written and any(
         term.facts.multiple * factor * itemsize % ALIGNMENT for term, factor in ends[0].items()
     ):
-        return None
+        return Miss(
+            "The tensor's rows do not end on multiples of 16 bytes, and TMA would write past them.",
+            "Store to a tensor whose rows do, and slice it afterwards.",
+        )
     return found
 
 
@@ -111,37 +152,37 @@ def _is_at_edges(fence: ir.Fence, view: ir.View) -> bool:
     return is_whole and view.starts[fence.axis].facts.fits(ir.dtypes.int32)
 
 
-def _box(view: ir.View, inner: int, is_written: bool) -> Window | None:
+def _box(view: ir.View, inner: int, is_written: bool) -> Window | Miss:
     sizes = ir.sizes_of(view.base)
     axes = [inner, *(axis for axis in range(len(view.shape)) if axis != inner)]
     order = [base for base, step in (view.axes[axis] for axis in axes) if base is not None and step == 1]
     if len(set(order)) < len(axes):
-        return None
+        return Miss("Each axis of the tile must walk its own axis of the tensor, with a step of 1.")
     ends = [end for axis in axes if (end := edge(view, axis)) is not None]
     only_whole_rows = is_written and len(axes) == 2 and len(ends) == 1 and edge(view, inner) is not None
     if only_whole_rows:
         ends.append({sizes[order[1]]: 1})
     if len(ends) < len(axes):
-        return None
+        return _CLIPPED
     order += [base for base in reversed(range(len(sizes))) if base not in order]
     return Window(inner, order, ends + [{sizes[base]: 1} for base in order[len(axes) :]], only_whole_rows)
 
 
-def _merged_rows(view: ir.View, inner: int) -> Window | None:
+def _merged_rows(view: ir.View, inner: int) -> Window | Miss:
     """A matrix whose rows are all of its tensor's other axes, merged: the engine's im2col mode."""
     sizes, (size, digits), *others = ir.sizes_of(view.base), *view.remap.merges
     rank, columns = len(sizes), view.axes[inner].base or 0
     order, highest = [columns, *(digit.axis for digit in reversed(digits))], digits[0]
     if others or len(view.shape) != 2 or view.axes[1 - inner] != ir.Axis(rank):
-        return None
+        return _NOT_IM2COL
     if sorted(order) != list(range(rank)) or not 1 <= size.facts.low <= size.facts.high <= SMALL:
-        return None
+        return _NOT_IM2COL
     first, last = edge(view, inner), _sum(view.starts[highest.axis], highest.places)
     if first is None or edge(view, 1 - inner) is None or not all(term.host for term in last):
-        return None
+        return _CLIPPED
     sweeps = [sweep for digit in digits[:0:-1] if (sweep := _sweep(view, digit, _CORNER_BITS[rank]))]
     if len(sweeps) < rank - 2 or highest.step != 1 or view.remap.fences_on(highest.axis):
-        return None
+        return Miss("The steps or the padding of the merged axes may exceed what TMA's im2col mode takes.")
     return Window(inner, order, [first, *({sizes[axis]: 1} for axis in order[1:-1]), last], False, (*sweeps,))
 
 

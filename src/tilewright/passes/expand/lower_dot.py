@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilewright import ir
 from tilewright.ir.integers import round_up
 from tilewright.passes.layout import mma
+from tilewright.passes.remarks import Miss, Misses
 
 TRUE, FALSE = (ir.Const(flag, ir.dtypes.bool_) for flag in (True, False))
 Operand = tuple[ir.Op, int]  # a dot, and 0 or 1 for its left or right side
@@ -30,9 +31,11 @@ def operand_view(array: ir.Value, dot: ir.Op, side: int, *stage: ir.Value) -> ir
 class Products(ir.Rewriter):
     """Copies the body of a role of `warps` warps."""
 
-    def __init__(self, outer: ir.Rewriter, body: ir.Block, warps: int, cores: mma.TensorCores) -> None:
+    def __init__(
+        self, outer: ir.Rewriter, body: ir.Block, warps: int, cores: mma.TensorCores, misses: Misses
+    ) -> None:
         super().__init__(outer.b, dict(outer.mapping))
-        self.warps, self.cores = warps, cores
+        self.warps, self.cores, self.misses = warps, cores, misses
         self.placed: dict[Operand, ir.View] = {}
         self.unpacked: set[ir.Value] = set()  # computed from stages, which can be read in any layout
         # An operand that a loop does not change goes to shared memory once, before the loop.
@@ -74,12 +77,28 @@ class Products(ir.Rewriter):
         self.bind(dot.results, [b.emit("mma", [*operands, *acc], type, **exact, **unpacked)])
 
     def _stays_in_registers(self, dot: ir.Op, side: int) -> bool:
-        left = dot.operands[0]
-        if side or left.shape[1] % self.cores.step(left.dtype):
-            return False
-        if left in self.unpacked and self.cores.split(dot.result.shape, self.warps).column_groups == 1:
-            return left.dtype.itemsize == 2
-        return self.cores.takes_registers(left, self.warps) and self.cores.lay_out(left)
+        return not side and self.why_not_in_registers(dot) is None
+
+    def why_not_in_registers(self, dot: ir.Op) -> Miss | None:
+        """Why the left operand must go through shared memory, as the right one always does."""
+        left, cores = dot.operands[0], self.cores
+        if left.shape[1] % (step := cores.step(left.dtype)):
+            return Miss(f"K must be padded to a multiple of {step}.", "Use a tile size that is one.")
+        is_unpacked = left in self.unpacked and cores.split(dot.result.shape, self.warps).column_groups == 1
+        if not (left.dtype.itemsize == 2 if is_unpacked else cores.takes_registers(left, self.warps)):
+            if left.dtype.itemsize != 2:
+                return Miss("Only a 16-bit left operand stays in registers.", "Cast it to a 16-bit float.")
+            return Miss(
+                f"The left operand has too few rows for {self.warps} warps, so they share its columns.",
+                "Give the tile more rows, or the kernel fewer warps.",
+            )
+        if not is_unpacked and not cores.lay_out(left):
+            return Miss(
+                "The left operand is not in an accumulator's layout, as it would be if it followed from a "
+                "dot's result with no transpose, slice or reshape.",
+                "Have the earlier dot give it in this shape: `k @ q.T` in place of `(q @ k.T).T`.",
+            )
+        return None
 
     def _masked(self, dot: ir.Op, side: int) -> ir.Value:
         """An operand with zeros past the end of K."""
@@ -97,6 +116,8 @@ class Products(ir.Rewriter):
         return self.b.emit("mask", [operand, ir.constant(0, operand.dtype), *extents], operand.type)
 
     def _place(self, dot: ir.Op, side: int) -> ir.View:
+        if not side and (miss := self.why_not_in_registers(dot)):
+            self.misses.note(dot, "registers", miss)
         b, operand, depth_axis = self.b, self._masked(dot, side), 1 - side
         array = b.shared(
             operand.dtype, padded_shape(dot, side, self.warps, self.cores), "right" if side else "left"

@@ -20,6 +20,7 @@ class Placement:
     positions: dict[ir.Op, Layout] = field(default_factory=dict)  # as each sparse MMA takes them
     formulas: set[ir.Value] = field(default_factory=set)
     scratch: dict[ir.Op, ir.Value] = field(default_factory=dict)  # for what warps tell each other
+    transfers: dict[ir.Value, ir.Op] = field(default_factory=dict)  # arrays that convert, and for what
 
 
 def index_tiles(op: ir.Op) -> list[ir.Value]:

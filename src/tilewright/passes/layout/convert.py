@@ -35,14 +35,16 @@ class _Conversions:
         self._warps, self._placement = all_warps(role), placement
         self._layouts, self._users = placement.layouts, ir.users_of(role.body)
         self._b, self._is_one_block = ir.Builder(), blocks_of(role) == 1
+        self._visiting = role
 
-    def block(self, block: ir.Block, wanted: list[ir.Value] | None = None) -> None:
+    def block(self, block: ir.Block, owner: ir.Op | None = None) -> None:
         ops: list[ir.Op] = []
         for op in block.ops:
             ops += self._collect(op.location, partial(self._visit, op))
-        if wanted:
+        if owner and owner.results:
+            self._visiting = owner
             location = next((x.op.location for x in block.yields if x.op), None)
-            ops += self._collect(location, partial(self._match, block.yields, wanted))
+            ops += self._collect(location, partial(self._match, block.yields, owner.results))
         block.ops = ops
 
     def _collect(self, location: ir.Location | None, action: Callable[[], None]) -> Iterator[ir.Op]:
@@ -56,8 +58,13 @@ class _Conversions:
         for i, target in enumerate(wanted, len(values) - len(wanted)):
             values[i] = self._in(values[i], self._layouts[target]) if target.is_tile else values[i]
 
+    def _transfer(self, dtype: ir.DType, shape: ir.Shape) -> ir.Value:
+        array = self._b.shared(dtype, shape, "transfer")
+        self._placement.transfers[array] = self._visiting
+        return array
+
     def _stash(self, x: ir.Value, layout: Layout) -> ir.View:
-        view = ir.View.whole(self._b.shared(x.dtype, x.shape, "transfer"))
+        view = ir.View.whole(self._transfer(x.dtype, x.shape))
         self._b.store(view, x)
         self._layouts[self._b.root.ops[-1]] = layout
         return view
@@ -98,11 +105,11 @@ class _Conversions:
                 op.operands[i] = self._in(x, layout)
 
     def _visit(self, op: ir.Op) -> None:
-        result = op.results[0] if op.results else None
+        result, self._visiting = op.results[0] if op.results else None, op
         if op.blocks:
             self._match(op.operands, op.results if op.name != "if" else [])
             for block in op.blocks:
-                self.block(block, op.results)
+                self.block(block, op)
         elif op.name in ("load", "store", "atomic"):
             return self._access(op)
         elif op.name == "mma":
@@ -175,7 +182,7 @@ class _Conversions:
             box = replace(view, shape=op.result.shape, extents=tuple(map(ir.Const, op.result.shape)))
             self._fetch(replace(box, starts=tuple(map(ir.Const, op.attrs["starts"]))), op.result)
         else:
-            array = self._b.shared(op.result.dtype, (op.result.type.size,), "transfer")
+            array = self._transfer(op.result.dtype, (op.result.type.size,))
             self._b.store(_row_major(array, op.operands[0].shape), op.operands[0])
             self._layouts[self._b.root.ops[-1]] = source
             self._fetch(_row_major(array, op.result.shape), op.result)

@@ -12,8 +12,9 @@ from tilewright import ir
 from tilewright.ir import dtypes
 from tilewright.ir.integers import round_up
 from tilewright.passes.analysis import tma
-from tilewright.passes.layout.mma import Split, TensorCores
+from tilewright.passes.layout.mma import EXACT_FLOAT32, ONE_LINE, Split, TensorCores
 from tilewright.passes.layout.register_layouts import Layout, Mode
+from tilewright.passes.remarks import Miss
 
 VECTOR = 4  # elements in one read of shared memory
 _LANES = 4, 8  # a warp's grid; each read is then at most 128 bytes, which shared memory serves at once
@@ -59,8 +60,10 @@ class ScalarCores(TensorCores):
     def takes(self, dtype: ir.DType) -> bool:
         return dtype is dtypes.float32
 
-    def suit(self, dot: ir.Op, warps: int = 0) -> bool:
-        return _is_exact(dot) and min(dot.result.shape) >= _LEAST_SIDE
+    def refusal(self, dot: ir.Op, warps: int = 0) -> Miss | None:
+        if _is_exact(dot) and min(dot.result.shape) >= _LEAST_SIDE:
+            return None
+        return ONE_LINE if 1 in dot.result.shape else EXACT_FLOAT32
 
     def step(self, dtype: ir.DType) -> int:
         return VECTOR

@@ -10,10 +10,19 @@ from tilewright.ir import dtypes
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.layout.register_layouts import WARPGROUP, Layout, Mode
+from tilewright.passes.remarks import Miss
 
 STEP_BYTES = 32  # of K, in one instruction
 WARP_ROWS = 16  # that one warp computes in one instruction
 _COLUMNS = 16  # every operand type and layout allows multiples of this
+ONE_LINE = Miss(
+    "The result is a single row or column.",
+    "Multiply by a vector, as in `a[m, k] @ x[k]`, which needs no shared memory.",
+)
+EXACT_FLOAT32 = Miss(
+    "`@` keeps all the bits of float32 operands, and no tensor core does.",
+    "Use `tw.matmul(a, b, tf32=True)`, or 16-bit operands.",
+)
 
 
 @dataclass(frozen=True)
@@ -80,9 +89,22 @@ class TensorCores:
 
     def suit(self, dot: ir.Op, warps: int = 0) -> bool:
         """Whether a `dot` becomes an `mma` in a role of that many warps."""
+        return self.refusal(dot, warps) is None
+
+    def refusal(self, dot: ir.Op, warps: int = 0) -> Miss | None:
         dtype = dot.operands[0].dtype
-        is_exact = dtype is dtypes.float32 and not dot.attrs["tf32"]
-        return self.takes(dtype) and not is_exact and 1 not in dot.result.shape and warps % self.group == 0
+        if not self.takes(dtype):
+            return Miss(f"These tensor cores do not take {dtype}.", "Cast the operands to a 16-bit float.")
+        if dtype is dtypes.float32 and not dot.attrs["tf32"]:
+            return EXACT_FLOAT32
+        if 1 in dot.result.shape:
+            return ONE_LINE
+        if warps % self.group:
+            return Miss(
+                f"An MMA takes {self.group} warps together, and there are {warps}.",
+                f"Ask for a multiple of {self.group} warps.",
+            )
+        return None
 
     def step(self, dtype: ir.DType) -> int:
         """Elements of K in one instruction."""

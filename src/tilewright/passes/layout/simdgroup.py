@@ -7,8 +7,9 @@ from dataclasses import astuple, dataclass
 
 from tilewright import ir
 from tilewright.ir.integers import ceil_div, power_of_two
-from tilewright.passes.layout.mma import WARP_ROWS, Split, TensorCores
+from tilewright.passes.layout.mma import ONE_LINE, WARP_ROWS, Split, TensorCores
 from tilewright.passes.layout.register_layouts import Layout, Mode
+from tilewright.passes.remarks import Miss
 
 SIDE = 8  # of one matrix
 _MOST_WARPS = 16  # a threadgroup of more leaves each thread too few registers
@@ -49,8 +50,10 @@ class SimdgroupMatrices(TensorCores):
     def takes(self, dtype: ir.DType) -> bool:
         return dtype.is_float
 
-    def suit(self, dot: ir.Op, warps: int = 0) -> bool:
-        return self.takes(dot.operands[0].dtype) and 1 not in dot.result.shape
+    def refusal(self, dot: ir.Op, warps: int = 0) -> Miss | None:
+        if not self.takes(dot.operands[0].dtype):
+            return Miss("SIMD-group matrices hold only floats.")
+        return ONE_LINE if 1 in dot.result.shape else None
 
     def step(self, dtype: ir.DType) -> int:
         return max(SIDE, 16 // dtype.itemsize)

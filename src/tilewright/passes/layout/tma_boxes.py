@@ -9,8 +9,17 @@ from dataclasses import dataclass
 from tilewright import ir
 from tilewright.passes.analysis import tma
 from tilewright.passes.layout.shared_layouts import SharedLayout
+from tilewright.passes.remarks import Miss
 
 _BOX_ALIGNMENT = 128  # of a box's address in shared memory
+_OTHER_ORDER = Miss(
+    "The tensor and the shared array are contiguous along different axes, and TMA cannot transpose.",
+    "Copy the tile in the tensor's order, and transpose the shared view where it is used.",
+)
+_NO_BOXES = Miss(
+    "The shared view cannot be cut into TMA's boxes, of at most 256 a side, that start on 128 bytes.",
+    "Leave the array's padding and swizzle to the compiler, and copy to whole stages of it.",
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ def sides(op: ir.Op) -> tuple[ir.View, ir.View]:
 
 def tma_copies(launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> dict[ir.Op, Boxes]:
     copies = [op for op in launch.walk() if op.name in ("copy_in", "copy_out")]
-    return {op: boxes for op in copies if (boxes := _boxes(op, launch, layouts))}
+    return {op: boxes for op in copies if isinstance(boxes := boxes_of(op, launch, layouts), Boxes)}
 
 
 def needs_threads(boxes: Boxes | None) -> bool:
@@ -39,15 +48,17 @@ def needs_threads(boxes: Boxes | None) -> bool:
     return boxes is None or boxes.window.only_whole_rows
 
 
-def _boxes(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> Boxes | None:
-    """How the copy engine does a copy; None if it cannot."""
+def boxes_of(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> Boxes | Miss:
+    """How TMA makes a copy, or why it cannot."""
     tensor, shared = sides(op)
     window, layout = tma.window(tensor, is_written=op.name == "copy_out"), layouts[shared.base]
-    if window is None or shared.axes[window.inner] != ir.Axis(layout.inner):
-        return None
+    if isinstance(window, Miss):
+        return window
+    if shared.axes[window.inner] != ir.Axis(layout.inner):
+        return _OTHER_ORDER
     length, is_matrix = shared.shape[window.inner], len(shared.shape) == 2
     if is_matrix and shared.axes[1 - window.inner] != ir.Axis(layout.outer):
-        return None
+        return _NO_BOXES
     # What each start must be a multiple of, for a box to begin on a boundary of the swizzle or of 128 bytes.
     units = [
         layout.alignment // math.gcd(layout.stride(axis), layout.alignment)
@@ -63,11 +74,11 @@ def _boxes(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -
             (n for n in widths if length % n == 0 and (n == length or n % units[layout.inner] == 0)), 0
         )
     if not 0 < width <= tma.LARGEST_BOX or length % width or (layout.swizzle and not is_matrix):
-        return None
+        return _NO_BOXES
     if layout.alignment % _BOX_ALIGNMENT or any(
         x.facts.multiple % unit for x, unit in zip(shared.starts, units, strict=True)
     ):
-        return None
+        return _NO_BOXES
     if not is_matrix:
         return Boxes(window, [width], [length // width])
     rows, sharers = (
@@ -78,6 +89,6 @@ def _boxes(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -
     cuts = [n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= tma.LARGEST_BOX]
     cuts = [n for n in cuts if n == 1 or rows // n % units[layout.outer] == 0]
     if not cuts:
-        return None
+        return _NO_BOXES
     cut = next((n for n in cuts if n * (length // width) % sharers == 0), cuts[0])
     return Boxes(window, [width, rows // cut], [length // width, cut])

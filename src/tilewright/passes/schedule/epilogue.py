@@ -12,6 +12,7 @@ from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis import tma
 from tilewright.passes.analysis.aliasing import groups_touched, walked_axis
+from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.async_loads import LoadPlan
 
 SLOTS = 2  # one subtile is written while the one before it is copied out
@@ -45,10 +46,18 @@ class Epilogue:
     ops: list[ir.Op]  # what is computed subtile by subtile, in program order
 
     @staticmethod
-    def of(store: ir.Op, plan: LoadPlan) -> Epilogue | None:
+    def of(store: ir.Op, plan: LoadPlan) -> Epilogue | Miss | None:
+        """None unless the operation writes an accumulator, whose layout suits no store from registers."""
         view, value = ir.View.of(store.operands[0]), store.operands[1]
-        if len(view.shape) != 2 or not tma.window(view, is_written=True) or not plan.cores.lay_out(value):
+        if len(view.shape) != 2 or not plan.cores.lay_out(value):
             return None
+        if store.name == "atomic":
+            return Miss(
+                "The TMA epilogue only stores, so each thread updates its own elements.",
+                "Store partial sums to a workspace, and add them up in a second loop.",
+            )
+        if isinstance(window := tma.window(view, is_written=True), Miss):
+            return window
         (rows, columns), itemsize = view.shape, value.dtype.itemsize
         widths = [n // itemsize for n in (128, 64, 32) if columns * itemsize % n == 0 and n >= 8 * itemsize]
         if plan.cores.split(view.shape, plan.warps).column_groups > 1:
@@ -56,15 +65,24 @@ class Epilogue:
             widths = [columns] * (columns * itemsize % 128 == 0)
         width = next((n for n in widths if rows * n * itemsize <= _SUBTILE_BYTES), None)
         if width is None or rows % 8:
-            return None
+            return Miss(
+                f"The tile cannot be cut into subtiles of at most {_SUBTILE_BYTES:,} bytes that suit TMA.",
+                "Use a multiple of 64 rows for each 4 warps, and of 16 columns.",
+            )
         # The copy lands late, so nothing after it in the iteration may touch the tensor.
         group, ops = groups_touched([store]), list(plan.loop.body.walk())
         others = [op for op in ops if op is not store and not op.blocks and groups_touched([op]) & group]
         repeats = any(op.name != "if" for op in plan.ancestors(store))
         if any(op.name != "load" or repeats or ops.index(op) > ops.index(store) for op in others):
-            return None
+            return Miss(
+                "The loop goes on to use this tensor, and a TMA store lands late.",
+                "Keep the running value in a tile, and store it once, at the end.",
+            )
         if repeats and not _moves_on(store, plan):
-            return None
+            return Miss(
+                "Two iterations may write the same elements, and TMA stores land in any order.",
+                "Index the store with the span of each loop around it, or store once, after the loop.",
+            )
 
         cut = [store]
         for op in reversed(plan.parents[store][1].ops):

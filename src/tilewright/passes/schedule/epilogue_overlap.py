@@ -16,6 +16,7 @@ from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import TileOrder
 from tilewright.passes.analysis import tma
 from tilewright.passes.plain.loop_collapse import has_fixed_range
+from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile
 from tilewright.passes.schedule.warp_specialize import Consumer, Ring
@@ -35,35 +36,53 @@ class EpilogueOverlap:
     @staticmethod
     def of(
         plan: LoadPlan, epilogues: list[Epilogue], registers: int, free_smem: int
-    ) -> EpilogueOverlap | None:
-        """`registers` is a thread's budget, and `free_smem` the shared bytes that are left."""
+    ) -> EpilogueOverlap | Miss | None:
+        """`registers` is a thread's budget, and `free_smem` the shared bytes that are left.
+
+        None unless the loop is a GEMM's: one loop of overlapped dots, and then a TMA epilogue.
+        """
         ops = plan.loop.body.ops
         loops = [op for op in ops if any(inner.name == "dot" for inner in op.walk())]
-        if len(epilogues) != 1 or len(loops) != 1 or has_signals([plan.loop]):
+        if not epilogues or len(loops) != 1 or isinstance(plan.overlapped_dots(loops[0]), Miss):
             return None
-        (epilogue,), (loop,) = epilogues, loops
-        if epilogue.store not in ops[ops.index(loop) :] or not plan.overlapped_dots(loop):
-            return None
+        (epilogue, *others), (loop,) = epilogues, loops
+        if others:
+            return Miss("Only a single result can be held while the next tile starts, and there are several.")
+        if has_signals([plan.loop]):
+            return Miss("The loop signals other ranks, which must see each tile as soon as it is done.")
+        if epilogue.store not in ops[ops.index(loop) :]:
+            return Miss("The store is inside a branch or a loop.", "Store once, right after the loop over K.")
+        if epilogue.subtile.dtype.itemsize != 2:
+            return Miss(
+                "Only a 16-bit result can be held in registers while the next tile starts.",
+                "Store to a 16-bit tensor.",
+            )
         if not has_fixed_range(loop):
-            return None
+            return Miss("The range of K differs between tiles, so the stores cannot be spread over it.")
 
         addends = [op for op in epilogue.loads if op.result.shape[0] > 1]
         if len(addends) > 1 or not all(_suits_staging(op, epilogue) for op in addends):
-            return None
+            return Miss(
+                "The epilogue can load only one whole tile behind the MMAs, through the result's staging.",
+                "Read one such tensor at most, with the result's type and order, and rows on 16 bytes.",
+            )
         earlier = [x for op in ops[: ops.index(loop)] if op not in epilogue.ops for x in op.results]
         tiles = [x for x in earlier if x.is_tile and set(plan.users[x]) != {loop}]
         words = sum(x.type.nbytes for x in (*tiles, *loop.results, epilogue.store.operands[1])) // 4
-        if (
-            epilogue.subtile.dtype.itemsize != 2
-            or words // (WARP * plan.warps) + _OTHER_REGISTERS > registers
-        ):
-            return None
+        if (needed := words // (WARP * plan.warps) + _OTHER_REGISTERS) > registers:
+            return Miss(
+                f"To hold a result while the next tile starts would take about {needed} registers a thread, "
+                f"and there are {registers}.",
+                "Use a smaller tile.",
+            )
         vectors = {_as_used(op.result, plan): op for op in epilogue.loads if op not in addends}
         if sum(x.type.nbytes for x in vectors) > free_smem:
-            return None
+            return Miss(
+                "The stages leave no shared memory for the epilogue's vectors.", "Ask for fewer stages."
+            )
         addressing = _needed_for({op.operands[0] for op in (epilogue.store, *epilogue.loads)}, ops)
         if not all(is_pure(op.name) and op in plan.computable for op in addressing):
-            return None
+            return Miss("The epilogue's addresses depend on memory, not only on the tile's position.")
         return EpilogueOverlap(epilogue, loop, addends[0] if addends else None, vectors, addressing)
 
 
@@ -71,7 +90,9 @@ def _suits_staging(load: ir.Op, epilogue: Epilogue) -> bool:
     source, result = (ir.View.of(op.operands[0]) for op in (load, epilogue.store))
     window = tma.window(source)
     return (
-        bool(window and window.inner == tma.unit_axis(result)) and load.result.dtype is epilogue.subtile.dtype
+        isinstance(window, tma.Window)
+        and window.inner == tma.unit_axis(result)
+        and load.result.dtype is epilogue.subtile.dtype
     )
 
 

@@ -9,13 +9,19 @@ from __future__ import annotations
 
 from tilewright import ir
 from tilewright.passes.expand.lower_dot import Products
+from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
 from tilewright.passes.schedule.warp_specialize import Ring
+
+_JUST_IN_TIME = Miss(
+    "On this chip, copies start early only for a dot that is outside any branch, in a loop that counts up.",
+    "Loop upwards over only the steps that are taken, as `for i in range(count)` with `k = steps[i]` does.",
+)
 
 
 class MultistagePipeline(Products):
     def __init__(self, outer: ir.Rewriter, plan: LoadPlan, stages: dict[BufferGroup, Ring]) -> None:
-        super().__init__(outer, plan.loop.body, plan.warps, plan.cores)
+        super().__init__(outer, plan.loop.body, plan.warps, plan.cores, plan.misses)
         self._plan, self._stages = plan, stages
         self._skipped = {op for group in stages for op in group.deferred}
 
@@ -29,6 +35,8 @@ class MultistagePipeline(Products):
             ring = self._stages[group]
             if not self._lead(group):
                 ring.fill(self, group, acquired=True)
+                if ring.stages > 1 and (loop := self._plan.loop_around(op)) is not self._plan.loop:
+                    self.misses.note(loop, "stages", _JUST_IN_TIME)
             self.placed |= ring.take(self, group)
             if self._lead(group) == 1:
                 self._fetch_next(group)

@@ -14,7 +14,8 @@ from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.expand.lower_dot import Products
 from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import spread_of
-from tilewright.passes.schedule.async_loads import AsyncLoad, LoadPlan
+from tilewright.passes.remarks import Miss, Misses
+from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, LoadPlan
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging
 from tilewright.passes.schedule.epilogue_overlap import EpilogueOverlap, OverlappingConsumer, start_mmas_first
 from tilewright.passes.schedule.multistage import MultistagePipeline
@@ -26,11 +27,14 @@ _ELEMENTS_PER_THREAD = 32
 _MAX_PER_THREAD = 128
 # Registers for the producer and the consumers, where an even share would leave the consumers short.
 _REGISTER_BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (24, 112)}
+_SHARED = Miss(
+    "The loop shares its launch with another, and only a launch of one loop overlaps its epilogue."
+)
 
 
-def schedule(kernel: ir.Kernel, architecture: Chip, max_stages: int) -> ir.Kernel:
-    """With `max_stages` 0, nothing is pipelined."""
-    scheduler = _Scheduler(kernel, architecture, max_stages)
+def schedule(kernel: ir.Kernel, chip: Chip, max_stages: int, misses: Misses) -> ir.Kernel:
+    """With `max_stages` 0, nothing is pipelined. Each fast path that is refused is noted in `misses`."""
+    scheduler = _Scheduler(kernel, chip, max_stages, misses)
     scheduled = scheduler.run(kernel)
     for body in scheduler.overlapping:  # only now is its dead code gone
         start_mmas_first(body)
@@ -56,17 +60,19 @@ def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
 
 
 class _Scheduler(ir.Rewriter):
-    def __init__(self, kernel: ir.Kernel, architecture: Chip, max_stages: int) -> None:
+    def __init__(self, kernel: ir.Kernel, chip: Chip, max_stages: int, misses: Misses) -> None:
         super().__init__()
-        self._options, self._architecture, self._max_stages = kernel.options, architecture, max_stages
-        self._cores = architecture.tensor_cores
+        self._options, self._chip, self._max_stages = kernel.options, chip, max_stages
+        self._cores, self._misses = chip.tensor_cores, misses
         self.overlapping: list[ir.Block] = []
         self._sm_count = self.b.add("param", [], [ir.INDEX], slot=0).result
         self._sm_count.name, self._sm_count.facts, self._sm_count.host = "sm_count", ir.Facts(1, 1024), True
 
     def copy_block(self, owner: ir.Op, block: ir.Block) -> ir.Block:
         if owner.name == "role":
-            return Products(self, block, owner.attrs["warps"], self._cores).copy_block(owner, block)
+            return Products(self, block, owner.attrs["warps"], self._cores, self._misses).copy_block(
+                owner, block
+            )
         return super().copy_block(owner, block)
 
     def visit_all(self, ops: Iterable[ir.Op]) -> None:
@@ -74,12 +80,7 @@ class _Scheduler(ir.Rewriter):
         together: list[LoadPlan] = []
         for op in ops:
             if op.name == "parallel":
-                warps = self._options.warps or choose_warps(op, self._cores, self._spread(op))
-                plan = LoadPlan(op, warps, self._cores, with_biases=True)
-                if not self._fits_two_stages(plan):
-                    plan = LoadPlan(op, warps, self._cores)
-                if not self._stages(plan):
-                    plan.groups.clear()
+                plan = self._plan(op)
                 if together and not self._can_join(together, plan):
                     self._launch(together)
                 together.append(plan)
@@ -88,6 +89,26 @@ class _Scheduler(ir.Rewriter):
                 self._launch(together)
             super().visit_all([op])
         self._launch(together)
+
+    def _plan(self, loop: ir.Op) -> LoadPlan:
+        warps = self._options.warps or choose_warps(loop, self._cores, self._spread(loop))
+        plan = LoadPlan(loop, warps, self._cores)
+        if miss := self._why_no_biases(plan):
+            plan = LoadPlan(loop, warps, self._cores, no_biases=miss)
+        if not plan.groups:
+            return plan
+        stages, limit = self._stage_limit(plan)
+        if not stages:
+            for copy in (copy for group in plan.groups for copy in group.copies):
+                plan.misses.note(copy.load, "async", limit)
+            plan.groups.clear()
+        for group in plan.groups:
+            around = plan.loop_around(group.first)
+            if group.is_innermost and stages == 1:
+                plan.misses.note(around, "stages", limit)
+            elif not group.is_innermost and around is not loop and self._depth(plan, group) == 1:
+                plan.misses.note(around, "stages", Miss("Only the most deeply nested loops get more stages."))
+        return plan
 
     def _can_join(self, earlier: Sequence[LoadPlan], plan: LoadPlan) -> bool:
         before, now = [other.loop for other in earlier], [plan.loop]
@@ -113,27 +134,50 @@ class _Scheduler(ir.Rewriter):
         return plan.warps, cluster, self._spread(plan.loop), stages, subtiles
 
     def _spread(self, loop: ir.Op) -> int:
-        return spread_of(loop, self._options, self._architecture)
+        return spread_of(loop, self._options, self._chip)
 
     def _epilogues(self, plan: LoadPlan) -> list[Epilogue]:
-        stores = [op for op in plan.loop.walk() if op.name == "store" and plan.groups]
-        stores = stores if self._architecture.is_hopper else []
-        return [epilogue for store in stores if (epilogue := Epilogue.of(store, plan))]
+        if not (plan.groups and self._chip.is_hopper):
+            return []
+        epilogues = []
+        for op in (op for op in plan.loop.walk() if op.name in ("store", "atomic")):
+            if isinstance(epilogue := Epilogue.of(op, plan), Miss):
+                plan.misses.note(op, "async", epilogue)
+            elif epilogue:
+                epilogues.append(epilogue)
+        return epilogues
 
     def _stages(self, plan: LoadPlan) -> int:
         """How deep the innermost rings are; 0 if the loop is not to be pipelined."""
-        if not plan.groups or not self._max_stages or plan.warps > 4 * WARPGROUP:
-            return 0
-        if self._options.stages:
-            return self._options.stages
-        each = sum(group.nbytes for group in plan.groups if group.is_innermost)
-        return max(min(self._free_smem(plan) // each, self._max_stages), 0)
+        return self._stage_limit(plan)[0] if plan.groups else 0
 
-    def _fits_two_stages(self, plan: LoadPlan) -> bool:
-        """Whether the rings fit with two stages or more. Biases are worth a ring only then."""
-        each = sum(group.nbytes for group in plan.groups if group.is_innermost)
-        is_first_try = self._max_stages == self._architecture.max_stages and not self._options.stages
-        return is_first_try and self._architecture.is_hopper and 2 * each <= self._free_smem(plan)
+    def _stage_limit(self, plan: LoadPlan) -> tuple[int, Miss]:
+        """How many stages the innermost rings can have, and why no more."""
+        if plan.warps > 4 * WARPGROUP:
+            return 0, Miss(f"A loop of {plan.warps} warps is not pipelined.", "Ask for 16 warps or fewer.")
+        if self._options.stages and self._max_stages:
+            return self._options.stages, Miss("The kernel asks for this many stages.", "Leave out `stages=`.")
+        each, free = _stage_bytes(plan), max(self._free_smem(plan), 0)
+        advice = "Use smaller tiles, above all a smaller step for the inner loop."
+        if free // each > self._max_stages:
+            reason = f"A stage takes {each:,} bytes, and tiles that pass through shared memory need the rest."
+            return self._max_stages, Miss(reason, advice)
+        return free // each, Miss(f"A stage takes {each:,} bytes of shared memory, of {free:,} free.", advice)
+
+    def _depth(self, plan: LoadPlan, group: BufferGroup) -> int:
+        if group.is_innermost:
+            return self._stages(plan)
+        return self._outer_stages(plan) if self._chip.is_hopper else 1
+
+    def _why_no_biases(self, plan: LoadPlan) -> Miss | None:
+        """A tile that is added to a dot is worth a ring only if all rings still get two stages."""
+        if not self._chip.is_hopper:
+            return Miss("On this chip, only the operands of dots are copied ahead.")
+        if self._options.stages:
+            return Miss("With `stages=`, only the operands of dots are copied ahead.", "Leave out `stages=`.")
+        if self._max_stages < self._chip.max_stages or 2 * _stage_bytes(plan) > self._free_smem(plan):
+            return Miss("Shared memory has no room for two stages with this tile.", "Use smaller tiles.")
+        return None
 
     def _free_smem(self, plan: LoadPlan) -> int:
         """The shared bytes that staging and one stage of each outer ring leave."""
@@ -141,20 +185,20 @@ class _Scheduler(ir.Rewriter):
             SLOTS * subtile.nbytes for subtile in {epilogue.subtile for epilogue in self._epilogues(plan)}
         )
         outer = sum(group.nbytes for group in plan.groups if not group.is_innermost)
-        return self._architecture.buffer_bytes - staging - outer
+        return self._chip.buffer_bytes - staging - outer
 
     def _outer_stages(self, plan: LoadPlan) -> int:
         """With a second stage, the next tile's operands arrive before this tile is done."""
         stages = self._stages(plan)
         needed = sum(group.nbytes * (stages if group.is_innermost else 1) for group in plan.groups)
-        is_first_try = self._max_stages == self._architecture.max_stages and not self._options.stages
+        is_first_try = self._max_stages == self._chip.max_stages and not self._options.stages
         return 2 if is_first_try and needed <= self._free_smem(plan) else 1
 
     def _cluster(self, plan: LoadPlan) -> tuple[int, int, list[AsyncLoad]]:
         """The cluster's size, the axis along which it lies, and the copies that are multicast."""
         # Only on request: on an H100, multicast made no GEMM that was tried faster.
         size = self._options.cluster or 1
-        if size == 1 or not plan.groups or not self._architecture.is_hopper:
+        if size == 1 or not plan.groups or not self._chip.is_hopper:
             return 1, 0, []
         choices = [(axis, plan.shared_along(axis)) for axis in range(len(plan.loop.operands))]
         axis, shared = max(choices, key=lambda choice: sum(copy.type.nbytes for copy in choice[1]))
@@ -171,7 +215,7 @@ class _Scheduler(ir.Rewriter):
         cluster, axis, _ = self._cluster(plan)
         sizes, steps = self.all(plan.loop.operands), plan.loop.attrs["steps"]
         if cluster == 1 and (causal := causal_axis(plan)):
-            is_persistent = bool(plan.groups) and self._architecture.is_hopper
+            is_persistent = bool(plan.groups) and self._chip.is_hopper
             return CausalOrder(sizes, steps, axis=causal[0], grows=causal[1], is_persistent=is_persistent)
         band = BAND if any(op.name == "dot" for op in plan.loop.walk()) else 1
         # If the last axis does not change what the inner loops stream, its tiles had best run together.
@@ -183,8 +227,10 @@ class _Scheduler(ir.Rewriter):
     def _launch(self, loops: list[LoadPlan]) -> None:
         if loops:
             self.b.location = loops[0].loop.location
-            has_producer = loops[0].groups and self._architecture.is_hopper
+            has_producer = loops[0].groups and self._chip.is_hopper
             (self._warp_specialized if has_producer else self._one_tile_each)(loops)
+            for plan in loops:
+                self._misses.update(plan.misses)
             loops.clear()
 
     @contextmanager
@@ -220,8 +266,7 @@ class _Scheduler(ir.Rewriter):
         with self._region("launch", firsts[-1], cluster=1, exit_sync=True):
             block = self._block_index(firsts[-1])
 
-            depth = self._stages(loops[0])
-            stages = [Ring(b, c, depth if c.is_innermost else 1, by_tma=False) for c in loops[0].groups]
+            stages = [Ring(b, c, self._depth(loops[0], c), by_tma=False) for c in loops[0].groups]
 
             def run(i: int) -> None:
                 tile_id, loop = b.apply("max", b.apply("sub", block, firsts[i]), 0), loops[i].loop
@@ -256,7 +301,7 @@ class _Scheduler(ir.Rewriter):
                 Ring(
                     b,
                     c,
-                    self._stages(lead) if c.is_innermost else self._outer_stages(lead),
+                    self._depth(lead, c),
                     cluster if set(c.copies) & set(multicast) else 1,
                 )
                 for c in lead.groups
@@ -293,7 +338,13 @@ class _Scheduler(ir.Rewriter):
                             self._iteration(body(plan), plan.loop, order, tile_id, block)
 
             role("producer", WARPGROUP if few else 1, few, producer)
-            if len(loops) > 1 or is_causal or not (overlap := self._epilogue_overlap(lead, registers)):
+            overlaps = [self._epilogue_overlap(plan, registers) for plan in loops]
+            if len(loops) > 1 or is_causal or not isinstance(overlap := overlaps[0], EpilogueOverlap):
+                for plan, found in zip(loops, overlaps, strict=True):
+                    for epilogue in self._epilogues(plan) if found else ():
+                        plan.misses.note(
+                            epilogue.store, "overlap", found if isinstance(found, Miss) else _SHARED
+                        )
                 role("consumer", lead.warps, many, consumer)
                 return
             own = dict(zip(lead.groups, rings, strict=True))
@@ -301,13 +352,17 @@ class _Scheduler(ir.Rewriter):
             with self._region("role", name="consumer", warps=lead.warps, registers=many):
                 self.overlapping.append(overlapping.tile_loop(orders[0], block, turns(orders[0], firsts[0])))
 
-    def _epilogue_overlap(self, plan: LoadPlan, registers: int) -> EpilogueOverlap | None:
+    def _epilogue_overlap(self, plan: LoadPlan, registers: int) -> EpilogueOverlap | Miss | None:
         stages = self._stages(plan)
         depths = [stages if c.is_innermost else self._outer_stages(plan) - 1 for c in plan.groups]
         free_smem = self._free_smem(plan) - sum(
             n * c.nbytes for n, c in zip(depths, plan.groups, strict=True)
         )
         return EpilogueOverlap.of(plan, self._epilogues(plan), registers, free_smem) if stages > 1 else None
+
+
+def _stage_bytes(plan: LoadPlan) -> int:
+    return sum(group.nbytes for group in plan.groups if group.is_innermost)
 
 
 def _contiguous(view: ir.View) -> tuple[bool, ...]:

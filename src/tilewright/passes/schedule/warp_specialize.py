@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright import ir
 from tilewright.passes.expand.lower_dot import TRUE, Operand, Products, operand_view
+from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, LoadPlan, PrologueLoad
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
 from tilewright.passes.schedule.mma_skew import Skew
@@ -149,7 +150,7 @@ class Consumer(Products):
         staged: dict[Epilogue, Staging],
         registers: int,
     ) -> None:
-        super().__init__(outer, plan.loop.body, plan.warps, plan.cores)
+        super().__init__(outer, plan.loop.body, plan.warps, plan.cores, plan.misses)
         self._plan, self._rings, self._staged, self._registers = plan, rings, staged, registers
         self._skipped = {op for group in rings for op in group.deferred}
         self._skipped.update(op for epilogue in staged for op in epilogue.ops)
@@ -162,11 +163,8 @@ class Consumer(Products):
             return
         if due := next((epilogue for epilogue in self._staged if epilogue.store is op), None):
             due.write(self, self._staged[due])
-        elif op.name == "for" and self._plan.overlapped_dots(op) and self._can_overlap(op):
-            start, stop, _, *inits = self.all(op.operands)
-            self._drain(op, self._overlap(op, start, stop, inits))
-        elif op.name == "for" and (skew := self._skew_of(op)):
-            self._run_skewed(skew)
+        elif op.name == "for" and any(inner.name == "dot" for inner in op.walk()):
+            self._loop_of_dots(op)
         elif op not in self._skipped:
             super().visit(op)
         self._release(group for group in self._rings if group.last is op)
@@ -176,9 +174,32 @@ class Consumer(Products):
             if group.first is op:
                 self.placed |= ring.take(self, group)
 
-    def _can_overlap(self, loop: ir.Op) -> bool:
-        rings = [ring for group, ring in self._rings.items() if group.block is loop.body]
-        return all(ring.stages > 1 for ring in rings) and loop.operands[2].facts.low > 0
+    def _loop_of_dots(self, loop: ir.Op) -> None:
+        how = self._how_to_overlap(loop)
+        if isinstance(how, Miss):
+            self.misses.note(loop, "overlap", how)
+            super().visit(loop)
+        elif isinstance(how, Skew):
+            self._run_skewed(how)
+        else:
+            start, stop, _, *inits = self.all(loop.operands)
+            self._drain(loop, self._overlap(loop, start, stop, inits))
+
+    def _how_to_overlap(self, loop: ir.Op) -> list[ir.Op] | Skew | Miss:
+        """The dots that can all run into the next iteration, or else a skew of the last one."""
+        if any(ring.stages == 1 for group, ring in self._rings.items() if group.block is loop.body):
+            return Miss("With one stage, an MMA must finish before the next copy can start.")
+        if loop.operands[2].facts.low < 1:
+            return Miss("The loop is not known to count upwards.", "Count upwards, and compute the index.")
+        dots = self._plan.overlapped_dots(loop)
+        if not isinstance(dots, Miss):
+            return dots
+        skew = Skew.of(loop, self._plan, self._registers)
+        if isinstance(skew, Skew):
+            return self.why_not_in_registers(skew.dot) or skew
+        # A skew is for dots that feed each other, so only there is its reason the telling one.
+        is_chain = any(op.name == "dot" and self.cores.lay_out(op.operands[0]) for op in loop.walk())
+        return skew if skew and is_chain else dots
 
     def _release(self, groups: Iterable[BufferGroup]) -> None:
         for group in groups:
@@ -194,7 +215,7 @@ class Consumer(Products):
     ) -> list[ir.Value]:
         """A stretch of the loop. One iteration's dots run on while the next one's are started."""
         b, start, step = self.b, self[loop.operands[0]], self[loop.operands[2]]
-        self._overlapped = self._plan.overlapped_dots(loop)
+        self._overlapped = [op for op in loop.body.ops if op.name == "dot"]
         position = b.loop_variable(first, stop, step)
         self.bind(loop.body.args, [position, *(ir.Value(x.type, x.facts) for x in loop.body.args[1:])])
         with b.block(*(self.mapping[x] for x in loop.body.args)) as body:
@@ -216,10 +237,6 @@ class Consumer(Products):
         b.add("mma_wait", pending=0)
         with b.when(b.apply("lt", *self.all(loop.operands[:2]))):
             self._release(group for group in self._rings if group.block is loop.body)
-
-    def _skew_of(self, loop: ir.Op) -> Skew | None:
-        skew = Skew.of(loop, self._plan, self._registers)
-        return skew if skew and self._can_overlap(loop) and self._stays_in_registers(skew.dot, 0) else None
 
     def _run_skewed(self, skew: Skew) -> None:
         """The first iteration starts no late dot, and the last one's runs after the loop."""

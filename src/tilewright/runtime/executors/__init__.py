@@ -10,6 +10,7 @@ from typing import Protocol
 
 from tilewright import ir
 from tilewright.backends.launching import Launcher
+from tilewright.passes.remarks import Remark
 from tilewright.runtime.arguments import Array
 
 Program = Callable[[Sequence[ir.Number], Sequence[Array]], Launcher]  # takes slots and arrays like a call's
@@ -36,6 +37,8 @@ class Compiled:
     """Bytes that each thread stores to local memory for want of registers."""
     warnings: tuple[str, ...]
     """What the assembler says it had to slow down, such as MMAs that it serialised."""
+    remarks: tuple[Remark, ...] = field(repr=False)
+    """What the compiler did with each loop, load, store and dot, and why it did no better."""
     ir: str = field(repr=False)
     scheduled_ir: str = field(repr=False)
     source: str = field(repr=False)

@@ -10,8 +10,12 @@ from dataclasses import replace
 
 from tilewright import ir, passes
 from tilewright.backends import cuda, launching
+from tilewright.backends.cuda.remarks import assembler_remarks, slowdown
+from tilewright.passes.explain import explain
+from tilewright.passes.remarks import merged
 from tilewright.runtime import disk_cache
 from tilewright.runtime.executors import Compiled, Program, is_debugging
+from tilewright.runtime.user_warnings import PerformanceWarning, warn_at_caller
 
 
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
@@ -24,6 +28,7 @@ def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
         max((function.shared_bytes for function in module.functions), default=0),
         binary.spills,
         binary.warnings,
+        merged([*assembler_remarks(lowered, binary), *explain(lowered)]),
         ir.format_kernel(kernel),
         ir.format_kernel(lowered.scheduled),
         module.source,
@@ -44,7 +49,7 @@ def build(kernel: ir.Kernel, chip: passes.Chip, assembled_for: str) -> tuple[cud
     if (payload := disk_cache.read(name)) is None:
         module = replace(cuda.emit(passes.lower(kernel, chip, debug)), architecture=assembled_for)
         binary = cuda.compile_module(module)
-        payload = cuda.pack(replace(module, spills=binary.spills), binary.cubin)
+        payload = cuda.pack(replace(module, spills=binary.spills, warnings=binary.warnings), binary.cubin)
         disk_cache.write(name, payload)
     return cuda.unpack(payload)
 
@@ -68,7 +73,14 @@ class Cuda:
         self.architecture, self.sm_count = self.chip.name, self.chip.num_sms
 
     def load(self, kernel: ir.Kernel) -> Program:
-        program = cuda.Program(*build(kernel, self.chip, self.gpu.architecture), self.gpu)
+        module, cubin = build(kernel, self.chip, self.gpu.architecture)
+        if harm := slowdown(module):
+            warn_at_caller(
+                f"kernel '{kernel.name}' ({kernel.location}) is slow, because ptxas {harm}. "
+                f"`{kernel.name}.compile(...).remarks` and `tilewright compile --emit remarks` say more.",
+                PerformanceWarning,
+            )
+        program = cuda.Program(module, cubin, self.gpu)
         return launching.CacheableProgram(program.prepare, program.write)
 
     def synchronize(self) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from tilewright import ir
 from tilewright.backends import metal
+from tilewright.passes.explain import explain
+from tilewright.passes.remarks import merged
 from tilewright.runtime import disk_cache
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import Compiled
@@ -31,7 +33,7 @@ def compile_for(kernel: ir.Kernel) -> Compiled:
     )
     shared_bytes = max((f.scratch_bytes for f in module.functions if not f.spills), default=0)
     listings = ir.format_kernel(kernel), ir.format_kernel(lowered.scheduled), module.source, ""
-    return Compiled("metal", 0, shared_bytes, 0, warnings, *listings)
+    return Compiled("metal", 0, shared_bytes, 0, warnings, merged(explain(lowered)), *listings)
 
 
 class Metal:
