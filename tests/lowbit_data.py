@@ -31,13 +31,23 @@ def random_blocks(rows, columns, format, seed=0):
     return blocks_of(codes, scales, format), torch.from_numpy(weights)
 
 
-def fused(x, weights, norm=None, eps=1e-6, gate=None, residual=None, rounded=False):
-    """`lowbit_linear` in float64."""
+def with_outliers(rows, outputs, columns):
+    """Activations with one of 1,000 in every 128, and ternary weights, in float64, that are 0 for those."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(rows, columns, generator=generator)
+    weights = torch.randint(-1, 2, (outputs, columns), generator=generator).double() / 16
+    x[:, 3::256], x[:, 200::256] = 1000, -1000
+    weights[:, 3::256] = weights[:, 200::256] = 0
+    return x, weights
+
+
+def fused(x, weights, norm=None, eps=1e-6, gate=None, residual=None, levels=None):
+    """`lowbit_linear` in float64. With `levels`, each 128 activations are rounded to that many steps."""
     x = x.double()
     h = x if norm is None else x * norm.double()
-    if rounded:
+    if levels:
         padded = torch.nn.functional.pad(h, (0, -h.shape[-1] % 128)).unflatten(-1, (-1, 128))
-        step = padded.abs().amax(-1, keepdim=True).clamp(min=1e-300) / 127
+        step = padded.abs().amax(-1, keepdim=True).clamp(min=1e-300) / levels
         h = ((padded / step).round() * step).flatten(-2)[..., : h.shape[-1]]
     if norm is not None:
         h = h * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from lowbit_data import fused, random_blocks
+from lowbit_data import fused, random_blocks, with_outliers
 from targets import Target
+from tilewright.kernels.lowbit.binary import MAX_LEVEL
 from tilewright.kernels.lowbit.exact import exact_gemv
 from tilewright.kernels.lowbit.gemv import gemv
 from tilewright.kernels.lowbit.layout import FORMATS
@@ -15,7 +16,7 @@ from tilewright.ops import LowBit
 # Format, N, K, whether all is fused, and the strips and chunks of a block of two warps.
 CASES = [("q1_0", 64, 512, False, (2, 4)), ("q2_0", 70, 384, True, (2, 4))]
 KERNELS = {
-    "registers": lambda chunks, tile: (tw.jit(warps=2)(gemv), {"chunks": chunks, "tile": tile}),
+    "registers": lambda chunks, tile: (tw.jit(warps=2)(gemv), {"chunks": chunks, "tile": tile, "warps": 2}),
     "staged": lambda chunks, tile: (staged_gemv, {"chunks": chunks, "tile": tile, "warps": 2}),
     "paced": lambda chunks, tile: (
         staged_gemv,
@@ -39,7 +40,7 @@ def run(target, name, format, rows, is_fused, tile, x):
     kernel, constants = KERNELS[name](columns // 128, tile)
     target.run(kernel, x, weight.codes, weight.scales, *extras, out, 1e-3, form=FORMATS[format], **constants)
     parts = (norm, 1e-3, gates, residual) if is_fused else ()
-    return out.double(), fused(x, weights, *parts, rounded=name != "exact")
+    return out.double(), fused(x, weights, *parts, levels=None if name == "exact" else MAX_LEVEL)
 
 
 def normal(*shape):
@@ -57,6 +58,18 @@ def test_gemv(target, name, format, rows, columns, is_fused, tile):
         pytest.skip("slow to compile, and the CPU has a GEMV of its own")
     got, expected = run(target, name, format, rows, is_fused, tile, normal(2, columns))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["registers", "staged"])
+def test_large_activations_do_not_erase_their_neighbours(target, name):
+    x, weights = with_outliers(1, 300, 512)
+    weight, out = LowBit.quantize(weights.float(), "pq2_0"), torch.full((1, 300), torch.nan)
+    kernel, constants = KERNELS[name](4, (2, 4))
+    target.run(
+        kernel, x, weight.codes, weight.scales, *[None] * 4, out, 0, form=FORMATS["pq2_0"], **constants
+    )
+    expected = fused(x, weights)
+    assert (out - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("target", [Target("sim"), pytest.param(Target("cuda"), marks=pytest.mark.gpu)])

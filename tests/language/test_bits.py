@@ -18,9 +18,9 @@ def counted(a, b, out, *, depth):
 
 
 @tw.jit
-def planes(x, out):
+def planes(x, out, *, bits):
     for m in tw.parallel(x.shape[0], 8):
-        out[m] = tw.bit_planes(x[m])
+        out[m] = tw.bit_planes(x[m], bits)
 
 
 @tw.jit
@@ -45,11 +45,15 @@ def test_bit_matmul(target, left, right, depth):
     assert np.array_equal(out, expected)
 
 
-@pytest.mark.parametrize("shape", [(11, 8), (11, 3)], ids=["shuffled", "odd"])
-def test_bit_planes(target, shape):
-    x, out = words(*shape, 32).to(torch.int8), words(*shape, 8)
-    target.run(planes, x, out)
-    bits = x[..., None, :].long() >> torch.arange(8)[:, None] & 1
+@pytest.mark.parametrize(
+    ("shape", "dtype", "count"),
+    [((11, 8), torch.int8, 8), ((11, 4), torch.int32, 32), ((11, 3), torch.int16, 16)],
+    ids=["shuffled", "words", "odd"],
+)
+def test_bit_planes(target, shape, dtype, count):
+    x, out = words(*shape, 32).to(dtype), words(*shape, count)
+    target.run(planes, x, out, bits=count)
+    bits = x[..., None, :].long() >> torch.arange(count)[:, None] & 1
     assert torch.equal(out, (bits << torch.arange(32)).sum(-1).int())
 
 
@@ -84,4 +88,6 @@ def test_wrong_operands_are_named():
     with pytest.raises(tw.CompileError, match="matrices of int32 or uint32, not a 32 x 4 float32"):
         counted.on("sim")(torch.zeros(32, 4), words(4, 8), words(32, 8), depth=4)
     with pytest.raises(tw.CompileError, match="last axis of just 32"):
-        planes.on("sim")(words(8, 16).to(torch.int8), words(8, 8))
+        planes.on("sim")(words(8, 16).to(torch.int8), words(8, 8), bits=8)
+    with pytest.raises(tw.CompileError, match=r"8, 16, 24 or 32 planes, not .*12"):
+        planes.on("sim")(words(8, 32), words(8, 12), bits=12)

@@ -45,8 +45,8 @@ def test_qwen3_with_yarn(format, exact, device, tmp_path, monkeypatch):
         monkeypatch.setattr(transformer, "_CHUNK", 2)
     *parts, twin = random_model(format)
     model = llm.load(written(tmp_path, *parts), device=device, exact=exact)
-    # Each of nine products in a row may round its input: to 8 bits, that costs 0.7% each time.
-    bound = 2e-5 if exact else {"f32": 2e-3, "f16": 3e-3, "bf16": 2e-2}.get(format, 5e-2)
+    # Each of nine GEMMs in a row may round its input, and on CUDA a step's SwiGLU gives bfloat16.
+    bound = 2e-5 if exact else {"f32": 2e-3, "f16": 3e-3, "bf16": 2e-2}.get(format, 1e-2)
     assert error_of(model.logits(TOKENS), twin) < bound
     assert error_of(stepped(model), twin) < bound
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from lowbit_data import BLOCKS, blocks_of, fused, random_blocks
+from lowbit_data import BLOCKS, blocks_of, fused, random_blocks, with_outliers
 from tilewright import ops
 from tilewright.ops import LowBit
 
@@ -80,6 +80,15 @@ def test_exact_linear(format, is_fused, leading, device):
     for _ in range(5):  # the later calls repeat a plan
         out = ops.lowbit_linear(x.to(device), packed, exact=True, **extras)
         torch.testing.assert_close(out.cpu().double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("q2_0", torch.float32), ("pq2_0", torch.bfloat16)])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_large_activations_do_not_erase_their_neighbours(format, dtype, rows, device):
+    x, weights = with_outliers(rows, 300, 512)
+    x, packed = x.to(dtype), LowBit.quantize(weights.float().to(device), format)
+    errors = ops.lowbit_linear(x.to(device), packed, out_dtype=torch.float32).cpu() - fused(x, weights)
+    assert (errors.norm(dim=1) < 0.01 * fused(x, weights).norm(dim=1)).all()
 
 
 def test_bad_input_is_named():

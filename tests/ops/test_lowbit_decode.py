@@ -7,6 +7,7 @@ import torch
 
 from lowbit_data import fused, random_blocks
 from targets import Target
+from tilewright.kernels.lowbit.binary import MAX_LEVEL
 from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.ops import LowBit, dense_model, lowbit_decode
 from tilewright.runtime import hooks
@@ -65,5 +66,5 @@ def test_any_size_gives_the_right_result(seed, monkeypatch):
     operands = x, weight.codes, weight.scales, None, None, norm, residual, out, 1e-6
     kernel, args, constants = chosen(monkeypatch, ("hopper", 2), format, operands)
     Target("shim").run(kernel, *args, **constants)
-    expected = fused(x, weights, norm, residual=residual, rounded=True)
+    expected = fused(x, weights, norm, residual=residual, levels=MAX_LEVEL)
     torch.testing.assert_close(out.double(), expected, rtol=1e-4, atol=2e-5)

@@ -75,7 +75,10 @@ DEVICE void fence_system() { asm volatile("" ::: "memory"); }
 #define event_release_at event_arrive_at
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}
-DEVICE unsigned four_bytes(unsigned a, unsigned b, unsigned c, unsigned d) { return a % 256 | b % 256 << 8 | c % 256 << 16 | d << 24; }
+DEVICE unsigned four_bytes(unsigned a, unsigned b, unsigned c, unsigned d, int byte) {
+  const int by = 8 * byte;
+  return (a >> by) % 256 | (b >> by) % 256 << 8 | (c >> by) % 256 << 16 | d >> by << 24;
+}
 DEVICE unsigned rotate_left(unsigned word, int by) { return word << (by & 31) | word >> (-by & 31); }
 DEVICE unsigned greatest_in_warp(unsigned word) {
   for (int mask = 16; mask; mask /= 2)

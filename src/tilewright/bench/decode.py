@@ -29,7 +29,7 @@ MODELS = {
     "4B": (replace(_LARGEST, hidden=2560, feed_forward=9728), True),
     "8B": (_LARGEST, False),
 }
-_MOST_ERROR = 0.1  # 8-bit activations, through every layer; a wrong kernel gives about 1
+_MOST_ERROR = 0.05  # for SwiGLUs in bfloat16, through every layer; a wrong kernel gives about 1
 _CHECKED_TOKENS = 8
 
 

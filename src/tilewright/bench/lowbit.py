@@ -15,12 +15,11 @@ from tilewright import harness, ops
 from tilewright.bench.contest import random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.kernels.lowbit.layout import CHUNK, FORMATS
+from tilewright.kernels.lowbit.layout import FORMATS
 
 SHAPES = [(151669, 4096), (12288, 4096), (4096, 12288), (4096, 4096)]
 LAYER = 4096, 6144, 12288  # Bonsai 8B's hidden size, its Q, K and V together, and its feed-forward size
-# Beside a reference that also rounds, only values halfway between two levels differ; bfloat16 has a few.
-NOISES = {"rounded": 0.02, "exact": 1e-5}
+NOISES = {"rounded": 1e-3, "exact": 1e-5}
 _ROWS_AT_ONCE = 8192
 _PAST_CPU_CACHES = (
     128 << 20
@@ -45,13 +44,8 @@ def _reference(
     norm: Tensor | None = None,
     gate: ops.LowBit | None = None,
     residual: Tensor | None = None,
-    rounded: bool = False,
 ) -> Tensor:
     h = x.double() if norm is None else F.rms_norm(x.double(), norm.shape, norm.double(), 1e-6)
-    if rounded:
-        chunks = F.pad(h, (0, -h.shape[-1] % CHUNK)).reshape(len(h), -1, CHUNK)
-        steps = chunks.abs().amax(-1, keepdim=True) / 127
-        h = ((chunks / steps).round() * steps).flatten(1)[:, : h.shape[-1]]
 
     def times(matrix: ops.LowBit) -> Tensor:
         return torch.cat(
@@ -81,11 +75,7 @@ def _verify(name: str, chain: Callable[..., None], inputs: Sequence[Any]) -> har
         out = ops.lowbit_linear(x, weight, exact=name == "exact", **fused)
         # A gate multiplies one sum's error by the other sum.
         noise = NOISES[name] * (3 if "gate" in fused else 1)
-        verdict = harness.compare(out, _reference(x, weight, **fused), noise=noise)
-        if verdict.failure and name == "rounded":
-            failure = harness.compare(out, _reference(x, weight, **fused, rounded=True), noise=noise).failure
-            verdict = harness.Comparison(verdict.error, failure)
-        verdicts.append(verdict)
+        verdicts.append(harness.compare(out, _reference(x, weight, **fused), noise=noise))
         return out
 
     chain(linear, *inputs)

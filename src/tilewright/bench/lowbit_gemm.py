@@ -20,7 +20,6 @@ from tilewright.kernels.lowbit.layout import FORMATS
 SHAPES = [(rows, 12288, 4096) for rows in (8, 32, 128, 512, 2048)] + [(128, 4096, 12288), (512, 4096, 12288)]
 # Rounding each scale to bfloat16 errs by up to 2**-8, and the worst of many sums by several times that.
 NOISES = {"plain": 0.02, "residual": 0.02, "swiglu": 0.02, "exact": 1e-4}
-_CPU_NOISES = NOISES | {"plain": 0.05, "residual": 0.05, "swiglu": 0.15}  # there rows are rounded to 8 bits
 _MOST_SETS = 32
 
 
@@ -68,7 +67,7 @@ def race(shape: Sequence[int], format: str, name: str, sets: list[Inputs], round
     case, first = {"shape": "x".join(map(str, shape)), "format": format}, sets[0]
     operands = *first[:3], first.weight.dequantize(), first.gate.dequantize()
     expected = _torch(name, *(x.double() for x in operands))
-    noise = (_CPU_NOISES if first.x.is_cpu else NOISES)[name]
+    noise = NOISES[name]
     verdict = harness.compare(_ours(name, first), expected, noise=noise)
     if verdict.failure:
         return Result(case, name, failure=verdict.failure)

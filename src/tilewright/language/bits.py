@@ -56,12 +56,14 @@ def packed_matmul(a: Array, b: Array, bits: int) -> Tile:
     return Tile(builder().emit("packed_dot", operands, result, bits=bits), [rows[1], columns[1]])
 
 
-def bit_planes(x: Array) -> Tile:
-    """Turns a last axis of 32 integers into one of 8 int32 words: bit j of word p is bit p of integer j."""
+def bit_planes(x: Array, bits: int = 8) -> Tile:
+    """Turns a last axis of 32 integers into `bits` int32 words: bit j of word p is bit p of integer j."""
     tile = as_tile(x)
+    if not isinstance(bits, int) or bits not in (8, 16, 24, 32):
+        fail(f"bit_planes makes 8, 16, 24 or 32 planes, not {describe(bits)}")
     if not tile.dtype.is_integer or not tile.ndim or not ir.is_const(tile.extents[-1], 32):
         fail(f"bit_planes takes integers with a last axis of just 32, not {describe(tile)}")
     leading = tile.value.shape[:-1]
     source = trimmed(tile.astype(dtypes.int32).value, (*leading, 32))
-    value = builder().emit("bit_planes", [source], ir.tile_type(dtypes.int32, (*leading, 8)))
-    return Tile(value, [*tile.extents[:-1], ir.Const(8)])
+    value = builder().emit("bit_planes", [source], ir.tile_type(dtypes.int32, (*leading, bits)))
+    return Tile(value, [*tile.extents[:-1], ir.Const(bits)])

@@ -71,7 +71,7 @@ class Transformer:
         eps = self.config.eps
         if isinstance(weight, ops.LowBit) and (gate is None or kind(gate) == kind(weight)):
             assert not isinstance(gate, Tensor)
-            # Every block of the next product reads all of a SwiGLU's result, and rounds it to 8 bits anyway.
+            # Every block of the next product reads all of a SwiGLU's result, so its bytes count.
             is_narrow = gate is not None and x.is_cuda and len(x) == 1 and not self.exact
             return ops.lowbit_linear(
                 x,

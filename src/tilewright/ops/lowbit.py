@@ -29,7 +29,7 @@ def lowbit_linear(
 ) -> Tensor:
     """`silu(h @ gate.T) * (h @ weight.T) + residual`, where `h` is `x` after an RMS norm with gains `norm`.
 
-    Each part is optional. Unless `exact`, `h` may be rounded to 8 bits, or an operand to a 16-bit float.
+    Each part is optional. Unless `exact`, `h` may be rounded to 16 bits, or a scale to bfloat16.
     With `settled_norm`, the gains are read as early as the weights, so nothing may still be writing them.
     """
     check("x", x, FLOATS, x)

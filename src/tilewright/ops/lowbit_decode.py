@@ -27,7 +27,7 @@ _MOST_PIECES = 448  # strips times chunks: the counts of that many make the larg
 _MOST_STRIPS = 8
 _HELD_REGISTERS = 38_000  # of a multiprocessor's 65,536, for weights
 _OVER_HALF_BYTES, _MOST_STAGED_BYTES = 116_736, 222_000
-_OVER_HALF_REGISTERS, _UNDER_HALF_REGISTERS, _WORKING_REGISTERS = 136, 112, 56  # for each thread of 8 warps
+_OVER_HALF_REGISTERS, _UNDER_HALF_REGISTERS, _WORKING_REGISTERS = 136, 112, 64  # for each thread of 8 warps
 # For each block, by the weights' bits: about what an H100's memory delivers in its own latency.
 _BYTES_IN_FLIGHT = {1: 28_000, 2: 37_000}
 _MOST_HELD = 48  # registers of weights; with more, the assembler puts off loading the vector
@@ -73,10 +73,10 @@ def multiply(operands: tuple[Any, ...], form: Format, exact: bool, settled_norm:
     problem = Problem(operands[1].shape[1], chunks, form, has_gate, has_norm, has_residual, chip)
     t = (x.shape[0] == 1 and _in_a_chain(problem)) or _alone(problem)
     tile = t.strips, round_up(chunks, t.warps)
-    constants = {"form": form, "chunks": chunks, "tile": tile, "overlap": t.overlap}
+    constants = {"form": form, "chunks": chunks, "tile": tile, "warps": t.warps, "overlap": t.overlap}
     if not t.is_staged:
         return _in_registers(t.warps)(*operands, **constants)
-    staging = {"warps": t.warps, "least_blocks": t.least_blocks, "window": t.window, "is_held": t.is_held}
+    staging = {"least_blocks": t.least_blocks, "window": t.window, "is_held": t.is_held}
     return staged_gemv(*operands, **constants, **staging, is_norm_settled=settled_norm and has_norm)
 
 
@@ -107,7 +107,7 @@ def _in_a_chain(p: Problem) -> Tiling | None:
         registers = _UNDER_HALF_REGISTERS if p.form.bits == 1 and room <= 32 else None
         return Tiling(share, 8, True, Overlap(registers, _OVER_HALF_BYTES), window=window)
     needed = round_up(share * p.registers(room) // 256 + _WORKING_REGISTERS, 8)
-    if p.has_residual and needed <= 184:
+    if p.has_residual and needed <= 192:
         return Tiling(share, 8, False, Overlap(max(needed, _OVER_HALF_REGISTERS)))
     return None
 

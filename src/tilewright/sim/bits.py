@@ -20,7 +20,7 @@ def _bit_dot(op: ir.Op) -> Function:
 
 def _bit_planes(op: ir.Op) -> Function:
     def bit_planes(x: Tile) -> Tile:
-        bits = x[..., None, :] >> np.arange(8, dtype=np.int32)[:, None] & 1
+        bits = x[..., None, :] >> np.arange(op.result.shape[-1], dtype=np.int32)[:, None] & 1
         return np.ascontiguousarray(np.packbits(bits, -1, "little")).view("<i4")[..., 0]
 
     return bit_planes

@@ -74,7 +74,8 @@ def check_product(target, format, x, is_fused, rows, digits, outputs=37):
     extras = (gate.codes, gate.scales, norm, residual) if is_fused else [None] * 4
     constants = {"form": FORMATS[format], "rows": rows, "digits": digits}
     bytewise_product.on(target)(x, weight.codes, weight.scales, *extras, out, 1e-3, **constants)
-    expected = fused(x, weights, *((norm, 1e-3, gates, residual) if is_fused else ()), rounded=digits == 1)
+    parts = (norm, 1e-3, gates, residual) if is_fused else ()
+    expected = fused(x, weights, *parts, levels=127 if digits == 1 else None)
     torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=5e-6)
 
 
@@ -111,6 +112,7 @@ def test_values_of_any_size_and_those_that_are_not_finite(exact):
     x[3, 7], x[4, 200] = torch.nan, -torch.inf
     blocks, weights = random_blocks(20, 256, "pq2_0")
     got = ops.lowbit_linear(x, ops.LowBit.from_blocks(blocks, (20, 256), "pq2_0"), exact=exact).double()
-    expected = fused(x, weights, rounded=not exact)
+    expected = fused(x, weights)
     assert got[0].abs().max() == 0 and not got[3:].isfinite().any()
-    assert ((got - expected)[1:3].norm(dim=1) < 1e-6 * expected[1:3].norm(dim=1)).all()
+    bound = 1e-6 if exact else 2.0**-14  # two digits have 16 bits
+    assert ((got - expected)[1:3].norm(dim=1) < bound * expected[1:3].norm(dim=1)).all()

@@ -24,9 +24,11 @@ def _bit_dot(role: Role, op: ir.Op) -> None:
 def _bit_planes(role: Role, op: ir.Op) -> None:
     read = role.reader(op.operands[0], bits.layouts_of(op, role.warps)[0])
 
+    nbytes = op.result.shape[-1] // 8
+
     def plane(i: str) -> str:
-        word = ", ".join(bare(read(f"(4 * {i} + {j})")) for j in (0, 2, 1, 3))
-        return f"(int)transpose_bits(four_bytes({word}), lane)"
+        words = ", ".join(bare(read(f"({i} / {nbytes} * 4 + {j})")) for j in (0, 2, 1, 3))
+        return f"(int)transpose_bits(four_bytes({words}, {i} % {nbytes}), lane)"
 
     role.define(op.result, plane)
 

@@ -113,8 +113,11 @@ DEVICE void count_common_bits(int *d, u32 row, u32 other_row, u32 column) {
     : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(row), "r"(other_row), "r"(column));
 }
 
-// The low bytes of four words, as one.
-DEVICE u32 four_bytes(u32 a, u32 b, u32 c, u32 d) { return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410); }
+// One byte of each of four words, as one word. Neighbouring bytes share the first two permutations.
+DEVICE u32 four_bytes(u32 a, u32 b, u32 c, u32 d, int byte) {
+  const u32 pairs = byte < 2 ? 0x5140 : 0x7362;
+  return __byte_perm(__byte_perm(a, b, pairs), __byte_perm(c, d, pairs), byte % 2 ? 0x7632 : 0x5410);
+}
 
 DEVICE u32 rotate_left(u32 word, int by) { return __funnelshift_l(word, word, by); }
 

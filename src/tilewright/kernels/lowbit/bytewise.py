@@ -1,6 +1,6 @@
 """The low-bit product on a CPU: `x` is rounded to bytes, and each vector lane sums one row of a strip.
 
-To keep `x` exact, what rounding leaves over is rounded in turn. Each such digit is one more row to multiply.
+What rounding leaves over is rounded in turn, and each such digit is one more row to multiply.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import tilewright as tw
 from tilewright.kernels.lowbit.binary import FIRST_HALF, ROUNDER
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 
+DEFAULT_DIGITS = 2  # with one, a large activation would erase the rest of its chunk
 EXACT_DIGITS = 3  # each is worth 8 bits, and float32 has 24
 EVEN_BITS = 0x55555555
 
@@ -35,7 +36,7 @@ def bytewise_product(
     *,
     form: Format,
     rows: int = 1,
-    digits: int = 1,
+    digits: int = DEFAULT_DIGITS,
 ) -> None:
     """An iteration multiplies `rows` rows of `x` by one strip."""
     (M, K), N = x.shape, out.shape[1]
@@ -90,10 +91,9 @@ def _round(
     for k in tw.tiles(K, CHUNK):
         values = tw.zeros(CHUNK, tw.float32)
         values[: len(k)] = x[k].astype(tw.float32) * (1.0 if norm is None else norm[k].astype(tw.float32))
-        # Magnitudes are in the same order as their bits, NaN last.
-        step = tw.abs(values).view(tw.uint32).max(keepdims=True).view(tw.float32) * (1 / 127)
         for digit in range(digits):
-            step += 2.0**-126
+            # Magnitudes are in the same order as their bits, NaN last.
+            step = tw.abs(values).view(tw.uint32).max(keepdims=True).view(tw.float32) * (1 / 127) + 2.0**-126
             biased = values * tw.reciprocal(step) + ROUNDER
             levels = (biased - ROUNDER).reshape(groups, form.group)
             ordered = _in_code_order(biased.view(tw.int32).astype(tw.int8), form)
@@ -104,7 +104,6 @@ def _round(
                 h.steps[at] = step[0] * factor * spacing
                 h.offsets[at] = levels[part].sum() / spacing
             values -= levels.reshape(CHUNK) * step
-            step *= 1 / 254
 
 
 @tw.inline

@@ -4,7 +4,7 @@ They cost no registers there, so the next few kernels of a chain can all be resi
 """
 
 import tilewright as tw
-from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, in_chunks, rounded, terms_of
+from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, in_chunks, partial_sums, rounded
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 from tilewright.kernels.lowbit.rows import gated
 
@@ -69,15 +69,11 @@ def staged_gemv(
             for i in tw.unroll(range(max(count - ahead, start), stop)):
                 landed[i].wait()
             planes = [words[p, start:stop].reshape(strips, room, WORDS, STRIP) for p in range(form.bits)]
+            by_group = [steps[start:stop, g::groups].transpose(1, 0, 2) for g in range(groups)]
             return Weights(
                 [plane.transpose(1, 0, 2, 3).copy() for plane in planes],
-                [steps[start:stop, g::groups].transpose(1, 0, 2).copy() for g in range(groups)],
+                [[group[c : c + warps].copy() for c in range(0, room, warps)] for group in by_group],
             )
-
-        def by_warp(values: tw.Tile) -> tw.Tile:
-            """Warps take the chunks in turn, so these sums need no barrier."""
-            folded: tw.Tile = values.reshape(room // warps, warps, *values.shape[1:]).sum(0).sum(-1)
-            return folded
 
         held = [weights(i) for i in range(len(matrices))] if is_held else None
         n = slice(first * STRIP, first * STRIP + rows)
@@ -87,14 +83,24 @@ def staged_gemv(
             gains = in_chunks(norm, chunks, room)
         vector = rounded(values if gains is None else values * gains)
         if norm is not None:
-            squares[:] = by_warp(values * values)
+            # Warps take the chunks in turn, so this sum needs no barrier.
+            squares[:] = _squares(values.reshape(room // warps, warps, CHUNK)).sum(-1)
         for i, its_sums in enumerate(sums):
-            its_sums[:, :] = by_warp(terms_of(vector, weights(i) if held is None else held[i], form))
+            its_sums[:, :] = partial_sums(vector, weights(i) if held is None else held[i], form).sum(-1)
         totals = [_total(its_sums) for its_sums in sums]
         if norm is not None:
             factor = tw.rsqrt(_total(squares) * (1 / (chunks * CHUNK)) + eps)
             totals = [total * factor for total in totals]
         out[m, n] = gated(totals)[: out[m, n].shape[0]] + added
+
+
+@tw.inline
+def _squares(values: tw.Tile) -> tw.Tile:
+    """Their sum along the first axis."""
+    total: tw.Tile = values[0] * values[0]
+    for i in tw.unroll(range(1, values.shape[0])):
+        total = tw.fma(values[i], values[i], total)
+    return total
 
 
 @tw.inline

@@ -37,7 +37,8 @@ def layouts_of(op: ir.Op, warps: int) -> list[Layout]:
     if op.name == "bit_planes":
         rest = Mode(rows // WORDS, down, WORDS), *outer
         # A thread's four bytes come in an order that keeps pairs of an MMA's operand together.
-        return [Layout(by_word, (Mode(2, across, 16), Mode(2, across, 8), *rest)), Layout(by_word, rest)]
+        source = Layout(by_word, (Mode(2, across, 16), Mode(2, across, 8), *rest))
+        return [source, Layout(by_word, (Mode(columns // 8, across, 8), *rest))]
     steps, strips, panels = op.operands[0].shape[-1] // WORDS, rows // ROWS, columns // COLUMNS
     # Any rows may stand for the instruction's. These load as vectors, and from a swizzle with no conflict.
     lanes = Mode(2, down, 2), Mode(2, down, 8), Mode(2, down, 4)
@@ -69,9 +70,10 @@ class _Expander(ir.Rewriter):
     def visit(self, op: ir.Op) -> None:
         if op in self._expanded and op.name == "packed_dot":
             self.bind(op.results, [self._unpacked_dot(op)])
+        elif op in self._expanded and op.name == "bit_dot":
+            self.bind(op.results, [self._dot(*self.all(op.operands))])
         elif op in self._expanded:
-            expand = self._dot if op.name == "bit_dot" else self._planes
-            self.bind(op.results, [expand(*self.all(op.operands))])
+            self.bind(op.results, [self._planes(self.all(op.operands)[0], op.result.shape[-1])])
         else:
             self.copy(op)
 
@@ -99,10 +101,10 @@ class _Expander(ir.Rewriter):
         unpacked = b.reshape(b.cast(numbers, dtypes.int8), (left.shape[1], columns))
         return b.emit("dot", [left, unpacked, left.shape[1]], op.result.type, tf32=False)
 
-    def _planes(self, *operands: ir.Value) -> ir.Value:
-        b, leading = self.b, operands[0].shape[:-1]
-        lines = b.reshape(operands[0], (math.prod(leading), 1, 32))
-        plane, place = (b.cast(b.iota((1, 8, 32), axis), dtypes.int32) for axis in (1, 2))
+    def _planes(self, x: ir.Value, count: int) -> ir.Value:
+        b, leading = self.b, x.shape[:-1]
+        lines = b.reshape(x, (math.prod(leading), 1, 32))
+        plane, place = (b.cast(b.iota((1, count, 32), axis), dtypes.int32) for axis in (1, 2))
         bits = b.apply("shl", b.apply("and", b.apply("shr", lines, plane), ir.Const(1, dtypes.int32)), place)
         type = ir.tile_type(dtypes.int32, (*bits.shape[:2], 1))
-        return b.reshape(b.emit("reduce", [bits, 32], type, kind="add", axis=2), (*leading, 8))
+        return b.reshape(b.emit("reduce", [bits, 32], type, kind="add", axis=2), (*leading, count))
