@@ -1,4 +1,6 @@
+import importlib
 import runpy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -140,3 +142,110 @@ def test_a_name_cannot_leave_the_folder(tmp_path):
     assert [path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")] == [
         "in/_a_b.safetensors"
     ]
+
+
+HELPERS = """
+import collections, dataclasses, functools, types
+import torch
+
+OFFSET = 0
+QUEUE, SPACE, CACHE = collections.deque([0]), types.SimpleNamespace(offset=0, unread=0), {}
+LAYER = torch.nn.Threshold(-1e9, 1.5)
+
+def inner(x):
+    return x + 0.0
+
+class Lazy:
+    def __call__(self, x):
+        return x * 1.0
+
+def outer(x):
+    CACHE[len(CACHE)] = x
+    x = CACHE.setdefault("lazy", Lazy())(x)
+    return inner(x) + OFFSET + sum(QUEUE) + SPACE.offset
+
+def unused(x):
+    return x + 7
+
+class Base(torch.nn.Module):
+    gain = 1
+
+    def forward(self, x):
+        return LAYER(self.step(x)) * self.gain + self.bias
+
+    @staticmethod
+    def step(x):
+        return x - 0
+
+class Model(Base):
+    def __init__(self):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.zeros(1))
+
+MODEL = Model()
+
+@functools.cache
+def cached():
+    return 0 * 1
+
+def ones(shape):
+    return torch.ones(shape)
+"""
+
+
+@pytest.fixture
+def through_module(tmp_path, monkeypatch):
+    """Makes a case whose functions are in a module of this text, as a new process would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def make(text):
+        (tmp_path / "golden_helpers.py").write_text(text)
+        sys.modules.pop("golden_helpers", None)
+        helpers = importlib.import_module("golden_helpers")
+
+        def golden(x, factor):
+            from golden_helpers import cached
+
+            return helpers.MODEL(helpers.outer(x * factor)) + cached()
+
+        return replace(scaling(x=Input((6,), init=lambda shape: helpers.ones(shape))), golden=golden)
+
+    yield make
+    del sys.modules["golden_helpers"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "path"),
+    [
+        ("x + 0.0", "x + 1.0", "inner"),
+        ("x * 1.0", "x * 2.0", "Lazy.__call__"),
+        ("OFFSET = 0", "OFFSET = 1", "OFFSET"),
+        ("deque([0])", "deque([1])", "QUEUE"),
+        ("offset=0", "offset=1", "SPACE.offset"),
+        ("gain = 1", "gain = 2", "Model.gain"),
+        ("x - 0", "x - 1", "Base.step"),
+        ("zeros(1)", "zeros(1, 1)", "MODEL._parameters"),
+        ("1.5", "2.5", "LAYER.value"),
+        ("0 * 1", "1 * 1", "cached"),
+        ("torch.ones(shape)", "torch.rand(shape)", "ones"),
+    ],
+)
+def test_a_change_behind_a_module_makes_it_stale(through_module, tmp_path, old, new, path):
+    validate(through_module(HELPERS), save_golden=tmp_path)
+    with pytest.raises(tw.ArgumentError, match=rf"is stale: .*\b{path}\b"):
+        validate(through_module(HELPERS.replace(old, new)), golden=tmp_path)
+
+
+def test_what_is_not_read_or_is_only_a_cache_leaves_it_fresh(through_module, tmp_path):
+    saved = validate(case := through_module(HELPERS), save_golden=tmp_path)
+    edited = "# A comment\n" + HELPERS.replace("x + 7", "x + 8").replace("unread=0", "unread=1")
+    for replayed in (validate(case, golden=tmp_path), validate(through_module(edited), golden=tmp_path)):
+        assert torch.equal(replayed.outputs["out"], saved.outputs["out"])
+
+
+def test_data_is_not_saved_under_text_that_did_not_make_it(through_module, tmp_path):
+    case = through_module(HELPERS)
+    (tmp_path / "golden_helpers.py").write_text(HELPERS.replace("x + 0.0", "x + 10.0"))
+    with pytest.raises(tw.Error, match="'inner' was edited"):
+        validate(case, save_golden=tmp_path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -13,6 +12,7 @@ import torch
 
 from tilewright.harness.comparators import Comparator, TopK
 from tilewright.ir import ArgumentError
+from tilewright.language.signatures import signature_of
 from tilewright.runtime.jit import Kernel
 
 Initialiser = Callable[[tuple[int, ...]], torch.Tensor] | torch.Tensor | float | None
@@ -162,7 +162,7 @@ def golden_outputs(case: Case, inputs: Mapping[str, Any]) -> dict[str, torch.Ten
 
 def _check_signature(case: Case) -> None:
     try:
-        inspect.signature(case.golden).bind(*case.given)
+        signature_of(case.golden).bind(*case.given)
     except ValueError:  # torch's own functions have no signature
         return
     except TypeError as error:

@@ -45,13 +45,14 @@ def validate(
     """
     __tracebackhide__ = True  # pytest then points at the caller
     place = platforms.torch_device(platform, device)
+    before = {} if save_golden is None else golden_files.dependencies_of(case)
     if golden is None:
         inputs = make_inputs(case)
         expected = golden_outputs(case, inputs)
     else:
         inputs, expected = golden_files.load(case, Path(golden))
     if save_golden is not None:
-        golden_files.save(case, Path(save_golden), inputs, expected)
+        golden_files.save(case, Path(save_golden), inputs, expected, before)
 
     guarded = {
         name: Guarded(

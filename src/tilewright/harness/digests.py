@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewright.frontend.source import Source
 from tilewright.ir import ArgumentError
 
 
@@ -48,7 +49,7 @@ def _traits(x: Any, seen: set[int]) -> Iterator[str]:
     elif inspect.isfunction(function := inspect.unwrap(x)) and not _is_installed(function):
         if id(function) not in seen:
             yield _source(function)
-            yield from _traits(_values_read(function), seen | {id(function)})
+            yield from _traits([value for _, value in values_read(function)], seen | {id(function)})
     else:
         yield getattr(x, "__name__", type(x).__name__)
 
@@ -59,31 +60,41 @@ def _is_installed(function: Any) -> bool:
 
 def _source(function: Any) -> str:
     """Without comments or layout, and for a lambda without the statement around it."""
-    try:
-        lines, _ = inspect.findsource(function)
-    except OSError:
+    if not Source(function).lines:
         raise ArgumentError(
             f"golden files need the source of {function.__name__}, to tell when it changes",
             hint="Define it in a file.",
-        ) from None
-    line = function.__code__.co_firstlineno
+        )
+    return "\n".join(map(ast.unparse, definitions(function)))
+
+
+def definitions(function: Any) -> list[ast.AST]:
+    """A function's syntax tree, or those of all the lambdas on its line. Raises if it was edited."""
+    source = Source(function)
+    line = source.in_text().co_firstlineno
     kind = ast.Lambda if function.__code__.co_name == "<lambda>" else ast.FunctionDef
-    nodes = (node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, kind))
-    return "\n".join(ast.unparse(node) for node in nodes if _first_line(node) == line)
+    return [
+        node for node in _nodes("".join(source.lines)) if isinstance(node, kind) and _first_line(node) == line
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def _nodes(text: str) -> list[ast.AST]:
+    return list(ast.walk(ast.parse(text)))
 
 
 def _first_line(node: Any) -> int:
     return int([*getattr(node, "decorator_list", ()), node][0].lineno)
 
 
-def _values_read(function: Any) -> list[Any]:
-    values = [function.__defaults__, function.__kwdefaults__]
-    for cell in function.__closure__ or ():
+def values_read(function: Any) -> list[tuple[str, Any]]:
+    """A function's defaults, and the closure cells and globals that it names."""
+    code, scope = function.__code__, function.__globals__
+    values = [(name, getattr(function, name)) for name in ("__defaults__", "__kwdefaults__")]
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
-            values.append(cell.cell_contents)
-    return values + [
-        function.__globals__[n] for n in sorted(_names(function.__code__) & set(function.__globals__))
-    ]
+            values.append((name, cell.cell_contents))
+    return values + [(name, scope[name]) for name in sorted(_names(code) & set(scope))]
 
 
 def _names(code: CodeType) -> set[str]:
