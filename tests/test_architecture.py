@@ -10,6 +10,7 @@ import pytest
 import tilewright as tw
 
 PACKAGE = Path(tw.__file__).parent
+KERNELS = PACKAGE / "kernels"
 
 
 def python(code):
@@ -35,8 +36,13 @@ def test_import_contracts():
     assert done.returncode == 0 and "0 broken" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.glob("kernels/[!_]*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(KERNELS.rglob("*.py")), ids=lambda path: str(path.relative_to(KERNELS))
+)
 def test_library_kernels_use_only_public_names(path):
-    attributes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
-    assert {node.attr for node in attributes if ast.unparse(node.value) == "tw"} <= set(tw.__all__)
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "tilewright"]
+    used = {node.attr for node in attributes if ast.unparse(node.value) in ("tw", "tilewright")}
+    assert used | {name.name for node in imports for name in node.names} <= set(tw.__all__)
     assert not [node.attr for node in attributes if node.attr.startswith("_")]

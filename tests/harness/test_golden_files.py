@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import tilewright as tw
-from tilewright.harness import Case, Input, Mismatch, Output, allclose, checking, validate
+from tilewright.harness import Case, Input, Mismatch, Output, allclose, validate, validation
 
 STORED = Path(__file__).parent / "golden_v1"
 OFFSET = 0
@@ -54,8 +54,8 @@ def test_a_stored_file_of_version_1_replays():
 
 def test_a_replay_computes_nothing_and_still_judges(saved, monkeypatch):
     fresh = validate(scaling())
-    monkeypatch.delattr(checking, "make_inputs")
-    monkeypatch.delattr(checking, "golden_outputs")
+    monkeypatch.delattr(validation, "make_inputs")
+    monkeypatch.delattr(validation, "golden_outputs")
     replayed = validate(scaling(out=Output((6,), compare=allclose())), golden=saved)
     assert torch.equal(replayed.outputs["out"], fresh.outputs["out"])
     with pytest.raises(Mismatch):

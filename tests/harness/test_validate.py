@@ -4,7 +4,7 @@ import torch
 import tilewright as tw
 from tilewright.harness import Case, InOut, Input, Mismatch, Output, validate
 from tilewright.harness.case import make_inputs
-from tilewright.harness.guards import Guarded
+from tilewright.harness.guard_bands import Guarded
 
 SHAPE = (40, 100)
 DTYPES = [

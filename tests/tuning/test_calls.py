@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.runtime import records
 from tilewright.runtime.records import Record, Trial, TuningWarning
-from tilewright.tuning import classes, search
+from tilewright.tuning import search, shape_classes
 
 WIDTHS = {"width": [64, 128, 256]}
 
@@ -61,10 +61,10 @@ def test_a_class_is_tuned_once_and_a_winner_that_refuses_yields(rigged):
 def test_size_bounds_are_those_of_a_shape_class():
     def name(n):
         x = torch.empty(n, 4)
-        return classes.shape_class(["x"], tell._read((x, x, 0), {}).arguments[:1], {})
+        return shape_classes.shape_class(["x"], tell._read((x, x, 0), {}).arguments[:1], {})
 
     for n in range(2, 70):
-        low, high = classes.size_bounds(n)
+        low, high = shape_classes.size_bounds(n)
         assert name(low - 1) != name(low) == name(n) == name(high) != name(high + 1)
 
 

@@ -177,16 +177,16 @@ def test_a_spent_budget_leaves_a_winner_and_resuming_finishes(searches, capsys):
 
 
 def test_an_interrupted_search_keeps_its_verdicts_and_leaves_no_worker(monkeypatch, capsys):
-    x, out, race, pids = torch.randn(99), torch.empty(99), trials.Trials.race, []
+    x, out, benchmark, pids = torch.randn(99), torch.empty(99), trials.Trials.benchmark, []
 
     def interrupt(self, labels):
         pids.append(self._runner.pid)
         if labels == ["width=256"]:
             raise KeyboardInterrupt
-        return race(self, labels)
+        return benchmark(self, labels)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trials.Trials, "race", interrupt)
+        patch.setattr(trials.Trials, "benchmark", interrupt)
         tw.autotune(WIDTHS)(double)(x, out)
     with pytest.raises(ProcessLookupError):
         os.kill(pids[-1], 0)

@@ -18,7 +18,7 @@ from tilewright.bench.contest import DTYPES, METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.compare import distance, verdict
 from tilewright.harness.report import Report, Result
-from tilewright.harness.timing import Inputs, Rivals
+from tilewright.harness.timing import Implementations, Inputs
 from tilewright.kernels.attention.plain import attention
 from tilewright.ops.attention_tiling import tiles
 
@@ -50,14 +50,14 @@ def _operator(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, causal: bool) -> 
 
 
 # Each takes `(q, k, v, out, causal=)`, and fills `out` or returns its own result.
-KERNELS: Rivals = {"plain": _plain, "op": _operator}
+KERNELS: Implementations = {"plain": _plain, "op": _operator}
 
 
 def race(
     shape: Sequence[int],
     dtype: str = "bf16",
     mask: str = "full",
-    rivals: Rivals = KERNELS,
+    rivals: Implementations = KERNELS,
     *,
     deviation: float | None = None,
     rounds: int | None = None,

@@ -11,7 +11,7 @@ from tilewright import harness, ops
 from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.harness.timing import Inputs, Rivals
+from tilewright.harness.timing import Implementations, Inputs
 from tilewright.kernels.gemm.blockscale import BLOCK
 
 GPU_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 16384), (64, 7168, 16384)]
@@ -30,7 +30,7 @@ def verified_race(
     case: dict[str, str],
     name: str,
     call: Callable[..., Tensor],
-    peers: Rivals,
+    peers: Implementations,
     input_sets: Sequence[Inputs],
     verdict: harness.Comparison,
     work: float,
@@ -66,7 +66,7 @@ def race(shape: Sequence[int], rounds: int | None, device: str) -> Result:
     )
 
 
-def accepting(peers: Rivals, inputs: Inputs) -> Rivals:
+def accepting(peers: Implementations, inputs: Inputs) -> Implementations:
     """The peers that take these inputs."""
     found = {}
     for name, peer in peers.items():

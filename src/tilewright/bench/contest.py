@@ -9,7 +9,7 @@ import torch
 import tilewright as tw
 from tilewright import harness
 from tilewright.harness.report import Result
-from tilewright.harness.timing import Inputs, Rivals, Timing
+from tilewright.harness.timing import Implementations, Inputs, Timing
 
 Timer = Callable[..., dict[str, Timing]]  # like `harness.race`
 
@@ -21,8 +21,8 @@ METHOD = (
 
 def contest(
     case: dict[str, str],
-    kernels: Rivals,
-    peers: Rivals,
+    kernels: Implementations,
+    peers: Implementations,
     make_inputs: Callable[[], Sequence[torch.Tensor]],
     reference: Callable[..., torch.Tensor],
     *,

@@ -16,7 +16,7 @@ from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.bench.operator_calls import Call
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.harness.timing import race_on_host
+from tilewright.harness.timing import time_on_host
 from tilewright.runtime import call_cache
 
 CALLS = operator_calls.CALLS | operator_calls.PACKED_CALLS
@@ -88,7 +88,7 @@ def measure(name: str, situation: str, device: str, rounds: int) -> Result:
     # cuDNN builds a graph for each new size of attention, which takes long enough to flatter us.
     with sdpa_kernel(_WITHOUT_CUDNN) if is_new else contextlib.nullcontext():
         rivals = {"ours": call.ours, "torch": call.torchs}
-        timings = race_on_host(rivals, batches, settle=torch.get_device_module(device).synchronize)
+        timings = time_on_host(rivals, batches, after_round=torch.get_device_module(device).synchronize)
     if is_new and (verdict := _verify(call, inputs(sizes.stop))).failure:
         return Result(case, name, failure=verdict.failure)
     return Result(case, name, timings.pop("ours"), timings, error=verdict.error)

@@ -12,7 +12,7 @@ from tilewright import harness
 from tilewright.bench.contest import METHOD, Timer, contest, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.harness.timing import Rivals
+from tilewright.harness.timing import Implementations
 from tilewright.kernels import matmul as kernels
 
 GPU_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (4096, 4096, 14336)]
@@ -20,9 +20,9 @@ CPU_SHAPES = [(1024, 1024, 1024)]
 DTYPES = ("bf16", "f16")
 CPU_DTYPES = ("f32", "bf16")
 LAYOUTS = ("kn", "nk")  # how B is stored
-KERNELS: Rivals = {"plain": kernels.matmul, "explicit": kernels.matmul_explicit}
-AMPERE: Rivals = {"sm_80": kernels.matmul.on("cuda:sm_80")}  # the plain kernel without Hopper's features
-FUSED: Rivals = {"fused": kernels.matmul_bias_relu_residual}
+KERNELS: Implementations = {"plain": kernels.matmul, "explicit": kernels.matmul_explicit}
+AMPERE: Implementations = {"sm_80": kernels.matmul.on("cuda:sm_80")}  # without Hopper's features
+FUSED: Implementations = {"fused": kernels.matmul_bias_relu_residual}
 
 # Tensor cores truncate as they accumulate in float32. This allows for that at K in the tens of thousands,
 # and is still well under what one missing term, or accumulation in 16 bits, would cost.
@@ -34,9 +34,9 @@ def race(
     shape: Sequence[int],
     dtype: str = "bf16",
     layout: str = "kn",
-    rivals: Rivals = KERNELS,
+    rivals: Implementations = KERNELS,
     *,
-    peers: Rivals | None = None,
+    peers: Implementations | None = None,
     fused: bool = False,
     rounds: int | None = None,
     device: str | None = None,

@@ -12,7 +12,7 @@ from tilewright.bench import matmul
 from tilewright.bench.contest import METHOD
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
-from tilewright.harness.timing import race_sustained
+from tilewright.harness.timing import time_sustained
 
 SHAPES = matmul.GPU_SHAPES[:2]
 _TURNS = 4  # for each rival, after one that warms the card up
@@ -23,7 +23,7 @@ def run(shapes: Sequence[Sequence[int]], dtypes: Sequence[str], seconds: float, 
     if reason := machine.why_no_gpu():
         return Report("sustained", [], notes=[f"This benchmark needs a GPU: {reason}."], inconclusive=True)
     cases = list(itertools.product(shapes or SHAPES, dtypes or ["bf16"], ["nk"]))
-    timer = functools.partial(race_sustained, seconds=seconds)
+    timer = functools.partial(time_sustained, seconds=seconds)
     time.sleep(_COOLING_SECONDS)
     # All bursts come first, so that none meets a card that a long load has heated.
     bursts = [result for case in cases for result in matmul.race(*case, rounds=rounds)]

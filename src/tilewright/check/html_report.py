@@ -36,7 +36,7 @@ h2 { margin: 2.5rem 0 .5rem; overflow-wrap: anywhere; }
 
 def render(report: Report) -> str:
     lines = [f"{tables.place(report)} Started on {report.time[:10]} at {report.time[11:16]} UTC."]
-    lines += ["This run has not finished."] * (not report.complete) + tables.omissions(report)
+    lines += tables.omissions(report) if report.complete else ["This run has not finished."]
     pairs = sorted(report.pairs, key=lambda pair: rank(pair.verdict))
     body = [f"<h1>tilewright check: {_status(report.verdict)}</h1>", *map(_paragraph, lines)]
     if len(pairs) > 1 or report.left_out:
@@ -56,12 +56,12 @@ def _section(index: int, pair: PairResult) -> str:
     return "\n".join(
         [
             f'<h2 id="pair-{index}">{escape(pair.name)}: {_status(pair.verdict)}</h2>',
-            f"<pre>{escape(pair.cause)}</pre>" * bool(pair.cause),
+            f"<pre>{escape(pair.cause)}</pre>" if pair.cause else "",
             *(f"<p>{role}: <code>{escape(file)}</code></p>" for role, file in files.items() if file),
-            _table("check", rows) * bool(rows),
+            _table("check", rows) if rows else "",
             *map(_paragraph, pair.notes),
             *(f"<p>To repeat it:</p><pre>{escape(x.repeat)}</pre>" for x in pair.checks if x.repeat),
-            f"<p>Logs: {', '.join(links)}</p>" * bool(links),
+            f"<p>Logs: {', '.join(links)}</p>" if links else "",
         ]
     )
 

@@ -252,7 +252,7 @@ class Pair:
 
 
 def listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+    return ", ".join(names if len(names) <= 5 else [*names[:5], "..."])
 
 
 def _inventory(worker: Worker) -> list[Weight]:

@@ -121,7 +121,10 @@ def _repeat(setup: Setup, check: CheckResult, request: Request) -> str:
     words = ["tilewright", "check", "deterministic-test", check.name]
     words += ["--reference", str(setup.reference), "--candidate", str(setup.candidate)]
     words += ["--check-config", str(path), "--run-root", str(setup.folder / "repeat")]
-    for part in check.parts if check.name in config.PARTS else ():
-        words += ["--only", part.name] * (part.status == "fail")
-    words += ["--cpu"] * (request.device == "cpu") + ["--strict"] * request.strict
+    for part in check.parts:
+        if part.status == "fail" and check.name in config.PARTS:
+            words += ["--only", part.name]
+    words += [
+        flag for flag, is_set in (("--cpu", request.device == "cpu"), ("--strict", request.strict)) if is_set
+    ]
     return shlex.join([*words, "--timeout", f"{request.timeout:g}"])

@@ -48,7 +48,8 @@ def omissions(report: Report) -> list[str]:
             if parts or check.status == status:
                 found.setdefault(check.name, {}).update(dict.fromkeys(parts))
         names = [f"{name} ({', '.join(parts)})" if parts else name for name, parts in found.items()]
-        lines += [f"{label}: {', '.join(names)}."] * bool(names)
+        if names:
+            lines.append(f"{label}: {', '.join(names)}.")
     if count := len(report.left_out):
         lines.append(f"{count} file{'s are' if count > 1 else ' is'} in no pair.")
     return lines
@@ -72,7 +73,7 @@ def totals(report: Report) -> list[str]:
     return [
         f"{len(report.pairs)} pair{'s' * (len(report.pairs) != 1)}: {verdicts}",
         ", ".join(f"fast_{p} = {share:.1%}" for p, share in report.fast_p.items()),
-        *[f"Flagged speeds, which count only in fast_0: {', '.join(flagged)}"] * bool(flagged),
+        *(f"Flagged, so its speed counts only in fast_0: {name}" for name in flagged),
         *(f"Not run for {n} that passed: {what}" for what, n in skipped.most_common()),
         *(f"In no pair, and imported by none: {file}" for file in report.left_out),
     ]

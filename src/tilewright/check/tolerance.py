@@ -193,10 +193,10 @@ def _excess(gap: torch.Tensor, chunk: _Chunk) -> torch.Tensor:
 
 def _is_in_range(chunk: _Chunk, out: torch.Tensor) -> torch.Tensor:
     """Inputs of our own making can leave the problem's domain, or overflow its dtype."""
-    most = torch.finfo(chunk.values.dtype).max / 2 if chunk.values.is_floating_point() else math.inf
+    limit = torch.finfo(chunk.values.dtype).max / 2 if chunk.values.is_floating_point() else math.inf
     size = chunk.values.double().abs()
     # Once a running product has overflowed, only a wider accumulator comes back.
-    return (size < most) & ~(out.double().isinf() & size.isinf().any())
+    return (size < limit) & ~(out.double().isinf() & size.isinf().any())
 
 
 def _measure_noise(expected: Expected) -> _Noise:

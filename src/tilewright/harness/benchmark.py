@@ -11,11 +11,11 @@ import torch
 
 from tilewright.harness.case import Case, Input, Output, TensorSpec
 from tilewright.harness.report import Report, Result
-from tilewright.harness.timing import Inputs, Timing, race, rotating
+from tilewright.harness.timing import MIN_SETS, Inputs, Timing, race, rotating
 from tilewright.ir import ArgumentError
 
 _GPU_ROUNDS, _CPU_ROUNDS = 21, 5
-_LONGEST_ROUND_SECONDS, _LEAST_SETS = 0.1, 4
+_MAX_ROUND_SECONDS = 0.1
 
 
 def time_case(
@@ -25,12 +25,12 @@ def time_case(
     names = list(case.arguments)
     given = [names.index(name) for name in inputs]
     peers = case.peers or {"torch": lambda *values: case.golden(*(values[i] for i in given))}
-    rivals: dict[str, Callable[..., object]] = {
+    implementations: dict[str, Callable[..., object]] = {
         "tilewright": lambda *values: kernel(**dict(zip(names, values, strict=True)), **case.constants),
         **peers,
     }
     if device.type == "mps":  # it has no graphs, so the host's clock must see the work end
-        rivals = {name: _waited_for(call) for name, call in rivals.items()}
+        implementations = {name: _waited_for(call) for name, call in implementations.items()}
 
     def fresh(name: str) -> Any:
         spec = case.arguments[name]
@@ -48,7 +48,7 @@ def time_case(
         try:
             if is_cuda:
                 input_sets = input_sets[: min(_affordable_sets(x, input_sets[0]) for x in peers.values())]
-            return race(rivals, input_sets, rounds=_GPU_ROUNDS if is_cuda else _CPU_ROUNDS)
+            return race(implementations, input_sets, rounds=_GPU_ROUNDS if is_cuda else _CPU_ROUNDS)
         except RuntimeError as error:
             raise ArgumentError(
                 f"{case.name}: the benchmark failed on {device}: {error}",
@@ -62,7 +62,7 @@ def _affordable_sets(call: Callable[..., object], inputs: Inputs) -> int:
         start = time.perf_counter()
         call(*inputs)
         torch.cuda.synchronize()
-    return max(int(_LONGEST_ROUND_SECONDS / (time.perf_counter() - start)), _LEAST_SETS)
+    return max(int(_MAX_ROUND_SECONDS / (time.perf_counter() - start)), MIN_SETS)
 
 
 def report(measured: Sequence[tuple[Case, Mapping[str, Timing]]], device: torch.device) -> Report:

@@ -13,8 +13,8 @@ import torch
 from tilewright import ir
 from tilewright.harness import benchmark, golden_files, platforms
 from tilewright.harness.case import Case
-from tilewright.harness.checking import Mismatch, validate
 from tilewright.harness.report import check_destination
+from tilewright.harness.validation import Mismatch, validate
 
 _FAILED, _BAD_INPUT = 1, 2
 

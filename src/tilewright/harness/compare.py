@@ -65,7 +65,9 @@ def verdict(
     if not wrong.any():
         return Comparison(error, None)
     first = tuple(int(i) for i in torch.unravel_index(wrong.flatten().byte().argmax().cpu(), out.shape))
-    unwritten = f", {int(out.isnan().sum()):,} of them NaN or never written" * out.is_floating_point()
+    unwritten = (
+        f", {int(out.isnan().sum()):,} of them NaN or never written" if out.is_floating_point() else ""
+    )
     return Comparison(
         error,
         f"{int(wrong.sum()):,} of {out.numel():,} elements {fault}{unwritten}; "

@@ -153,7 +153,7 @@ def _imported(node: ast.Import | ast.ImportFrom, package: str | None) -> list[tu
     names = [alias.name for alias in node.names]
     if isinstance(node, ast.ImportFrom):
         base = "." * node.level + (node.module or "")
-        names = [base, *(f"{base}{'.' * bool(node.module)}{name}" for name in names)]
+        names = [base, *(f"{base}.{name}" if node.module else base + name for name in names)]
     found = []
     for name in names:
         with contextlib.suppress(ImportError, ValueError):

@@ -43,8 +43,8 @@ def _tile_map(out: torch.Tensor, wrong: torch.Tensor) -> list[str]:
     return lines
 
 
-def _cell(size: int, most_cells: int) -> int:
-    return power_of_two(ceil_div(size, most_cells))
+def _cell(size: int, max_cells: int) -> int:
+    return power_of_two(ceil_div(size, max_cells))
 
 
 def _mark(wrong: torch.Tensor, is_nan: torch.Tensor) -> str:

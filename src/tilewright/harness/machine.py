@@ -36,13 +36,13 @@ def numpy_notes() -> list[str]:
     """A warning if the environment may hold NumPy back."""
     names = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OPENBLAS_NUM_THREADS")
     settings = [f"{name}={os.environ[name]}" for name in names if name in os.environ]
-    return [f"NumPy may not be at its best, because of {' '.join(settings)}."] * bool(settings)
+    return [f"NumPy may not be at its best, because of {' '.join(settings)}."] if settings else []
 
 
 def summary(device: str | None = None) -> str:
     """Where the kernels run, in a sentence."""
     if (device or best_device()) == "cpu":
-        how = "in the simulator, for want of a C compiler" * (targets.default_target("cpu") == "sim")
+        how = "in the simulator, for want of a C compiler" if targets.default_target("cpu") == "sim" else ""
         why = "" if device else f" There is no GPU: {why_no_gpu()}."
         return f"On the CPU ({how or processor()}), with torch {torch.__version__}.{why}"
     return f"On {torch.cuda.get_device_name()}, with torch {torch.__version__} and CUDA {torch.version.cuda}."

@@ -1,4 +1,4 @@
-"""Times rivals in turn, so that drifting clocks and power limits fall on all of them alike."""
+"""Times functions in interleaved rounds, so that drifting clocks and power limits fall on all alike."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 Inputs = Sequence[Any]
-Rivals = Mapping[str, Callable[..., object]]
+Implementations = Mapping[str, Callable[..., object]]
 
 _REST_SECONDS = 0.01  # without rests a card at its power limit slows down within seconds
 # Lets the host queue a replay before the device reaches the first event. A rested host can take 200 us.
-HEAD_START_CYCLES = 2_000_000
+_HEAD_START_CYCLES = 2_000_000
 _CPU_ROUND_SECONDS = 0.05
 _CPU_REST_SECONDS = 0.15  # OpenBLAS's and OpenMP's threads spin for up to this long after their work
-_MIN_SETS, _MAX_SETS = 4, 256
+MIN_SETS, _MAX_SETS = 4, 256
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
         return [first]
     cache = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
     count = math.ceil(4 * cache / max(sum(x.nbytes for x in tensors), 1))
-    return [first, *(make() for _ in range(min(max(count, _MIN_SETS), _MAX_SETS) - 1))]
+    return [first, *(make() for _ in range(min(max(count, MIN_SETS), _MAX_SETS) - 1))]
 
 
 def reset_persisting_l2(device: torch.device) -> None:
@@ -63,53 +63,58 @@ def reset_persisting_l2(device: torch.device) -> None:
 
 
 def race(
-    rivals: Rivals,
+    rivals: Implementations,
     input_sets: Sequence[Inputs],
     *,
     rounds: int = 21,
     reset: Callable[[], object] | None = None,
 ) -> dict[str, Timing]:
-    """Times each rival on the device that holds the inputs. A round calls it once on each set.
+    """Times each function on the device that holds the inputs. A round calls it once on each set.
 
-    For rivals that change their inputs, `reset` puts them back. It runs off the clock, before each round.
+    For functions that change their inputs, `reset` puts them back. It runs off the clock, before each round.
     """
     if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in input_sets[0]):
         if reset is None:
-            return _race_on_cpu(rivals, input_sets, rounds)
+            return _time_on_cpu(rivals, input_sets, rounds)
         reset()
-        return race_on_host(rivals, [input_sets] * (rounds + 1), settle=reset)
+        return time_on_host(rivals, [input_sets] * (rounds + 1), after_round=reset)
     reset = reset or (lambda: None)
     graphs = {}
     for name, call in rivals.items():
         reset()
         graphs[name] = _captured(call, input_sets)
     samples: dict[str, list[float]] = {name: [] for name in rivals}
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for turn in range(rounds + 1):
-        for name in in_turn(rivals, turn):
+        for name in interleaved(rivals, turn):
             reset()
             reset_persisting_l2(torch.device("cuda"))
-            torch.cuda._sleep(HEAD_START_CYCLES)
-            start.record()
-            graphs[name].replay()
-            end.record()
-            end.synchronize()
-            samples[name].append(start.elapsed_time(end) * 1e3 / len(input_sets))
+            samples[name].append(time_replay(graphs[name]) / len(input_sets))
             time.sleep(_REST_SECONDS)
     return _summarised(samples)
 
 
-def race_sustained(
-    rivals: Rivals, input_sets: Sequence[Inputs], *, rounds: int, seconds: float
-) -> dict[str, Timing]:
-    """Times rivals on a GPU that never rests, in turns of about `seconds`.
+def time_replay(graph: torch.cuda.CUDAGraph) -> float:
+    """One replay's microseconds, by CUDA events."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
 
-    Only the second half of a turn counts, since the clock takes a while to settle to a rival's power.
+
+def time_sustained(
+    functions: Implementations, input_sets: Sequence[Inputs], *, rounds: int, seconds: float
+) -> dict[str, Timing]:
+    """Times functions on a GPU that never rests, in rounds of about `seconds`.
+
+    Only the second half of a round counts, since the clock takes a while to settle to a function's power.
     """
-    graphs = {name: _captured(call, input_sets) for name, call in rivals.items()}
-    slowest = max(timing.microseconds for timing in race(rivals, input_sets, rounds=1).values())
+    graphs = {name: _captured(call, input_sets) for name, call in functions.items()}
+    slowest = max(timing.microseconds for timing in race(functions, input_sets, rounds=1).values())
     replays = math.ceil(seconds / 2 / (slowest * 1e-6 * len(input_sets)))
-    turns = [name for turn in range(rounds + 1) for name in in_turn(rivals, turn)]
+    turns = [name for turn in range(rounds + 1) for name in interleaved(functions, turn)]
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in turns]
     for name, halves in zip(turns, events, strict=True):
         for end_of_half in halves:
@@ -117,41 +122,45 @@ def race_sustained(
                 graphs[name].replay()
             end_of_half.record()
     torch.cuda.synchronize()
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    samples: dict[str, list[float]] = {name: [] for name in functions}
     for name, (middle, end) in zip(turns, events, strict=True):
         samples[name].append(middle.elapsed_time(end) * 1e3 / (replays * len(input_sets)))
     return _summarised(samples)
 
 
-def _race_on_cpu(rivals: Rivals, input_sets: Sequence[Inputs], rounds: int) -> dict[str, Timing]:
-    """Rounds are long enough to hide the waking of threads, and rests let a rival's threads fall asleep."""
-    trial = race_on_host(rivals, [input_sets] * 2)
+def _time_on_cpu(functions: Implementations, input_sets: Sequence[Inputs], rounds: int) -> dict[str, Timing]:
+    """Rounds are long enough to hide the waking of threads, and rests let the threads fall asleep."""
+    trial = time_on_host(functions, [input_sets] * 2)
     seconds = [timing.microseconds * 1e-6 * len(input_sets) for timing in trial.values()]
     repeats = min(math.ceil(_CPU_ROUND_SECONDS / max(seconds)), _MAX_SETS)
     rest = _CPU_REST_SECONDS if max(seconds) > _CPU_REST_SECONDS / _MAX_SETS else 0
-    return race_on_host(rivals, [[*input_sets] * repeats] * (rounds + 1), settle=lambda: time.sleep(rest))
+    batches = [[*input_sets] * repeats] * (rounds + 1)
+    return time_on_host(functions, batches, after_round=lambda: time.sleep(rest))
 
 
-def race_on_host(
-    rivals: Rivals, batches: Iterable[Sequence[Inputs]], *, settle: Callable[[], object] = lambda: None
+def time_on_host(
+    functions: Implementations,
+    batches: Iterable[Sequence[Inputs]],
+    *,
+    after_round: Callable[[], object] = lambda: None,
 ) -> dict[str, Timing]:
-    """Times each rival by the host's clock. A batch is a round, and the first only warms up.
+    """Times each function by the host's clock. A batch is a round, and the first only warms up.
 
-    `settle` runs off the clock after each rival's round; it is where to wait for a device.
+    `after_round` runs off the clock after each function's round; it is where to wait for a device.
     """
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    samples: dict[str, list[float]] = {name: [] for name in functions}
     for turn, batch in enumerate(batches):
-        for name in in_turn(rivals, turn):
-            call, start = rivals[name], time.perf_counter()
+        for name in interleaved(functions, turn):
+            call, start = functions[name], time.perf_counter()
             for inputs in batch:
                 call(*inputs)
             samples[name].append((time.perf_counter() - start) * 1e6 / len(batch))
-            settle()
+            after_round()
     return _summarised(samples)
 
 
 def _captured(call: Callable[..., object], input_sets: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
-    for inputs in input_sets:  # compilation, handles and what a rival keeps for each set stay off the clock
+    for inputs in input_sets:  # compilation, handles and what is cached for each set stay off the clock
         call(*inputs)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -161,8 +170,8 @@ def _captured(call: Callable[..., object], input_sets: Sequence[Inputs]) -> torc
     return graph
 
 
-def in_turn(rivals: Iterable[str], turn: int) -> list[str]:
-    return list(rivals)[:: -1 if turn % 2 else 1]
+def interleaved(functions: Iterable[str], turn: int) -> list[str]:
+    return list(functions)[:: -1 if turn % 2 else 1]
 
 
 def _summarised(samples: Mapping[str, list[float]]) -> dict[str, Timing]:

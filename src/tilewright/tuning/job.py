@@ -17,7 +17,7 @@ from tilewright.ir.signals import has_signals
 from tilewright.runtime import executors, records
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.jit import Kernel
-from tilewright.tuning import image
+from tilewright.tuning import snapshots
 from tilewright.tuning.space import Settings
 from tilewright.tuning.worker import Built, Setup
 
@@ -53,19 +53,22 @@ def built(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], executor:
 
 
 def set_up(job: Job, model: Built, folder: Path) -> Setup:
-    """Writes the image that every candidate starts from, and the one that a reference makes of it."""
-    start, arrays = image.snapshot(job.arrays, job.executor)
+    """Writes the snapshot that every candidate starts from, and the one that a reference makes of it."""
+    start, arrays = snapshots.take(job.arrays, job.executor)
     outputs = [i for i in model.written if arrays[i].reach[1]]
     if not outputs:
         raise ir.DeviceError("the kernel writes no element of these arguments, so nothing can be checked")
     for i in outputs:
-        if not image.is_read(arrays[i], arrays, model.read):
-            image.poison(start, arrays[i])
+        if not snapshots.is_read(arrays[i], arrays, model.read):
+            snapshots.poison(start, arrays[i])
     _write(start, folder / "start")
     if job.settings.reference:
         expected = start.to(arrays[0].device, copy=True)
         is_numpy = {name for name, x in job.originals.items() if isinstance(x, np.ndarray)}
-        copies = {x.name: (image.as_numpy if x.name in is_numpy else image.view)(expected, x) for x in arrays}
+        copies = {
+            x.name: (snapshots.as_numpy if x.name in is_numpy else snapshots.view)(expected, x)
+            for x in arrays
+        }
         with torch.no_grad():
             job.settings.reference(copies)
         if torch.equal(expected := expected.cpu(), start) and not set(outputs) <= set(model.read):

@@ -21,24 +21,24 @@ from tilewright.runtime.launch import Launch
 from tilewright.runtime.records import Record, TuningWarning
 from tilewright.runtime.signature import Call, Signature
 from tilewright.runtime.specialization import Specializations
-from tilewright.tuning import classes, space
+from tilewright.tuning import shape_classes, space
 from tilewright.tuning.space import Candidate, Grids, Settings, Tolerance
 
 _OPEN = "<left to the autotuner>"  # the default of a tuned constant; a string, which guards compare quickly
 
 
-class _Entrant(NamedTuple):
+class _Config(NamedTuple):
     kernel: Kernel
     constants: dict[str, Any]
 
 
-class _Field(NamedTuple):
+class _SearchSpace(NamedTuple):
     """The candidates for one call, by label. The first is the kernel's defaults."""
 
     call: Call
     executor: executors.Executor
     key: records.Key
-    entrants: dict[str, _Entrant]
+    configs: dict[str, _Config]
 
 
 class Tuned(Kernel):
@@ -55,8 +55,8 @@ class Tuned(Kernel):
         self._tuned = dict.fromkeys(name for candidate in candidates for name in candidate)
         self._with_options = {specializations.options: Kernel(specializations, target)}
         self._source: Fingerprint | None = None
-        # The entrants in the order in which a call tries them, for each shape class.
-        self._rankings: dict[object, list[_Entrant]] = {}
+        # The configs in the order in which a call tries them, for each shape class.
+        self._rankings: dict[object, list[_Config]] = {}
         self._found: dict[records.Key, Record] = {}  # by this process, which may be unable to save them
         super().__init__(specializations, target)
 
@@ -78,13 +78,13 @@ class Tuned(Kernel):
 
     def _read_signature(self) -> None:
         super()._read_signature()
-        # A twin with other defaults tells a constant that was left out from one that was passed.
+        # A copy with other defaults tells a constant that was left out from one that was passed.
         function = self._function
-        twin = types.FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+        copy = types.FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
         left = dict.fromkeys(self._tuned.keys() & self._signature.constants, _OPEN)
-        twin.__annotations__ = function.__annotations__
-        twin.__kwdefaults__ = (function.__kwdefaults__ or {}) | left
-        self._signature = Signature(twin)
+        copy.__annotations__ = function.__annotations__
+        copy.__kwdefaults__ = (function.__kwdefaults__ or {}) | left
+        self._signature = Signature(copy)
 
     def _read(self, args: Sequence[Any], constants: dict[str, Any]) -> Call:
         defaults = self._defaults()
@@ -117,7 +117,7 @@ class Tuned(Kernel):
                 refusals.append(error)
             else:
                 launch.is_cacheable = is_final
-                launch.size_bounds = (lambda n: (n, n)) if refusals else classes.size_bounds
+                launch.size_bounds = (lambda n: (n, n)) if refusals else shape_classes.size_bounds
                 return launch
         raise refusals[0]
 
@@ -129,18 +129,18 @@ class Tuned(Kernel):
         self._source = Fingerprint(self._specializations.function, options, reference, settings.tolerance)
         return self._source
 
-    def _ranking(self, given: Sequence[Any], constants: dict[str, Any]) -> tuple[list[_Entrant], bool]:
+    def _ranking(self, given: Sequence[Any], constants: dict[str, Any]) -> tuple[list[_Config], bool]:
         """Tunes if it has to and may. Also says whether later calls should keep to the answer."""
         call = self._read(given, constants)
         name = self._shape_class(call, constants), self._executor(call.arrays), executors.debug_setting()
         if name in self._rankings:
             return self._rankings[name], True
-        field = self._field(given, constants)
+        search_space = self._search_space(given, constants)
         record, is_final = None, True
-        if field.key.device and not _why_not(field) and len(field.entrants) > 1:
-            record, is_final = self._record_for(field, given)
-        labels = [label for label in record.ranking() if label in field.entrants] if record else []
-        default = next(iter(field.entrants))
+        if search_space.key.device and not _why_not(search_space) and len(search_space.configs) > 1:
+            record, is_final = self._record_for(search_space, given)
+        labels = [label for label in record.ranking() if label in search_space.configs] if record else []
+        default = next(iter(search_space.configs))
         if record and default in record.with_verdict(*records.FAULTS):
             if not labels:
                 raise self._error(
@@ -149,28 +149,28 @@ class Tuned(Kernel):
                 )
         elif default not in labels:
             labels.append(default)
-        ranking = [field.entrants[label] for label in labels]
+        ranking = [search_space.configs[label] for label in labels]
         if is_final:
             self._rankings[name] = ranking
         return ranking, is_final
 
-    def _record_for(self, field: _Field, given: Sequence[Any]) -> tuple[Record | None, bool]:
+    def _record_for(self, search_space: _SearchSpace, given: Sequence[Any]) -> tuple[Record | None, bool]:
         record, may_tune = None, _may_tune_at_calls()
         try:
-            record = self._found.get(field.key) or records.find(field.key)
+            record = self._found.get(search_space.key) or records.find(search_space.key)
         except records.NewerRecord as error:
             self._warn(f"runs untuned, because {error}")
             return None, True
         except records.DamagedRecord as error:
             if not may_tune:  # else the search says so
                 self._warn(f"runs untuned, because {error}")
-        if not may_tune or (record and record.winner and field.entrants.keys() <= record.trials.keys()):
+        if not may_tune or (record and record.winner and search_space.configs.keys() <= record.trials.keys()):
             return record, True
-        if _is_capturing(field.executor):
+        if _is_capturing(search_space.executor):
             self._warn("cannot be tuned while a CUDA graph is captured. Call it once before the capture.")
             return record, False
         try:
-            return self._search(field, given, self._settings, again=False, resume=False), True
+            return self._search(search_space, given, self._settings, again=False, resume=False), True
         except ir.DeviceError as error:
             self._warn(f"could not be tuned: {error}")
             return record, True
@@ -180,11 +180,11 @@ class Tuned(Kernel):
 
     def _shape_class(self, call: Call, constants: dict[str, Any]) -> str:
         passed = {name: x for name, x in constants.items() if x is not _OPEN}
-        return classes.shape_class(self._signature.names, call.arguments, passed)
+        return shape_classes.shape_class(self._signature.names, call.arguments, passed)
 
-    def _field(self, given: Sequence[Any], constants: dict[str, Any]) -> _Field:
+    def _search_space(self, given: Sequence[Any], constants: dict[str, Any]) -> _SearchSpace:
         call, defaults = self._read(given, constants), self._defaults()
-        executor, entrants = self._executor(call.arrays), {}
+        executor, configs = self._executor(call.arrays), {}
         for candidate in ({}, *self._candidates):
             free = {n: x for n, x in (defaults | candidate).items() if constants.get(n, _OPEN) is _OPEN}
             chosen = {name: x for name, x in free.items() if name not in constants}
@@ -194,7 +194,7 @@ class Tuned(Kernel):
                     Specializations(self._specializations.function, options), self._target
                 )
             own = {name: x for name, x in free.items() if name in constants}
-            entrants[space.label(free)] = _Entrant(self._with_options[options], own)
+            configs[space.label(free)] = _Config(self._with_options[options], own)
         name = f"{Path(self._function.__code__.co_filename).stem}.{self._function.__name__}"
         # A notebook's cells have a new file name in each session.
         name = name if os.path.isfile(self._function.__code__.co_filename) else self._function.__name__
@@ -202,15 +202,17 @@ class Tuned(Kernel):
         key = records.Key(
             records.device_name(executor) or "", name, self._shape_class(call, constants), source
         )
-        return _Field(call, executor, key, entrants)
+        return _SearchSpace(call, executor, key, configs)
 
-    def _search(self, field: _Field, given: Sequence[Any], settings: Settings, **how: bool) -> Record:
+    def _search(
+        self, search_space: _SearchSpace, given: Sequence[Any], settings: Settings, **how: bool
+    ) -> Record:
         from tilewright.tuning import job, search
 
-        call, names = field.call, self._signature.names
+        call, names = search_space.call, self._signature.names
         builders = {
-            label: functools.partial(job.built, kernel, given, call.constants | own, field.executor)
-            for label, (kernel, own) in field.entrants.items()
+            label: functools.partial(job.built, kernel, given, call.constants | own, search_space.executor)
+            for label, (kernel, own) in search_space.configs.items()
         }
         if reference := settings.reference:
             passed = {n: x for n, x in call.constants.items() if n not in self._tuned}
@@ -220,8 +222,10 @@ class Tuned(Kernel):
 
             settings = dataclasses.replace(settings, reference=with_copies)
         originals = dict(zip(names, given, strict=True))
-        work = job.Job(field.key, field.executor, self._target, call.arrays, originals, builders, settings)
-        record = self._found[field.key] = search.run(work, **how)
+        work = job.Job(
+            search_space.key, search_space.executor, self._target, call.arrays, originals, builders, settings
+        )
+        record = self._found[search_space.key] = search.run(work, **how)
         return record
 
 
@@ -235,10 +239,10 @@ def _is_capturing(executor: executors.Executor) -> bool:
     return isinstance(executor, Cuda) and executor.gpu.is_capturing()
 
 
-def _why_not(field: _Field) -> str | None:
-    if not field.key.device:
+def _why_not(search_space: _SearchSpace) -> str | None:
+    if not search_space.key.device:
         return "only the cuda and cpu targets can be tuned"
-    if not any(x.reach[1] for x in field.call.arrays):
+    if not any(x.reach[1] for x in search_space.call.arrays):
         return "no tensor has any elements"
     return None
 
@@ -249,13 +253,13 @@ def tune(
     """`changes` replace the kernel's settings for this search."""
     given, constants = kernel._complete(args, kwargs)
     kernel._refresh()
-    field = kernel._field(given, constants)
-    if _is_capturing(field.executor):
+    search_space = kernel._search_space(given, constants)
+    if _is_capturing(search_space.executor):
         raise kernel._error("a kernel cannot be tuned while a CUDA graph is captured")
-    if reason := _why_not(field) or "debug mode distorts times" * executors.is_debugging():
-        raise kernel._error(f"cannot tune {field.key.kernel}: {reason}")
+    if reason := _why_not(search_space) or (executors.is_debugging() and "debug mode distorts times"):
+        raise kernel._error(f"cannot tune {search_space.key.kernel}: {reason}")
     settings = dataclasses.replace(kernel._settings, **changes)
-    record = kernel._search(field, given, settings, again=again, resume=True)
+    record = kernel._search(search_space, given, settings, again=again, resume=True)
     kernel._rankings.clear()
     call_cache.clear_all()  # operators' too, which may have recorded the old choice
     return record

@@ -18,7 +18,7 @@ import filelock
 from tilewright import ir
 from tilewright.runtime import records
 from tilewright.runtime.records import FAULTS, Record, Trial, TuningWarning
-from tilewright.tuning import classes
+from tilewright.tuning import shape_classes
 from tilewright.tuning.job import Job, set_up
 from tilewright.tuning.trials import OutOfTime, Rejected, Trials, server
 from tilewright.tuning.worker import Built
@@ -42,7 +42,7 @@ def run(job: Job, *, again: bool, resume: bool) -> Record:
             tried = record.trials.keys() - (record.with_verdict("untried") if resume else ())
             if job.builders.keys() <= tried:
                 return record
-        example = classes.example(job.arrays)
+        example = shape_classes.example(job.arrays)
         # Times at other sizes cannot be compared, and a search in which all failed may have had bad data.
         if again or record is None or record.example != example or not record.ranking():
             record = Record(job.key, example)
@@ -83,7 +83,7 @@ class _Search:
         job, record = self._job, self._record
         model = self._first_that_builds()
         waiting = self._among(record.with_verdict("untried"))
-        why = ", since its source has changed" * (not record.ranking() and records.has_stale(job.key))
+        why = ", since its source has changed" if not record.ranking() and records.has_stale(job.key) else ""
         _say(f"Tuning {job.key.kernel}({record.example}){why}")
         _say(f"  {len(waiting)} of {len(job.builders)} candidates to try, on {job.key.device}")
         setup = set_up(job, model, folder)
@@ -165,7 +165,7 @@ class _Search:
         self._check_deadline()
         try:
             self._trials.check(label, self._built(label), self._deadline())
-            trial = Trial("timed", _rounded(self._trials.race([label])[label].microseconds))
+            trial = Trial("timed", _rounded(self._trials.benchmark([label])[label].microseconds))
         except Rejected as rejection:
             trial = rejection.trial
         self._note(label, trial)
@@ -182,18 +182,18 @@ class _Search:
         return False
 
     def _compare_finalists(self) -> None:
-        """Times taken minutes apart differ by the clock's drift, so the best few race side by side."""
+        """Times taken minutes apart differ by the clock's drift, so the best few are timed side by side."""
         record, default = self._record, self._default
         record.winner = None
         while True:
             ranking = [label for label in record.ranking() if label in self._job.builders]
-            finalists = list(dict.fromkeys(ranking[:_FINALISTS] + [default] * (default in ranking)))
+            finalists = [label for i, label in enumerate(ranking) if i < _FINALISTS or label == default]
             if all(map(self._passes, finalists)):
                 break
         times = {label: record.trials[label].microseconds or math.inf for label in finalists}
         if len(finalists) > 1:
             try:
-                times = {label: x.microseconds for label, x in self._trials.race(finalists).items()}
+                times = {label: x.microseconds for label, x in self._trials.benchmark(finalists).items()}
             except Rejected as rejection:
                 _warn(f"The final of {record.key.kernel} {rejection.trial}. Earlier times decide.")
         record.trials |= {label: Trial("timed", _rounded(x)) for label, x in times.items()}
@@ -222,7 +222,7 @@ class _Search:
 
         def listed(labels: Sequence[str]) -> str:
             lines = [f"\n  {label}: {record.trials[label]}" for label in labels[:8]]
-            return "".join(lines) + f"\n  and {len(labels) - 8} more" * (len(labels) > 8)
+            return "".join(lines) + (f"\n  and {len(labels) - 8} more" if len(labels) > 8 else "")
 
         faulty = self._among(record.with_verdict(*FAULTS))
         if record.winner is None:
@@ -245,7 +245,7 @@ def _summary(record: Record, default: str) -> str:
     elif usual.microseconds and best.microseconds:
         text += f", {usual.microseconds / best.microseconds:.2f}x as fast as the default"
     untried = len(record.with_verdict("untried"))
-    return text + f". The budget left {untried} untried; tune again to go on" * bool(untried)
+    return f"{text}. The budget left {untried} untried; tune again to go on" if untried else text
 
 
 def _spills(count: int) -> Trial:

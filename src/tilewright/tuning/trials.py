@@ -110,13 +110,13 @@ class Trials:
             self.is_degenerate |= self._ask(_SETUP_SECONDS, "check")
         self._checked.add(label)
 
-    def race(self, labels: list[str]) -> dict[str, Timing]:
+    def benchmark(self, labels: list[str]) -> dict[str, Timing]:
         """Times candidates that have been checked. Several make a final, which is longer."""
         rounds, seconds = (_ROUNDS, _SECONDS) if len(labels) == 1 else (_FINAL_ROUNDS, _FINAL_SECONDS)
         with self._blamed("crashed"):
             # The slowest that passed still runs four times: to warm up, in two rounds and for a check.
             limit = 4 * len(labels) * self._timeout + 10 * seconds
-            timings: dict[str, Timing] = self._ask(limit, "race", labels, rounds, seconds)
+            timings: dict[str, Timing] = self._ask(limit, "benchmark", labels, rounds, seconds)
         return timings
 
     def _ask(self, seconds: float, method: str, *args: object) -> Any:

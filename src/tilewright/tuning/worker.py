@@ -1,4 +1,4 @@
-"""What the autotuner's processes do: compile a candidate, or run, check and time it on an image."""
+"""What the autotuner's processes do: compile a candidate, or run, check and time it on a snapshot."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from tilewright.harness.compare import compare, verdict
 from tilewright.runtime import targets
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import cpu, cuda
-from tilewright.tuning import image
+from tilewright.tuning import snapshots
 
-_LARGE_IMAGE = 1 << 28  # bytes; one copy of it is several times any cache
+_LARGE_SNAPSHOT = 1 << 28  # bytes; one copy of it is several times any cache
 _CPU_ROUND_SECONDS = 0.003
 _MAX_CPU_REPEATS = 256
 
@@ -36,7 +36,7 @@ class Built(NamedTuple):
 
 class Setup(NamedTuple):
     folder: Path
-    """It holds the image `start`, and `expected` once that is known."""
+    """It holds the snapshot `start`, and `expected` once that is known."""
     arrays: list[Array]
     tolerances: dict[int, float | None]
     """For each output, its tolerance; None if it is not compared."""
@@ -81,7 +81,7 @@ class _Runner:
         launcher = self._executor.load(built.kernel)(built.parameters, arrays)
         offsets = [x.pointer for x in arrays]
         self._runs[label] = lambda memory: launcher(list(map(memory.data_ptr().__add__, offsets)))
-        self._carries_state[label] = any(image.is_read(x, arrays, built.read) for x in self._outputs)
+        self._carries_state[label] = any(snapshots.is_read(x, arrays, built.read) for x in self._outputs)
 
     def run(self, label: str) -> float:
         memory = self._sets[0][0].copy_(self._start)
@@ -101,12 +101,12 @@ class _Runner:
         self._expected = memory.clone()
         memory.cpu().numpy().tofile(self._setup.folder / "partial")
         (self._setup.folder / "partial").rename(self._setup.folder / "expected")
-        return not any(image.view(memory, x).float().nan_to_num(0, 0, 0).any() for x in self._outputs)
+        return not any(snapshots.view(memory, x).float().nan_to_num(0, 0, 0).any() for x in self._outputs)
 
     def _judge(self, memory: torch.Tensor) -> None:
         rest = memory.clone()
         for x in self._outputs:
-            image.bits(rest, x).copy_(image.bits(self._start, x))
+            snapshots.bits(rest, x).copy_(snapshots.bits(self._start, x))
         if not torch.equal(rest, self._start):
             raise WrongResult(f"it changed {int((rest != self._start).sum()):,} bytes outside its outputs")
         del rest
@@ -116,7 +116,7 @@ class _Runner:
             if failure := _difference(memory, self._expected, x, noise):
                 raise WrongResult(f"in '{x.name}', {failure}")
 
-    def race(self, labels: list[str], rounds: int, seconds: float) -> dict[str, harness.Timing]:
+    def benchmark(self, labels: list[str], rounds: int, seconds: float) -> dict[str, harness.Timing]:
         """Takes fewer rounds if they would last over `seconds`."""
         slowest = max(self._seconds[label] for label in labels)
         sets = used = self._timing_sets(labels, slowest)
@@ -124,13 +124,13 @@ class _Runner:
             sets = used * min(math.ceil(_CPU_ROUND_SECONDS / slowest), _MAX_CPU_REPEATS)
         rounds = max(min(rounds, int(seconds / (slowest * len(sets) * len(labels)))), 1)
         # Else a counter would run past its buffer, and a sum would grow to infinity.
-        spans = [slice(*image.span(x)) for x in self._outputs]
+        spans = [slice(*snapshots.span(x)) for x in self._outputs]
         copies = [memory[span] for (memory,) in used for span in spans]
         reset = functools.partial(torch._foreach_copy_, copies, [self._start[s] for s in spans] * len(used))
         is_needed = self._device.type == "cpu" or any(self._carries_state[label] for label in labels)
         reset()
-        rivals = {label: self._runs[label] for label in labels}
-        timings = harness.race(rivals, sets, rounds=rounds, reset=reset if is_needed else None)
+        runs = {label: self._runs[label] for label in labels}
+        timings = harness.race(runs, sets, rounds=rounds, reset=reset if is_needed else None)
         if len(labels) == 1:  # a race between blocks may show only when launches follow each other closely
             reset()
             for (memory,) in used:
@@ -139,18 +139,18 @@ class _Runner:
         return timings
 
     def _timing_sets(self, labels: list[str], slowest: float) -> list[Sequence[torch.Tensor]]:
-        if len(self._sets) == 1 and self._start.nbytes < _LARGE_IMAGE:
+        if len(self._sets) == 1 and self._start.nbytes < _LARGE_SNAPSHOT:
             self._sets = harness.rotating(lambda: [self._start.clone()])
         return self._sets[: max(int(0.1 / slowest), 1)]
 
 
 def _difference(memory: torch.Tensor, expected: torch.Tensor, x: Array, noise: float) -> str | None:
-    out, right = image.bits(memory, x), image.bits(expected, x)
+    out, right = snapshots.bits(memory, x), snapshots.bits(expected, x)
     if torch.equal(out, right):
         return None
     if x.dtype.kind == "bool":
         return verdict(out, right, out != right).failure
-    wrong, out, right = out != right, image.view(memory, x), image.view(expected, x)
+    wrong, out, right = out != right, snapshots.view(memory, x), snapshots.view(expected, x)
     if not x.dtype.is_float:
         return verdict(out.long(), right.long(), wrong).failure
     # NaN where NaN is expected is right: in the data, or in elements that the kernel does not write.

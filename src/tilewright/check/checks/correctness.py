@@ -94,10 +94,12 @@ class _Trials:
                 raise
             if self._parts[-1].status == "fail":
                 self._parts[-1].status = "inconclusive"
-            why = f" {listed(unsure)} (frozen, or not in the candidate by that name and shape)"
-            self._doubts.append(
-                f"it is not shown to follow the weights{why * bool(unsure)}; with others, {error}"
+            why = (
+                f" {listed(unsure)} (frozen, or not in the candidate by that name and shape)"
+                if unsure
+                else ""
             )
+            self._doubts.append(f"it is not shown to follow the weights{why}; with others, {error}")
         finally:
             pair.close()
 

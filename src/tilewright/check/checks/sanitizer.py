@@ -166,9 +166,9 @@ def _sanitize(pair: Pair, tool: str, role: str, process: Wrapped) -> tuple[Statu
         return "fail", f"{log.errors:,} error{'s' * (log.errors > 1)}; the first: {log.first}"
     if log.errors is None and outcome[0] == "pass":
         return "inconclusive", "the tool ended without a summary"
-    return outcome[0], outcome[1] + f"; {log.warnings:,} warnings, the first: {log.first}" * (
-        log.warnings > 0
-    )
+    if log.warnings:
+        return outcome[0], f"{outcome[1]}; {log.warnings:,} warnings, the first: {log.first}"
+    return outcome
 
 
 def _why_no_graph(pair: Pair) -> str | None:

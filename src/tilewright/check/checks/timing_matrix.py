@@ -14,7 +14,7 @@ from tilewright.check.pair import Pair
 from tilewright.check.processes import WorkerError
 from tilewright.check.recipes import Recipe
 from tilewright.check.results import CannotRun, CannotTell, CheckResult, Ended, Part, Speed, Wrong
-from tilewright.harness.timing import Timing, in_turn
+from tilewright.harness.timing import Timing, interleaved
 
 GRAPH_HINT = "A graph replays only what was launched on torch's current stream, and none of the Python."
 _SMALL = 1 << 20  # elements of output up to which every timed call is judged
@@ -71,7 +71,7 @@ def _benchmark(pair: Pair, cell: str) -> Speed:
     count = sum(math.prod(x["shape"]) for x in pair.profile().values())
     for turn in range(-config.timing_warmups, config.timing_trials):
         recipe, answers = _new_inputs(pair, turn), {}
-        for role in in_turn(workers, turn):
+        for role in interleaved(workers, turn):
             with workers["candidate" if role == "reference" else "reference"].paused():
                 answers[role] = pair.call(workers[role], recipe, cell=cell, timed=True)
             if turn >= 0:
@@ -98,7 +98,7 @@ def _benchmark(pair: Pair, cell: str) -> Speed:
 
 
 def _in(call: str, cell: str, wrong: Wrong) -> Wrong:
-    return Wrong(f"in {call}: {wrong}" + f"\n{GRAPH_HINT}" * ("graph" in cell))
+    return Wrong(f"in {call}: {wrong}" + (f"\n{GRAPH_HINT}" if "graph" in cell else ""))
 
 
 def _new_inputs(pair: Pair, turn: int) -> Recipe:
@@ -112,8 +112,8 @@ def _new_inputs(pair: Pair, turn: int) -> Recipe:
 
 
 def _flag(pair: Pair, speed: Speed) -> str | None:
-    noise = f"too noisy to count, with a spread of over {_MAX_SPREAD:.0%}" * (speed.spread > _MAX_SPREAD)
-    return _beyond_the_card(pair, speed.candidate_us) or noise or None
+    noise = f"too noisy to count, with a spread of over {_MAX_SPREAD:.0%}"
+    return _beyond_the_card(pair, speed.candidate_us) or (noise if speed.spread > _MAX_SPREAD else None)
 
 
 def _beyond_the_card(pair: Pair, microseconds: float) -> str | None:

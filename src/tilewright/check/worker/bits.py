@@ -7,6 +7,7 @@ import functools
 import torch
 
 from tilewright.check.processes import CHUNK
+from tilewright.harness.guard_bands import BITS
 
 _ODD = 0x2545F4914F6CDD1D
 
@@ -23,7 +24,7 @@ def chunks(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 def checksum(x: torch.Tensor) -> object:
     """Stands in for a copy, to tell later whether a tensor has changed."""
-    words = raw(x).view({1: torch.uint8, 2: torch.int16}.get(x.itemsize, torch.int32))
+    words = raw(x).view(BITS[min(x.itemsize, 4)])
     return x.shape, x.dtype, [int((y * _weights(len(y), y.device)).sum()) for y in chunks(words)]
 
 

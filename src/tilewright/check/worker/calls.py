@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tilewright.check.worker.outputs import Outputs, snapshot
-from tilewright.harness.timing import HEAD_START_CYCLES
+from tilewright.harness.timing import time_replay
 
 Call = tuple[Outputs, dict[str, torch.Tensor], float]  # the outputs, a snapshot of them, and microseconds
 
@@ -46,18 +46,12 @@ class Graphed:
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             self._outputs = Outputs(function(*arguments))
-        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def __call__(self, arguments: list[Any], on_host: bool = False) -> Call:
         """The arguments must be those of the capture, refilled."""
         torch.cuda.synchronize()
-        torch.cuda._sleep(HEAD_START_CYCLES)
-        self._start.record()
-        self._graph.replay()
-        self._end.record()
-        copies = snapshot(self._outputs.tensors, on_host)
-        torch.cuda.synchronize()
-        return self._outputs, copies, self._start.elapsed_time(self._end) * 1e3
+        microseconds = time_replay(self._graph)
+        return self._outputs, snapshot(self._outputs.tensors, on_host), microseconds
 
 
 @contextmanager

@@ -71,8 +71,8 @@ def _varied(name: str, x: torch.Tensor, other: torch.Tensor, recipe: Recipe, see
         y = -y.abs()
     if name in recipe.scaled:
         y = y * recipe.scale
-    most = torch.finfo(x.dtype).max
-    return torch.where(y.isfinite() & own.isfinite(), y.clamp(-most, most), own)
+    limit = torch.finfo(x.dtype).max
+    return torch.where(y.isfinite() & own.isfinite(), y.clamp(-limit, limit), own)
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:

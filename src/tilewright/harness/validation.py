@@ -14,7 +14,7 @@ from tilewright.harness.case import Case, TensorSpec, golden_outputs, make_input
 from tilewright.harness.comparators import TopK, judge
 from tilewright.harness.compare import verdict
 from tilewright.harness.explain import explain
-from tilewright.harness.guards import Guarded, changed, poisoned
+from tilewright.harness.guard_bands import Guarded, changed, poisoned
 
 
 class Mismatch(AssertionError):

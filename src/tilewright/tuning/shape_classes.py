@@ -18,7 +18,7 @@ def shape_class(names: Sequence[str], arguments: Sequence[Argument], constants: 
         for name, x in zip(names, arguments, strict=True)
         if x is None or isinstance(x, Array)
     ]
-    return ", ".join(parts + [label(dict(constants))] * bool(constants))
+    return ", ".join([*parts, label(dict(constants))] if constants else parts)
 
 
 def _class_of(x: Array) -> str:

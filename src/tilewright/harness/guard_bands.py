@@ -19,21 +19,21 @@ class Guarded:
     def __init__(self, spec: TensorSpec, start: torch.Tensor, device: torch.device) -> None:
         self._spec = spec
         self._byte = _AROUND_OUTPUTS if isinstance(spec, Output) else _AROUND_INPUTS
-        image = torch.full((spec.nbytes + 2 * BAND_BYTES,), self._byte, dtype=torch.uint8)
-        self._inside(image).copy_(start)
-        self._memory = image.to(device)
+        memory = torch.full((spec.nbytes + 2 * BAND_BYTES,), self._byte, dtype=torch.uint8)
+        self._inside(memory).copy_(start)
+        self._memory = memory.to(device)
         self.tensor = self._inside(self._memory)
 
     def read_back(self) -> tuple[torch.Tensor, str | None]:
         """The tensor on the CPU, and what was written outside it, if anything."""
-        image = self._memory.cpu()
+        memory = self._memory.cpu()
         before, after = (
-            int((band != self._byte).sum()) for band in (image[:BAND_BYTES], image[-BAND_BYTES:])
+            int((band != self._byte).sum()) for band in (memory[:BAND_BYTES], memory[-BAND_BYTES:])
         )
         strays = [
             f"{n:,} bytes {side}" for n, side in ((before, "before its start"), (after, "past its end")) if n
         ]
-        return self._inside(image), f"the kernel wrote {' and '.join(strays)}" if strays else None
+        return self._inside(memory), f"the kernel wrote {' and '.join(strays)}" if strays else None
 
     def _inside(self, memory: torch.Tensor) -> torch.Tensor:
         return memory[BAND_BYTES:-BAND_BYTES].view(self._spec.dtype).view(tuple(self._spec.shape))
