@@ -10,7 +10,7 @@ from data import random
 from targets import Target
 from tilewright.bench.attention import compare
 from tilewright.kernels.attention.hopper import hopper_attention
-from tilewright.kernels.attention.tile_scheduler import order_of
+from tilewright.kernels.attention.tile_scheduler import tile_order
 from tilewright.ops.attention_tiling import HOPPER_TILES
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -133,7 +133,7 @@ def test_the_assembler_neither_spills_nor_serialises(width):
 
 @tw.jit
 def count_visits(visits, *, is_causal):
-    order = order_of(visits.shape[0], visits.shape[1] - 1, is_causal)
+    order = tile_order(visits.shape[0], visits.shape[1] - 1, is_causal)
     with tw.launch(blocks=order.blocks):
         for wave in order.waves():
             head, tile = order.tile(wave)

@@ -16,7 +16,7 @@ from tilewright.kernels.moe import dispatch as mixture
 from tilewright.kernels.moe.direct import direct_product
 from tilewright.kernels.moe.grouped import grouped_blockscale_matmul, grouped_matmul
 from tilewright.kernels.moe.grouped_sm90 import grouped_blockscale_matmul_hopper
-from tilewright.kernels.moe.tile_table import most_tiles, tiles_from_offsets
+from tilewright.kernels.moe.tile_table import max_tiles, tiles_from_offsets
 
 E4M3 = torch.float8_e4m3fn
 on_hopper = pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def table_of(offsets, height):
         for e, (first, stop) in enumerate(itertools.pairwise(offsets))
         for start in range(first, stop, height)
     ]
-    spare = most_tiles(offsets[-1], len(offsets) - 1, height) - len(tiles)
+    spare = max_tiles(offsets[-1], len(offsets) - 1, height) - len(tiles)
     return torch.tensor(tiles + [(0, 0, 0)] * spare, dtype=torch.int32)
 
 
@@ -125,8 +125,8 @@ def test_grouped_blockscale_on_hopper(target):
 
 def test_listing_tiles(target):
     def run(offsets):
-        table, out = unwritten(most_tiles(150, 6, 16), 3, dtype=torch.int32), torch.full((150, 300), 5.0)
-        target.run(tiles_from_offsets, torch.tensor(offsets, dtype=torch.int32), table, out, height=16)
+        table, out = unwritten(max_tiles(150, 6, 16), 3, dtype=torch.int32), torch.full((150, 300), 5.0)
+        target.run(tiles_from_offsets, torch.tensor(offsets, dtype=torch.int32), table, out, bm=16)
         return table, out
 
     for offsets in (OFFSETS, [0, 17, 34, 51, 68, 85, 150], [70, 70, 70, 71, 71, 75, 75]):
@@ -162,9 +162,9 @@ def test_around_the_products(target):
     assert torch.equal(chosen.long(), best.indices)
     torch.testing.assert_close(weights, best.values.float())
 
-    table = unwritten(most_tiles(tokens * k, experts, 4), 3, dtype=torch.int32)
+    table = unwritten(max_tiles(tokens * k, experts, 4), 3, dtype=torch.int32)
     values, scales = unwritten(tokens * k, 200, dtype=E4M3), unwritten(tokens * k, 2, dtype=torch.float32)
-    target.run(mixture.dispatch, x, chosen, turns, counts, places, table, values, scales, height=4)
+    target.run(mixture.dispatch, x, chosen, turns, counts, places, table, values, scales, bm=4)
     order = places.flatten().argsort()
     assert places.flatten()[order].tolist() == list(range(tokens * k))
     assert (chosen.flatten()[order].diff() >= 0).all()
@@ -197,5 +197,5 @@ def test_direct_product(target, is_float8, is_down):
     expected = (weights[chosen] @ values[..., None])[..., 0]
     expected = (shares[..., None] * expected).sum(1) if is_down else expected
     out = unwritten(*expected.shape, dtype=torch.float32)
-    target.run(direct_product, x, logits, None, w, scales, out, k=k, depth=depth, rows=8 if is_float8 else 2)
+    target.run(direct_product, x, logits, None, w, scales, out, k=k, bk=depth, rows=8 if is_float8 else 2)
     assert harness.compare(out, expected, noise=2e-5).failure is None

@@ -80,13 +80,13 @@ def test_attend_to_cache(target, width, has_gains, dtype, tolerance):
 
 @pytest.mark.parametrize("place_to_run", ["sim", "cpu"])
 @pytest.mark.parametrize(
-    ("sharers", "width", "has_gains", "dtype", "tolerance"),
+    ("group_size", "width", "has_gains", "dtype", "tolerance"),
     [(3, 128, True, torch.float16, 2e-3), (1, 20, False, torch.float32, 5e-6)],
 )
-def test_attend_by_group(place_to_run, sharers, width, has_gains, dtype, tolerance):
+def test_attend_by_group(place_to_run, group_size, width, has_gains, dtype, tolerance):
     for place in (0, 31, 32, 69, 70, -1):
-        case = Case(1, 2 * sharers, 2, width, 70, place, has_gains, dtype)
-        attend_by_group.on(place_to_run)(*case.operands, SCALE, sharers=sharers)
+        case = Case(1, 2 * group_size, 2, width, 70, place, has_gains, dtype)
+        attend_by_group.on(place_to_run)(*case.operands, SCALE, group_size=group_size)
         case.check(case.attended, tolerance)
 
 

@@ -112,7 +112,7 @@ def _lowbit(t):
 def _sparse(t):
     x = t(1)
     positions = x.new_zeros((1, ops.packing.LINE_WORDS), dtype=I32).view(torch.uint32)
-    depth = ops.packing.BLOCK_DEPTH
+    depth = ops.packing.BLOCK_K
     packed = ops.Packed2to4(x.new_zeros((16, depth // 2), dtype=torch.bfloat16), positions, (16, depth))
     return packed, t(depth, t.m, dtype=torch.bfloat16)
 

@@ -57,7 +57,7 @@ def test_summaries_of_summaries(target, k, largest):
     x[0, 1], x[0, 2], x[0, 3] = -math.inf, math.nan, torch.arange(1027) * (1 if largest else -1)
     x[0, 2, 700], x[0, 3, -1] = math.inf, x[0, 3, -1] * 2
     values, indices = torch.full((1, 5, k or 1), 77, dtype=x.dtype), torch.full((1, 5, k or 1), -1)
-    constants = {"most": 8 if k else 1, "tile": (2, 32), "sizes": (16, 4), "summary_tile": (2, 256)}
+    constants = {"max_k": 8 if k else 1, "tile": (2, 32), "sizes": (16, 4), "summary_tile": (2, 256)}
     target.run(topk, x, values if k else None, indices, largest=largest, **constants)
     assert_first_of_sort(values if k else x.gather(2, indices), indices, x, k or 1, largest=largest)
 
@@ -126,7 +126,7 @@ def test_refusals(call, error, message):
 def test_a_row_that_its_tile_cannot_hold_is_refused():
     x, indices = torch.ones(1, 1, 100), torch.empty(1, 1, 1, dtype=torch.int64)
     with pytest.raises(tw.ArgumentError, match="tile"):
-        topk.on("sim")(x, None, indices, most=1, tile=(1, 64))
+        topk.on("sim")(x, None, indices, max_k=1, tile=(1, 64))
 
 
 def test_they_are_well_formed_operators(device):

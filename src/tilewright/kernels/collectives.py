@@ -10,11 +10,11 @@ import tilewright as tw
 @tw.inline
 def barrier(flags: tw.Tensor, rank: int, timeout: float) -> None:
     """Returns once every rank has come here. `flags[r, s]` is how many barriers r knows s to have reached."""
-    turn = flags[rank, rank] + 1
+    epoch = flags[rank, rank] + 1
     for peer in range(flags.shape[0]):
-        tw.notify(flags[peer, rank], turn)
+        tw.notify(flags[peer, rank], epoch)
     for peer in range(flags.shape[0]):
-        tw.wait(flags[rank, peer], turn, timeout=timeout)
+        tw.wait(flags[rank, peer], epoch, timeout=timeout)
 
 
 @tw.jit

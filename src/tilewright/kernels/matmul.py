@@ -1,4 +1,4 @@
-"""Dense matrix products: the plain kernel, a fused one, and the same product scheduled by hand."""
+"""The GEMMs that the manual teaches with: a plain kernel, a fused one, and one scheduled by hand."""
 
 import tilewright as tw
 
@@ -19,7 +19,7 @@ def matmul(a: tw.Tensor, b: tw.Tensor, out: tw.Tensor, *, bm: int = 128, bn: int
 def matmul_bias_relu_residual(
     a: tw.Tensor, b: tw.Tensor, bias: tw.Tensor, residual: tw.Tensor, out: tw.Tensor
 ) -> None:
-    """`out = relu(a @ b + bias) + residual`. The scheduler treats it as it does the plain product."""
+    """`out = relu(a @ b + bias) + residual`. The scheduler treats it as it does the plain GEMM."""
     M, K = a.shape
     N = b.shape[1]
     assert b.shape[0] == K and bias.shape == (N,) and residual.shape == out.shape == (M, N)
@@ -54,15 +54,15 @@ def matmul_explicit(a: tw.Tensor, b: tw.Tensor, out: tw.Tensor, *, stages: int =
                 for k in tw.tiles(K, 64):
                     s = ring.wait()
                     acc = tw.mma_async(sa[s], sb[s], acc)
-                    # One product stays in flight. Only the stage of the one before it is free.
+                    # One MMA stays in flight. Only the stage of the one before it is free.
                     tw.mma_wait(1)
                     if k.start > 0:
                         ring.release()
                 tw.mma_wait(0)
                 if K > 0:
                     ring.release()
-                # The result leaves in slabs, so that one is written while the other is copied out.
-                for i, slab in enumerate(tw.unroll(tw.tiles(256, width))):
+                # The result leaves in subtiles, so that one is written while TMA reads the other.
+                for i, columns in enumerate(tw.unroll(tw.tiles(256, width))):
                     tw.copy_wait(1)
-                    staging[i % 2] = acc[:, slab]
-                    tw.copy_async(staging[i % 2], out[m, n][:, slab])
+                    staging[i % 2] = acc[:, columns]
+                    tw.copy_async(staging[i % 2], out[m, n][:, columns])

@@ -6,7 +6,7 @@ pass over the data. Then a block works its way back down, and reads only k group
 """
 
 import tilewright as tw
-from tilewright.kernels.rowwise.elementwise import patches
+from tilewright.kernels.common.rows import patches
 
 Shape = tuple[int, int]  # rows and columns of a tile
 
@@ -23,10 +23,8 @@ def _best(x: tw.Tensor, largest: bool) -> tw.Tile:
 def _summary(x: tw.Tensor, size: int, largest: bool, tile: Shape) -> tw.Tensor:
     """The best of each `size` columns. The last group is short, or empty."""
     others, whole = x.shape[:-1], x.shape[-1] // size
-    groups, out = (
-        x[..., : whole * size].reshape(*others, whole, size),
-        tw.workspace((*others, whole + 1), x.dtype),
-    )
+    groups = x[..., : whole * size].reshape(*others, whole, size)
+    out = tw.workspace((*others, whole + 1), x.dtype)
     for at in patches((*others, whole), tile[0], max(tile[1] // size, 1)):
         m, g = at[:-1], at[-1]
         out[m][:, g] = _best(groups[m][:, g], largest)
@@ -41,25 +39,25 @@ def topk(
     values: tw.Tensor | None,
     indices: tw.Tensor,
     *,
-    most: int,
+    max_k: int,
     largest: bool = True,
     tile: Shape,
     sizes: tuple[int, ...] = (),
     summary_tile: Shape = (1, 4096),
 ) -> None:
-    """Fills the outputs, which may be up to `most` wide. With one column and no `values` it is `argmax`.
+    """Fills the outputs, which may be up to `max_k` wide. With one column and no `values` it is `argmax`.
 
     `sizes` are those of the groups at each level, and `tile` must hold a row of the last summary.
     """
     k = indices.shape[-1]
-    assert x.shape[:-1] == indices.shape[:-1] and k <= most
-    assert (most == 1 and largest) if values is None else values.shape == indices.shape
+    assert x.shape[:-1] == indices.shape[:-1] and k <= max_k
+    assert (max_k == 1 and largest) if values is None else values.shape == indices.shape
 
     def choose(candidates: tw.Tile) -> tuple[tw.Tile, tw.Tile]:
         if values is None:
             return candidates.max(1, keepdims=True), candidates.argmax(1, keepdims=True)
-        best, places = tw.topk(candidates, most, largest=largest)
-        return best[:, :k], places[:, :k]
+        best, chosen = tw.topk(candidates, max_k, largest=largest)
+        return best[:, :k], chosen[:, :k]
 
     levels = [x]
     for size in sizes:
@@ -68,18 +66,20 @@ def topk(
     assert k <= levels[-1].shape[-1] <= tile[1]
     for at in patches(levels[-1].shape, *tile):
         m = at[:-1]
-        best, places = choose(levels[-1][at].copy())
+        best, chosen = choose(levels[-1][at].copy())
         for level, size in list(zip(levels, sizes, strict=False))[::-1]:
-            # Groups go back into the row's order, so that the lowest index wins a tie.
-            firsts, last = tw.sort(places) * size, level.shape[-1] - 1
-            columns = firsts[:, :, None] + tw.arange(size)
+            # `chosen` numbers k groups of this level. They are gathered in the row's order, so that the
+            # lowest index wins a tie, and what lies past the row's end is replaced by a value that loses.
+            starts, last = tw.sort(chosen) * size, level.shape[-1] - 1
+            columns = starts[:, :, None] + tw.arange(size)
             candidates = level[m[:-1]][m[-1].indices()[:, None, None], tw.minimum(columns, last)]
             candidates = tw.where(columns <= last, candidates, -tw.inf if largest else tw.nan)
-            best, places = choose(candidates.reshape(candidates.shape[0], -1))
-            places = tw.take_along_axis(firsts, places // size, 1) + places % size
+            best, chosen = choose(candidates.reshape(candidates.shape[0], -1))
+            # From an index among the k * size candidates to a column of this level.
+            chosen = tw.take_along_axis(starts, chosen // size, 1) + chosen % size
         if values is not None:
             values[m][:, : best.shape[1]] = best
-        indices[m][:, : places.shape[1]] = places
+        indices[m][:, : chosen.shape[1]] = chosen
 
 
 @tw.jit

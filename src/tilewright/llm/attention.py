@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.ir.integers import power_of_two
 from tilewright.kernels.attention.kv_cache.cpu import attend_by_group
-from tilewright.kernels.attention.kv_cache.hopper import MOST_SHARERS, hopper_attend_to_cache
+from tilewright.kernels.attention.kv_cache.hopper import MAX_GROUP_SIZE, hopper_attend_to_cache
 from tilewright.kernels.attention.kv_cache.plain import attend_to_cache
 from tilewright.kernels.attention.kv_cache.store import rope_and_store
 from tilewright.kernels.attention.plain import attention
@@ -49,23 +49,23 @@ class Cache:
             self.layers[i] = old.new_zeros((*old.shape[:2], self.capacity, old.shape[3]))
             self.layers[i][:, :, : self.length] = old[:, :, : self.length]
         angles = torch.arange(self.capacity)[:, None] * self._frequencies
-        turns = torch.stack([angles.cos(), angles.sin()], 1) * self._config.rope.magnitude
-        self._turns = turns.float().to(self.position.device)
+        cos_sin = torch.stack([angles.cos(), angles.sin()], 1) * self._config.rope.magnitude
+        self._cos_sin = cos_sin.float().to(self.position.device)
 
     def move_position(self, tokens: int) -> None:
         # Torch's kernel does not start early, so it also settles the cache before the next step reads it.
         self._counts += tokens
 
     def attend(
-        self, layer: int, qkv: Tensor, gains: tuple[Tensor | None, Tensor | None], fused: bool
+        self, layer: int, qkv: Tensor, norms: tuple[Tensor | None, Tensor | None], fused: bool
     ) -> Tensor:
         """Stores the keys and values in `qkv`, [tokens, heads, width], and attends with its queries."""
         config, (keys, values) = self._config, self.layers[layer]
         count, size, scale = len(qkv), config.head_size, config.head_size**-0.5
-        operands = qkv, *gains, self._turns, self.position, keys, values
+        operands = qkv, *norms, self._cos_sin, self.position, keys, values
         out = qkv.new_empty((count, config.heads, size))
         if fused and count == 1 and _suits_cpu_kernel(keys):
-            attend_by_group(*operands, out, config.eps, scale, sharers=config.heads // config.kv_heads)
+            attend_by_group(*operands, out, config.eps, scale, group_size=config.heads // config.kv_heads)
             return out
         if fused and count == 1 and self.capacity <= SHORT:
             if _suits_hopper_kernel(config, keys):
@@ -97,7 +97,7 @@ def _suits_cpu_kernel(keys: Tensor) -> bool:
 def _suits_hopper_kernel(config: Config, keys: Tensor) -> bool:
     fits = (
         config.head_size in (64, 128)
-        and config.heads <= MOST_SHARERS * config.kv_heads
+        and config.heads <= MAX_GROUP_SIZE * config.kv_heads
         and keys.itemsize == 2
     )
     return fits and keys.is_cuda and torch.cuda.get_device_capability(keys.device) == (9, 0)

@@ -10,7 +10,7 @@ from tilewright.ir.integers import power_of_two
 from tilewright.kernels.gemm.blockscale import BLOCK
 from tilewright.kernels.gemm.blockscale.hopper import blockscale_matmul_hopper
 from tilewright.kernels.gemm.blockscale.matmul import blockscale_matmul
-from tilewright.kernels.gemm.fp8_sm90 import HEIGHT, WIDTH
+from tilewright.kernels.gemm.fp8_sm90 import BM, BN
 from tilewright.kernels.moe.grouped import grouped_blockscale_matmul, grouped_matmul
 from tilewright.kernels.moe.grouped_sm90 import grouped_blockscale_matmul_hopper
 from tilewright.ops import dense, dense_model
@@ -34,7 +34,7 @@ def multiply_blockscaled(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
 def tile_height(rows: int, w: Tensor) -> int:
     """Tall enough that most experts need one tile, and so have their weights read once."""
     chip = dense_model.chip_of(w.device)
-    return min(_height(2 * rows // w.shape[0], chip), 64 if w.dtype == torch.float32 else HEIGHT)
+    return min(_height(2 * rows // w.shape[0], chip), 64 if w.dtype == torch.float32 else BM)
 
 
 def multiply_groups(
@@ -49,7 +49,7 @@ def multiply_groups(
     chip, tiles, N = dense_model.chip_of(a.device), table.shape[0], w.shape[1]
     is_wide, (a, w) = _suits_wide_tiles(chip, height, tiles, N), _fed(a, w, height)
     if a_scale is None:
-        width = WIDTH if is_wide else 64 if a.dtype == torch.float32 else _width(chip, tiles, N)
+        width = BN if is_wide else 64 if a.dtype == torch.float32 else _width(chip, tiles, N)
         depth = (64 if chip.kind == "mps" else 128) // a.itemsize
         grouped_matmul(a, w, table, out, bm=height, bn=width, bk=depth, swap=_swaps(chip, height))
     elif is_wide:
@@ -71,7 +71,7 @@ def suits_direct_product(tokens: int, k: int, w: Tensor, down: Tensor | None) ->
 
 
 def direct_tile(k: int, w: Tensor) -> dict[str, Any]:
-    return {"depth": w.shape[2], "rows": power_of_two(min(_direct_rows(k, w), 8) + 1) // 2}
+    return {"bk": w.shape[2], "rows": power_of_two(min(_direct_rows(k, w), 8) + 1) // 2}
 
 
 def _direct_rows(k: int, w: Tensor) -> int:
@@ -92,7 +92,7 @@ def _fed(a: Tensor, w: Tensor, height: int) -> tuple[Tensor, Tensor]:
 
 
 def _height(rows: int, chip: Chip) -> int:
-    return min(power_of_two(max(rows, 16)), 64 if chip.kind == "mps" else HEIGHT)
+    return min(power_of_two(max(rows, 16)), 64 if chip.kind == "mps" else BM)
 
 
 def _swaps(chip: Chip, height: int) -> bool:
@@ -109,7 +109,7 @@ def _suits_wide_tiles(chip: Chip, height: int, tiles: int, columns: int) -> bool
     def waves(width: int) -> int:
         return -(-tiles * -(-columns // width) // chip.processors)
 
-    return chip.kind == "hopper" and height == HEIGHT and 1.5 * waves(WIDTH) < waves(BLOCK)
+    return chip.kind == "hopper" and height == BM and 1.5 * waves(BN) < waves(BLOCK)
 
 
 def _scaled_tile(a: Tensor, height: int, tiles: int, columns: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.kernels.gemm.blockscale import BLOCK
-from tilewright.kernels.moe.tile_table import most_tiles, tiles_from_offsets
+from tilewright.kernels.moe.tile_table import max_tiles, tiles_from_offsets
 from tilewright.ops import expert_tiling
 from tilewright.ops.blockscale import E4M3, check_scale
 from tilewright.ops.core.checks import check, check_result
@@ -61,7 +61,7 @@ def check_weights(
 
 
 def new_table(rows: int, w: Tensor, height: int) -> Tensor:
-    return w.new_empty((most_tiles(rows, w.shape[0], height), 3), dtype=torch.int32)
+    return w.new_empty((max_tiles(rows, w.shape[0], height), 3), dtype=torch.int32)
 
 
 def _output(a: Tensor, w: Tensor, *rest: Any) -> Tensor:
@@ -77,7 +77,7 @@ def _product(
         return out.zero_()
     height = expert_tiling.tile_height(a.shape[0], w)
     table = new_table(a.shape[0], w, height)
-    tiles_from_offsets(offsets, table, out, height=height)
+    tiles_from_offsets(offsets, table, out, bm=height)
     expert_tiling.multiply_groups(a, w, a_scale, w_scale, table, out, height)
     return out
 

@@ -9,7 +9,7 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.kernels.lowbit.layout import Format
-from tilewright.kernels.lowbit.mma import SLAB, mma_product
+from tilewright.kernels.lowbit.mma import SUBTILE, mma_product
 from tilewright.kernels.lowbit.portable import unpacking_product
 from tilewright.kernels.lowbit.rows import narrow_rows
 from tilewright.ops import dense_model
@@ -90,7 +90,7 @@ def tiling(p: Problem) -> Tiling:
 def candidates(p: Problem) -> Iterator[Tiling]:
     for bm, bn, bk, groups in _HOPPER_TILES if p.chip.kind == "hopper" else _OTHER_TILES:
         stage = 2 * bm * bk + p.matrices * bn * bk // p.form.group * p.form.block_bytes
-        room = _SHARED_BYTES[p.chip.kind] - min(bm, 2 * SLAB) * bn * p.result_bytes
+        room = _SHARED_BYTES[p.chip.kind] - min(bm, 2 * SUBTILE) * bn * p.result_bytes
         stages = min(room // stage, _MOST_STAGES)
         if stages > 1 and p.matrices * bm * bn <= _MOST_SUMS[p.chip.kind]:
             splits = [p.least_parts, *(n for n in (2, 4, 8) if p.least_parts < n <= p.k // bk)]

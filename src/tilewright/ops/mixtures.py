@@ -116,15 +116,15 @@ def _in_groups(x: Tensor, router: _Router, layers: _Layers, out: Tensor) -> None
     height = expert_tiling.tile_height(rows, w)
 
     weights = x.new_empty((tokens, k), dtype=torch.float32)
-    experts, turns, places = (x.new_empty((tokens, k), dtype=torch.int32) for _ in range(3))
+    experts, ranks, places = (x.new_empty((tokens, k), dtype=torch.int32) for _ in range(3))
     counts, table = x.new_empty(w.shape[0], dtype=torch.int32), new_table(rows, w, height)
     if tokens > (at_once := rows_at_once(logits)):
         counts.zero_()
-    routed = weights, experts, turns, counts
+    routed = weights, experts, ranks, counts
     mixture.assign(logits, bias, *routed, soft_cap, k=k, renormalize=renormalize, rows=at_once)
     a, a_scale = _operand(rows, w)
     at_once = max(min(_PLACES // k, 16), 1)
-    mixture.dispatch(x, experts, turns, counts, places, table, a, a_scale, height=height, rows=at_once)
+    mixture.dispatch(x, experts, ranks, counts, places, table, a, a_scale, bm=height, rows=at_once)
 
     y = x.new_empty((rows, w.shape[1]))
     expert_tiling.multiply_groups(a, w, a_scale, w_scale, table, y, height)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse.format import BLOCK_DEPTH, BLOCK_ROWS, LINE_WORDS, pack, unpack
+from tilewright.kernels.sparse.format import BLOCK_K, BLOCK_ROWS, LINE_WORDS, pack, unpack
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import staged
 
@@ -19,8 +19,8 @@ _MOST_GROUPS = 2**31 - 1  # the first crowded one is found with a 32-bit atomic,
 
 def _shapes(rows: int, depth: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """Of the values, and of the positions."""
-    blocks = (depth + BLOCK_DEPTH - 1) // BLOCK_DEPTH
-    return (rows, blocks * BLOCK_DEPTH // 2), ((rows + BLOCK_ROWS - 1) // BLOCK_ROWS, blocks * LINE_WORDS)
+    blocks = (depth + BLOCK_K - 1) // BLOCK_K
+    return (rows, blocks * BLOCK_K // 2), ((rows + BLOCK_ROWS - 1) // BLOCK_ROWS, blocks * LINE_WORDS)
 
 
 def _check_dtype(name: str, dtype: torch.dtype) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.kernels.rowwise.activations import KINDS
+from tilewright.kernels.common.activations import KINDS
 from tilewright.ops import activations, dense
 from tilewright.ops.core.checks import refuse_tangents
 from tilewright.ops.core.custom_op import library_op

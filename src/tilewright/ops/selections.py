@@ -79,26 +79,26 @@ def _reading_tile(x: Tensor) -> kernels.Shape:
 
 def tiling(x: Tensor, k: int) -> dict[str, Any]:
     """The constants of `kernels.topk`. They are powers of two, since each choice is compiled apart."""
-    left, most, reading = x.shape[-1], power_of_two(k), _reading_tile(x)
+    left, max_k, reading = x.shape[-1], power_of_two(k), _reading_tile(x)
     together = min(reading[0], _ROWS_OF_A_SECTOR) if x.stride(-1) != 1 else 1
     sizes: list[int] = []
-    while left > (WIDEST if sizes else min(max(WIDEST // together, 16 * most), WIDEST)):
+    while left > (WIDEST if sizes else min(max(WIDEST // together, 16 * max_k), WIDEST)):
         # The square root makes the summary as long as the groups that are read again.
-        balanced = power_of_two(math.isqrt(left // most))
-        sizes.append(min(max(balanced, 4), WIDEST // most, _ELEMENTS // reading[0]))
+        balanced = power_of_two(math.isqrt(left // max_k))
+        sizes.append(min(max(balanced, 4), WIDEST // max_k, _ELEMENTS // reading[0]))
         left = left // sizes[-1] + 1
     width = max(power_of_two(left), 8)
-    tile_rows = rows_per_tile(math.prod(x.shape[:-1]), max([width, *(most * size for size in sizes)]))
+    tile_rows = rows_per_tile(math.prod(x.shape[:-1]), max([width, *(max_k * size for size in sizes)]))
     if not sizes:
-        return {"most": most, "tile": (max(tile_rows, min(together, WIDEST // width)), width)}
-    summary = (reading[0], reading[1] * (2 if most >= 32 else 1))
-    return {"most": most, "tile": (tile_rows, width), "sizes": tuple(sizes), "summary_tile": summary}
+        return {"max_k": max_k, "tile": (max(tile_rows, min(together, WIDEST // width)), width)}
+    summary = (reading[0], reading[1] * (2 if max_k >= 32 else 1))
+    return {"max_k": max_k, "tile": (tile_rows, width), "sizes": tuple(sizes), "summary_tile": summary}
 
 
 def _select(x: Tensor, values: Tensor | None, indices: Tensor, largest: bool = True) -> None:
     constants = tiling(x, indices.shape[-1])
     # On the way back down a row has one block, which more warps make quicker.
-    kernel = _topk_in_8_warps if "sizes" in constants and 32 <= constants["most"] <= 256 else kernels.topk
+    kernel = _topk_in_8_warps if "sizes" in constants and 32 <= constants["max_k"] <= 256 else kernels.topk
     kernel(x, values, indices, largest=largest, **constants)
 
 

@@ -36,7 +36,7 @@ ANYWHERE = [
     Call(split_attention, *heads(2, 2, 5, 700, 64), torch.tensor([70, 700], dtype=torch.int32), splits=2),
     Call(rope_and_store, *cached(3, 20, 9, 6)),
     Call(tw.jit(warps=8)(attend_to_cache), *cached(1, 64, 150, 149), 0.1, bn=128, be=32),
-    Call(attend_by_group, *cached(1, 64, 70, 69), 0.1, sharers=3),
+    Call(attend_by_group, *cached(1, 64, 70, 69), 0.1, group_size=3),
     Call(hopper_attend_to_cache, *cached(1, 64, 300, 299), 0.1, width=64, bn=64, warps=4),
 ]
 ON_HOPPER = [

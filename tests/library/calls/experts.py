@@ -11,7 +11,7 @@ from tilewright.kernels.moe.direct import direct_product
 from tilewright.kernels.moe.grouped import grouped_blockscale_matmul, grouped_matmul
 from tilewright.kernels.moe.grouped_sm90 import grouped_blockscale_matmul_hopper
 from tilewright.kernels.moe.router import router, router_backward
-from tilewright.kernels.moe.tile_table import most_tiles, tiles_from_offsets
+from tilewright.kernels.moe.tile_table import max_tiles, tiles_from_offsets
 
 SINGLE, E4M3, INT = torch.float32, torch.float8_e4m3fn, torch.int32
 OFFSETS = [0, 131, 131, 150]
@@ -57,7 +57,7 @@ ANYWHERE = [
     ),
     Call(
         tiles_from_offsets, torch.tensor([3, 131, 131, 140], dtype=INT),
-        Blank(most_tiles(150, 3, 16), 3, dtype=INT), random(150, 300), height=16,
+        Blank(max_tiles(150, 3, 16), 3, dtype=INT), random(150, 300), bm=16,
     ),
     Call(router, logits, random(EXPERTS), choices(SINGLE), choices(INT), 30.0, k=CHOSEN, rows=8),
     Call(router_backward, logits, chosen, weights, Blank(TOKENS, EXPERTS), rows=8),
@@ -67,11 +67,11 @@ ANYWHERE = [
     ),
     Call(
         mixture.dispatch, random(TOKENS, 200), chosen, turns, counts, choices(INT),
-        Blank(most_tiles(COPIES, EXPERTS, 16), 3, dtype=INT), *rounded, height=16,
+        Blank(max_tiles(COPIES, EXPERTS, 16), 3, dtype=INT), *rounded, bm=16,
     ),
     Call(
         direct_product, random(2, CHOSEN, 256), logits[:2], None, *scaled(1, 5, 128, EXPERTS)[1::2],
-        Blank(2, 5), k=CHOSEN, depth=128, rows=2,
+        Blank(2, 5), k=CHOSEN, bk=128, rows=2,
     ),
     Call(mixture.gate, random(COPIES, 400), *rounded),
     Call(mixture.combine, random(COPIES, 200), weights, places, Blank(TOKENS, 200)),

@@ -1,13 +1,76 @@
-"""Attention scheduled by hand for Hopper. Groups of four warps take turns on the tensor cores.
+"""FlashAttention's forward pass, warp-specialised by hand for Hopper.
 
-In its turn a group starts two products: one step's scores, and the previous step's weighted values. Its
-softmax runs beside the other groups' turns. That lag carries over from one tile of queries to the next."""
+For each block of keys, attention does two GEMMs with a softmax between them: `S = Q @ K.T`, `P = softmax(S)`
+and `O += P @ V`. The softmax runs on the ordinary and special-function units, which are so much slower than
+the tensor cores that it takes about half as long as the GEMMs. The whole design serves to hide it.
+
+- Warp specialisation. A producer warpgroup does nothing but issue TMA loads of Q, K and V into rings in
+  shared memory. Two or three consumer warpgroups own 64 queries each, and share every K and V tile.
+- Software pipelining. A consumer issues `Q @ K.T` for one block together with `P @ V` for the block before
+  it, since neither waits for the other. The skew carries on from one tile of queries to the next.
+- Ping-pong. Consumers take turns to issue their GEMMs, so one's softmax runs beside the others' GEMMs:
+
+      consumer 0:  | QK(j) PV(j-1) |  softmax(j)   | QK(j+1) PV(j) |  softmax(j+1) |
+      consumer 1:  |  softmax(j-1) | QK(j) PV(j-1) |  softmax(j)   | QK(j+1) PV(j) |
+
+Blocks are persistent, and `tile_scheduler.py` deals out their tiles. The softmax is `speculative_softmax.py`.
+"""
+
+from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.attention.plain import LOG2_E, LOWEST, reciprocal
-from tilewright.kernels.attention.tile_scheduler import clamp, order_of
+from tilewright.kernels.attention.speculative_softmax import SUM_PARTS, SpeculativeSoftmax, softmax_for
+from tilewright.kernels.attention.tile_scheduler import TileOrder, clamp, tile_order
+from tilewright.kernels.common.online_softmax import LOWEST, inverse_sum
+from tilewright.kernels.common.staging import staged
 
-ROWS = 64  # queries of one group: the height of a wgmma
+WGMMA_M = 64  # the rows of one wgmma, and so the queries of one consumer
+_SUBTILE = 64  # columns of O in one TMA store: a row of 128 bytes, the widest swizzle
+# For each thread of the producer and of a consumer, by the number of consumers. An SM has 65,536 in all, and
+# a consumer needs nearly all that it can get, for O, S and P.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
+
+
+class Work(NamedTuple):
+    """What each role needs to find the same tiles, in the same order, without talking to the others."""
+
+    order: TileOrder
+    heads: int
+    queries: int
+    keys: int
+    first_visible: int  # how many keys the first query sees; each later one sees one more
+    bm: int
+    bn: int
+
+    @tw.inline
+    def tile(self, wave: int) -> tuple[int, int, int, int]:
+        """This block's batch, head and first query in a wave, and where its last block of keys starts."""
+        head, index = self.order.tile(wave)
+        m, heads = index * self.bm, max(self.heads, 1)
+        # An empty tile still takes one step, so that the pipeline has no special case.
+        visible = clamp(m + self.bm - 1 + self.first_visible, 1, self.keys) if m < self.queries else 1
+        return head // heads, head % heads, min(m, self.queries), (visible - 1) // self.bn * self.bn
+
+    @tw.inline
+    def masked(self, scores: tw.Tile, scale: float, m: int, n: int) -> tw.Tile:
+        """The scaled scores from query `m` and key `n` on, with -inf past the diagonal or the last key."""
+        # Clamped, these are small, so each element costs one 32-bit comparison.
+        visible = tw.arange(WGMMA_M)[:, None] + clamp(m + self.first_visible - n, -WGMMA_M, self.bn)
+        visible = tw.minimum(visible, clamp(self.keys - n, 0, self.bn))
+        return tw.where(tw.arange(self.bn) < visible, scores * scale, -tw.inf)
+
+
+class Shared(NamedTuple):
+    """A block's shared memory and barriers. K and V have a ring each, because V is used a step later."""
+
+    q: tw.Tensor
+    staging: tw.Tensor
+    k: tw.Tensor
+    v: tw.Tensor
+    q_ring: Any
+    k_ring: Any
+    v_ring: Any
+    order_barrier: Any  # a consumer's event fires when it is that consumer's turn on the tensor cores
 
 
 @tw.jit
@@ -15,107 +78,146 @@ def hopper_attention(
     q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor, scale: float, diagonal: int | None = None,
     *, bn: int = 128, groups: int = 2, stages: int = 2, hold_queries: bool = True,
 ) -> None:  # fmt: skip
-    """`out = softmax(q @ k.T * scale) @ v` on 16-bit floats. Query i sees no key past `i + diagonal`."""
-    (B, H, L, D), (_, G, S, _) = q.shape, k.shape
-    assert k.shape == v.shape == (B, G, S, D) and out.shape == q.shape and H % G == 0
-    order, bm = order_of(B * H, -(-L // (groups * ROWS)), diagonal is not None), groups * ROWS
-    reach = S if diagonal is None else clamp(diagonal + 1, -L, S)  # keys that the first query sees
-    S = clamp(reach + L - 1, 0, S)
-    k, v = k[:, :, :S], v[:, :, :S]  # what no query sees is not read, so it may hold anything
-    can_wait = scale > 1e-30  # such a scale keeps the greatest score the greatest, and joins the exponent
-    early, late = (1.0, scale * LOG2_E) if can_wait else (scale * LOG2_E, 1.0)
-    room = 54 if v.dtype == tw.bfloat16 else 0  # weights start 2**room smaller, so a guess has room to err
+    """`out = softmax(q @ k.T * scale) @ v` on 16-bit floats. Query i sees no key past `i + diagonal`.
 
-    def locate(wave: int) -> tuple[int, int, int, int]:
-        """A tile's batch, head and first query, and where its last step of keys begins."""
-        head, tile = order.tile(wave)
-        keys = clamp(tile * bm + bm - 1 + reach, 1, S) if tile * bm < L else 1
-        return head // max(H, 1), head % max(H, 1), min(tile * bm, L), (keys - 1) // bn * bn
+    `groups` is the number of consumers. `hold_queries` keeps Q in registers, if they have room for it: the
+    MMAs then read less shared memory, and the next tile's Q can load early.
+    """
+    (B, H, L, D), (_, G, S, _), bm = q.shape, k.shape, groups * WGMMA_M
+    assert k.shape == v.shape == (B, G, S, D) and out.shape == q.shape and H % G == 0
+    order = tile_order(B * H, -(-L // bm), is_causal=diagonal is not None)
+    first_visible = S if diagonal is None else clamp(diagonal + 1, -L, S)
+    # Keys that no query sees are cut off. TMA then gives zeros for them, so they may hold anything.
+    S = clamp(first_visible + L - 1, 0, S)
+    k, v = k[:, :, :S], v[:, :, :S]
+    work, softmax = Work(order, H, L, S, first_visible, bm, bn), softmax_for(scale, v.dtype)
+    producer_registers, consumer_registers = _REGISTERS[2 if groups == 2 else 3]
 
     with tw.launch(blocks=min(order.blocks, order.slots)):
-        sq, staging = tw.shared((groups, ROWS, D), q.dtype), tw.shared((groups, 2, ROWS, 64), out.dtype)
-        sk, sv = tw.shared((stages, bn, D), k.dtype), tw.shared((stages, bn, D), v.dtype)
-        queries, keys, values = tw.ring(1), tw.ring(stages), tw.ring(stages)
-        turn = tw.events(groups, arrivals=1)
-
-        def fetch_values(b: int, h: int, n: int) -> None:
-            s, n = values.acquire(), clamp(n, 0, S)
-            tw.copy_async(v[b, h, n : n + bn], sv[s], done=values.full[s])
-
-        def weigh(exponents: tw.Tile) -> tuple[tw.Tile, tw.Tile]:
-            weights = tw.exp2(exponents, flush=True)
-            # A row's sum stays in eight parts, so that lanes need not talk.
-            return weights.astype(v.dtype), weights.reshape(ROWS, -1, 8).sum(1)
-
-        def write(g: int, acc: tw.Tile, total: tw.Tile, b: int, h: int, row: int) -> None:
-            norm, row = reciprocal(total.sum(1, keepdims=True)), clamp(row, 0, L)
-            for i, d in enumerate(tw.unroll(tw.tiles(D, 64))):
-                tw.copy_wait(int(D > 64))
-                staging[g, i % 2] = acc[:, d] * norm
-                tw.copy_async(staging[g, i % 2], out[b, h, row : row + ROWS, d])
-
-        with tw.role("producer", warps=4, registers=24 if groups == 2 else 32):
-            behind = 0, 0, 0  # the very first product of values is thrown away, so any will do
-            for wave in order.waves():
-                b, h, row, last = locate(wave)
-                for n in range(last, -1, -bn):
-                    s, h_kv = keys.acquire(), h // max(H // G, 1)
-                    tw.copy_async(k[b, h_kv, n : n + bn], sk[s], done=keys.full[s])
-                    if n == last:
-                        queries.acquire()
-                        for g in tw.unroll(range(groups)):
-                            first = row + g * ROWS
-                            tw.copy_async(q[b, h, first : first + ROWS], sq[g], done=queries.full[0])
-                    fetch_values(*behind)
-                    behind = b, h_kv, n
-            fetch_values(*behind)
-
+        smem = Shared(
+            q=tw.shared((groups, WGMMA_M, D), q.dtype),
+            staging=tw.shared((groups, 2, WGMMA_M, _SUBTILE), out.dtype),
+            k=tw.shared((stages, bn, D), k.dtype),
+            v=tw.shared((stages, bn, D), v.dtype),
+            q_ring=tw.ring(1),
+            k_ring=tw.ring(stages),
+            v_ring=tw.ring(stages),
+            order_barrier=tw.events(groups, arrivals=1),
+        )
+        # One thread issues the loads, but registers change hands only between whole warpgroups.
+        with tw.role("producer", warps=4, registers=producer_registers):
+            produce(q, k, v, work, smem)
         for g in tw.unroll(range(groups)):
-            with tw.role(f"group {g}", warps=4, registers=240 if groups == 2 else 160):
-                acc, total = tw.zeros((ROWS, D)), tw.zeros((ROWS, 8))
-                weights, behind = tw.zeros((ROWS, bn), v.dtype), (0, 0, L)
-                if g == groups - 1:
-                    turn[0].arrive()
-                for wave in order.waves():
-                    b, h, row, last = locate(wave)
-                    row, top, shift = row + g * ROWS, tw.full((ROWS, 1), LOWEST), tw.full((ROWS, 1), LOWEST)
-                    clear = clamp(row + reach, 0, last) // bn * bn if can_wait else 0  # first masked key
-                    queries.wait()
-                    query = sq[g].copy() if hold_queries else sq[g]
-                    if hold_queries:
-                        queries.release()
-                    for is_edge, high, low in ((True, last, clear), (False, clear - bn, 0)):
-                        for n in range(high, low - 1, -bn):
-                            s = keys.wait()
-                            turn[g].wait()
-                            scores = tw.mma_async(query, sk[s].T)
-                            acc = tw.mma_async(weights, sv[values.wait()], acc)
-                            turn[(g + 1) % groups].arrive()
-                            tw.mma_wait(1)
-                            keys.release(s)
-                            if not hold_queries and n == 0:
-                                queries.release()
-                            if is_edge:
-                                seen = tw.arange(ROWS)[:, None] + clamp(row + reach - n, -ROWS, bn)
-                                seen = tw.minimum(seen, clamp(S - n, 0, bn))
-                                scores = tw.where(tw.arange(bn) < seen, scores * early, -tw.inf)
-                            tw.mma_wait()
-                            values.release()
-                            if not is_edge:  # guess that the old maximum will do, and do not look for one
-                                weights, sums = weigh(tw.fma(scores, late, -shift))
-                            if is_edge or (sums > 1024).any():
-                                before, top = top, tw.maximum(top, scores.max(1, keepdims=True))
-                                weights, sums = weigh(tw.fma(scores - top, late, -room))
-                                # A larger product is rounded too coarsely, so then every guess must fail.
-                                shift = tw.where(abs(top * late) < 4096, tw.fma(top, late, room), LOWEST)
-                                if is_edge and n == last:  # the product of values ended the previous tile
-                                    write(g, acc, total, *behind)
-                                    acc, total = tw.zeros((ROWS, D)), tw.zeros((ROWS, 8))
-                                else:
-                                    fade = tw.exp2((before - top) * late, flush=True)
-                                    acc, total = acc * fade, total * fade
-                            total += sums
-                    behind = b, h, row
-                acc = tw.mma_async(weights, sv[values.wait()], acc)
-                tw.mma_wait()
-                write(g, acc, total, *behind)
+            with tw.role(f"consumer {g}", warps=4, registers=consumer_registers):
+                consume(g, out, work, smem, softmax, hold_queries)
+
+
+@tw.inline
+def produce(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, work: Work, smem: Shared) -> None:
+    """Loads tiles in the order in which the consumers need them: each K, and then the previous step's V."""
+
+    def load_q(b: int, h: int, m: int) -> None:
+        smem.q_ring.acquire()
+        for g in tw.unroll(range(smem.q.shape[0])):
+            start = m + g * WGMMA_M
+            tw.copy_async(q[b, h, start : start + WGMMA_M], smem.q[g], done=smem.q_ring.full[0])
+
+    def load_v(b: int, kv_head: int, n: int) -> None:
+        stage, n = smem.v_ring.acquire(), clamp(n, 0, work.keys)
+        tw.copy_async(v[b, kv_head, n : n + work.bn], smem.v[stage], done=smem.v_ring.full[stage])
+
+    previous = 0, 0, 0  # the block's very first P @ V is thrown away, so any V will do
+    for wave in work.order.waves():
+        b, h, m, last = work.tile(wave)
+        for n in range(last, -1, -work.bn):
+            stage, kv_head = smem.k_ring.acquire(), h // max(work.heads // k.shape[1], 1)
+            tw.copy_async(k[b, kv_head, n : n + work.bn], smem.k[stage], done=smem.k_ring.full[stage])
+            if n == last:  # after K, since Q has one buffer, and the previous tile may still be using it
+                load_q(b, h, m)
+            load_v(*previous)
+            previous = b, kv_head, n
+    load_v(*previous)
+
+
+@tw.inline
+def consume(
+    g: int, out: tw.Tensor, work: Work, smem: Shared, softmax: SpeculativeSoftmax, hold_queries: bool
+) -> None:
+    """Consumer `g`'s 64 queries of each tile. Keys go from last to first, so the masked blocks come first."""
+    groups, D, bn = smem.q.shape[0], smem.q.shape[2], work.bn
+
+    def issue_gemms(q: tw.Tile | tw.Tensor, p: tw.Tile, acc: tw.Tile, n: int) -> tuple[tw.Tile, tw.Tile]:
+        """One turn on the tensor cores. It returns when the scores are ready, with `P @ V` still running."""
+        stage = smem.k_ring.wait()
+        smem.order_barrier[g].wait()
+        scores = tw.mma_async(q, smem.k[stage].T)
+        acc = tw.mma_async(p, smem.v[smem.v_ring.wait()], acc)
+        # The turn passes on at once, so that the next consumer's MMAs queue up behind these.
+        smem.order_barrier[(g + 1) % groups].arrive()
+        tw.mma_wait(1)
+        smem.k_ring.release(stage)
+        if not hold_queries and n == 0:
+            smem.q_ring.release()
+        return scores, acc
+
+    def wait_for_pv() -> None:
+        """Until then the MMA reads P's registers and writes the accumulator's, so neither may change."""
+        tw.mma_wait()
+        smem.v_ring.release()
+
+    def epilogue(acc: tw.Tile, row_sum: tw.Tile, b: int, h: int, m: int) -> None:
+        factor, m = inverse_sum(row_sum.sum(1, keepdims=True)), clamp(m, 0, work.queries)
+        staging = smem.staging[g, : 2 if D > _SUBTILE else 1]
+        for i, d in enumerate(tw.unroll(tw.tiles(D, _SUBTILE))):
+            tw.copy_async(staged(acc[:, d] * factor, staging, i), out[b, h, m : m + WGMMA_M, d])
+
+    # The pipeline starts with a made-up previous tile. It lies past the last query, so none of it is stored.
+    acc, row_sum = tw.zeros((WGMMA_M, D)), tw.zeros((WGMMA_M, SUM_PARTS))
+    p, previous = tw.zeros((WGMMA_M, bn), softmax.dtype), (0, 0, work.queries)
+    if g == groups - 1:
+        smem.order_barrier[0].arrive()
+
+    for wave in work.order.waves():
+        b, h, m, last = work.tile(wave)
+        m += g * WGMMA_M
+        row_max, offset = tw.full((WGMMA_M, 1), LOWEST), tw.full((WGMMA_M, 1), LOWEST)
+        # Only masked steps apply `prescale`, so a scale that needs it makes every step a masked one.
+        first_masked = clamp(m + work.first_visible, 0, last) // bn * bn if softmax.is_scale_folded else 0
+        smem.q_ring.wait()
+        q = smem.q[g].copy() if hold_queries else smem.q[g]
+        if hold_queries:
+            smem.q_ring.release()
+        last_unmasked = first_masked - bn
+
+        # The blocks that cross the diagonal or the end of the keys. There is always at least one.
+        for n in range(last, first_masked - 1, -bn):
+            scores, acc = issue_gemms(q, p, acc, n)
+            scores = work.masked(scores, softmax.prescale, m, n)
+            wait_for_pv()
+            old_max = row_max
+            p, p_sum, row_max, offset = softmax.exact(scores, old_max)
+            if n == last:  # that P @ V was the previous tile's last
+                epilogue(acc, row_sum, *previous)
+                acc, row_sum = tw.zeros((WGMMA_M, D)), tw.zeros((WGMMA_M, SUM_PARTS))
+            else:
+                alpha = softmax.alpha(old_max, row_max)
+                acc, row_sum = acc * alpha, row_sum * alpha
+            row_sum += p_sum
+
+        # The main loop has no mask and, in most steps, no maximum and no rescaling either.
+        for n in range(last_unmasked, -1, -bn):
+            scores, acc = issue_gemms(q, p, acc, n)
+            wait_for_pv()
+            p, p_sum = softmax.speculate(scores, offset)
+            if softmax.has_overflowed(p_sum):
+                old_max = row_max
+                p, p_sum, row_max, offset = softmax.exact(scores, old_max)
+                alpha = softmax.alpha(old_max, row_max)
+                acc, row_sum = acc * alpha, row_sum * alpha
+            row_sum += p_sum
+        previous = b, h, m
+
+    # No step follows the block's last tile, so its last P @ V drains the pipeline alone.
+    acc = tw.mma_async(p, smem.v[smem.v_ring.wait()], acc)
+    tw.mma_wait()
+    epilogue(acc, row_sum, *previous)

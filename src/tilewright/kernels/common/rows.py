@@ -1,4 +1,4 @@
-"""What the kernels that work along the last axis of a tensor share."""
+"""Loops over the rows of a tensor of any rank."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,6 +7,12 @@ import tilewright as tw
 
 Band = tuple[Any, ...]
 """An index of a few neighbouring rows: an integer for each leading axis, then a span."""
+
+
+@tw.inline
+def patches(shape: tuple[int, ...], rows: int, width: int) -> Iterable[tuple[Any, ...]]:
+    """A parallel loop over indices that take `rows` by `width` elements from the last two axes."""
+    return tw.parallel(shape, (*[None] * len(shape), rows, width)[-len(shape) :])
 
 
 @tw.inline

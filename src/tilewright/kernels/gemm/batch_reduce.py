@@ -1,4 +1,4 @@
-"""A sum of products, which is the gradient of an operand that was broadcast along a batch."""
+"""The batch-reduce GEMM, which is the gradient of an operand that was broadcast along a batch."""
 
 import tilewright as tw
 

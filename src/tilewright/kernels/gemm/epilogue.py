@@ -1,9 +1,9 @@
-"""What every dense product may do to its float32 sums before it stores them."""
+"""What every dense GEMM may do to its float32 sums before it stores them."""
 
 from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.rowwise.activations import activated
+from tilewright.kernels.common.activations import activate
 
 
 class Epilogue(NamedTuple):
@@ -32,5 +32,5 @@ class Epilogue(NamedTuple):
         if self.bias is not None:
             x = x + self.bias[n]
         if self.activation is not None:
-            x = activated(x, self.activation)
+            x = activate(x, self.activation)
         return x if self.residual is None else x + self.residual[*batch, m, n]

@@ -1,20 +1,21 @@
-"""8-bit floats on Hopper, in tiles of 128x256.
+"""The FP8 GEMM for Hopper, in tiles of 128x256.
 
-The tensor cores add these with few bits, so each step's product is added to sums in float32. A tile's sums
-take 128 registers of each thread, and a product of the whole tile would take as many again. So its two halves
-are multiplied in turn. While one warpgroup adds, the other keeps the tensor cores busy.
+The tensor cores accumulate FP8 with few bits, so each step's partial sum is promoted to a float32
+accumulator. That takes 128 registers of each thread, and an MMA of the whole tile would take as many again.
+So the tile's halves are multiplied in turn. While one warpgroup promotes, the other has the tensor cores.
 """
 
 from typing import Any, NamedTuple
 
 import tilewright as tw
+from tilewright.kernels.common.staging import staged
 from tilewright.kernels.gemm.epilogue import Epilogue
 
-HEIGHT, WIDTH, STAGES = 128, 256, 4
-_HALF, _DEPTH = WIDTH // 2, 128
+BM, BN, STAGES = 128, 256, 4
+_HALF, _BK = BN // 2, 128
 
 
-class Halves(NamedTuple):
+class Fp8Pipeline(NamedTuple):
     """What a block keeps in shared memory."""
 
     a: tw.Tensor
@@ -31,43 +32,40 @@ class Halves(NamedTuple):
         return s
 
     @tw.inline
-    def multiply(self, depth: int, scales: tw.Tensor | None = None) -> tuple[tw.Tile, tw.Tile]:
+    def multiply(self, K: int, scales: tw.Tensor | None = None) -> tuple[tw.Tile, tw.Tile]:
         """The sums of a tile's halves. `scales` has a factor for each stage, half and row."""
-        first, second = tw.zeros((HEIGHT, _HALF)), tw.zeros((HEIGHT, _HALF))
+        first, second = tw.zeros((BM, _HALF)), tw.zeros((BM, _HALF))
         s = self.ring.wait()
-        for k in tw.tiles(depth, _DEPTH):
-            product = tw.mma_async(self.a[s], self.b[s, :_HALF].T)
+        for k in tw.tiles(K, _BK):
+            partial = tw.mma_async(self.a[s], self.b[s, :_HALF].T)
             factors = [1 if scales is None else scales[s, half, :, None].copy() for half in (0, 1)]
             tw.mma_wait()
-            first += product * factors[0]
-            product = tw.mma_async(self.a[s], self.b[s, _HALF:].T)
-            if k.start + _DEPTH < depth:  # here the wait hides behind the MMA
+            first += partial * factors[0]
+            partial = tw.mma_async(self.a[s], self.b[s, _HALF:].T)
+            if k.start + _BK < K:  # here the wait hides behind the MMA
                 s = self.ring.wait()
             tw.mma_wait()
             self.ring.release()
-            second += product * factors[1]
+            second += partial * factors[1]
         return first, second
 
     @tw.inline
     def store(self, sums: tuple[tw.Tile, tw.Tile], out: tw.Tensor, epilogue: Epilogue) -> None:
-        """The result leaves in slabs, so that one is written while the other is copied out."""
         width = self.staging.shape[2]
-        for i in tw.unroll(range(WIDTH // width)):
+        for i in tw.unroll(range(BN // width)):
             half, start = divmod(i * width, _HALF)
-            slab, columns = sums[half][:, start : start + width], slice(i * width, (i + 1) * width)
-            slab = epilogue.apply(slab, [], slice(None), columns)
-            tw.copy_wait(1)
-            self.staging[i % 2] = slab
-            tw.copy_async(self.staging[i % 2], out[:, columns])
+            acc, columns = sums[half][:, start : start + width], slice(i * width, (i + 1) * width)
+            subtile = epilogue.apply(acc, [], slice(None), columns)
+            tw.copy_async(staged(subtile, self.staging, i), out[:, columns])
 
 
 @tw.inline
-def declare_halves(a: tw.DType, b: tw.DType, result: tw.DType, slab_bytes: int) -> Halves:
-    return Halves(
-        tw.shared((STAGES, HEIGHT, _DEPTH), a),
-        tw.shared((STAGES, WIDTH, _DEPTH), b),
+def fp8_pipeline(a: tw.DType, b: tw.DType, result: tw.DType, subtile_bytes: int) -> Fp8Pipeline:
+    return Fp8Pipeline(
+        tw.shared((STAGES, BM, _BK), a),
+        tw.shared((STAGES, BN, _BK), b),
         tw.ring(STAGES),
-        tw.shared((2, HEIGHT, slab_bytes // result.itemsize), result),
+        tw.shared((2, BM, subtile_bytes // result.itemsize), result),
     )
 
 
@@ -84,25 +82,26 @@ def halved_matmul(
     activation: str | None = None,
 ) -> None:
     *batch, M, K = a.shape
-    N, tiles = b.shape[-1], (*[None] * len(batch), HEIGHT, WIDTH)
+    N, tiles = b.shape[-1], (*[None] * len(batch), BM, BN)
     assert b.shape == (*batch, K, N) and out.shape == (*batch, M, N) and K > 0 and residual is None
     Epilogue(bias, residual, row_scale, column_scale).check(out)
     with tw.launch(tw.sm_count()):
-        halves = declare_halves(a.dtype, b.dtype, out.dtype, slab_bytes=128)
+        pipeline = fp8_pipeline(a.dtype, b.dtype, out.dtype, subtile_bytes=128)
         # Vectors in shared memory are zero past the edges, and so need no masks.
-        sizes = (bias, WIDTH), (row_scale, HEIGHT), (column_scale, WIDTH)
+        sizes = (bias, BN), (row_scale, BM), (column_scale, BN)
         arrays = [None if x is None else tw.shared(size, tw.float32) for x, size in sizes]
         with tw.role("producer", warps=4, registers=40):
             for *i, m, n in tw.persistent(out.shape, tiles):
-                for k in tw.tiles(K, _DEPTH):
-                    halves.fetch(a[*i, m, k], b[*i, k, n].T)
+                for k in tw.tiles(K, _BK):
+                    pipeline.fetch(a[*i, m, k], b[*i, k, n].T)
         with tw.role("consumer", warps=8, registers=232):
             for *i, m, n in tw.persistent(out.shape, tiles):
-                # Asked for ahead of the products, which hides their latency.
+                # Asked for ahead of the MMAs, which hides their latency.
                 given = (bias, n), (row_scale, m), (column_scale, n)
                 loaded = [None if x is None else x[span].copy() for x, span in given]
-                sums = halves.multiply(K)
+                sums = pipeline.multiply(K)
                 for array, vector in zip(arrays, loaded, strict=True):
                     if array is not None and vector is not None:
                         array[:] = vector
-                halves.store(sums, out[*i, m, n], Epilogue(arrays[0], None, arrays[1], arrays[2], activation))
+                epilogue = Epilogue(arrays[0], None, arrays[1], arrays[2], activation)
+                pipeline.store(sums, out[*i, m, n], epilogue)

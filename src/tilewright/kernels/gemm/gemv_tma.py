@@ -1,4 +1,4 @@
-"""A vector times a matrix whose rows are contiguous, with the copy engine keeping memory busy."""
+"""A vector times a matrix whose rows are contiguous, with TMA keeping memory busy."""
 
 import tilewright as tw
 from tilewright.kernels.gemm.epilogue import Epilogue

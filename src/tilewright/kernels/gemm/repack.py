@@ -1,4 +1,4 @@
-"""Copies an operand into a layout that the copy engine and the tensor cores take."""
+"""Copies an operand into a layout that TMA and the tensor cores take."""
 
 import tilewright as tw
 

@@ -1,8 +1,8 @@
-"""Split-K, for products with too few tiles to fill the chip."""
+"""Split-K, for GEMMs with too few tiles to fill the chip."""
 
 import tilewright as tw
 from tilewright.kernels.gemm.epilogue import Epilogue
-from tilewright.kernels.gemm.tiled import sums
+from tilewright.kernels.gemm.tiled import mainloop
 
 
 @tw.jit
@@ -29,8 +29,8 @@ def split_matmul(
     whole = [None] * len(batch)
     partial = tw.workspace((parts, *batch, M, -(-N // 4) * 4))  # rows of whole 16-byte pieces
     for part, *i, m, n in tw.parallel((parts, *out.shape), (None, *whole, bm, bn)):
-        depths = tw.tiles(K, bk, start=part * bk, step=parts * bk)
-        partial[part, *i, m, n] = sums(a[*i, ...], b[*i, ...], m, n, depths, bm < 64, tf32)
+        steps = tw.tiles(K, bk, start=part * bk, step=parts * bk)
+        partial[part, *i, m, n] = mainloop(a[*i, ...], b[*i, ...], m, n, steps, bm < 64, tf32)
     for *i, m, n in tw.parallel(out.shape, (*whole, 4, 128)):
         acc = tw.zeros((m, n), tw.float32)
         for part in tw.unroll(range(parts)):

@@ -1,1 +1,1 @@
-"""Matrices of 1-bit and 2-bit weights: their formats, and products with them."""
+"""Matrices of 1-bit and 2-bit weights: their formats, and GEMVs and GEMMs with them."""

@@ -1,6 +1,7 @@
 """A vector times a low-bit matrix in float32: each set bit adds its element, and nothing is multiplied."""
 
 import tilewright as tw
+from tilewright.kernels.common.activations import silu
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 
 
@@ -35,9 +36,8 @@ def exact_gemv(
             for part in tw.unroll(range(groups)):
                 group = held // WORDS * groups + part
                 is_real = ((word == held) & (group < K // form.group))[:, None]
-                columns = (tw.minimum(group, max(K // form.group - 1, 0)) * form.group + held % WORDS * 2)[
-                    :, None
-                ]
+                first_column = tw.minimum(group, max(K // form.group - 1, 0)) * form.group
+                columns = (first_column + held % WORDS * 2)[:, None]
                 sums, gate_sums = tw.zeros((words, STRIP), tw.float32), tw.zeros((words, STRIP), tw.float32)
                 whole = tw.zeros((words, 1), tw.float32)
                 for i in tw.unroll(range(form.group // 8)):
@@ -57,8 +57,7 @@ def exact_gemv(
         factor = 1.0 if norm is None else tw.rsqrt(squares.sum() / K + eps)
         result = total.sum(0) * factor
         if gate_codes is not None:
-            gate = gate_total.sum(0) * factor
-            result *= gate * tw.sigmoid(gate)
+            result *= silu(gate_total.sum(0) * factor)
         out[m, n] = result[: len(n)] + (0.0 if residual is None else residual[m, n].astype(tw.float32))
 
 

@@ -1,4 +1,4 @@
-"""What comes before and after a tensor-core product: rows turned into float16, and sums into results."""
+"""What comes before and after a tensor-core GEMM: rows turned into float16, and sums into results."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tilewright as tw
 from tilewright.kernels.common.rows import Walk
 
-_TOP = 14  # the exponent that a row's largest value gets; float16 ends at 2**16
+_TOP_EXPONENT = 14  # the exponent that a row's largest value gets; float16 ends at 2**16
 
 
 @tw.jit
@@ -29,19 +29,19 @@ def narrow_rows(
     assert h.shape[1:] == (M, K) and factors.shape == (M,) and (norm is None or norm.shape == (K,))
     walk = Walk(K, rows, width, held)
     for m in tw.parallel(M, rows):
-        row, gains = walk.open(x[m]), None if norm is None else walk.open(norm[None])
+        row, norm_weight = walk.open(x[m]), None if norm is None else walk.open(norm[None])
         largest, squares = tw.zeros((m, 1)), tw.zeros((m, 1))
         for k in walk.pieces():
             piece = row[:, k].astype(tw.float32)
             squares += (piece * piece).sum(1, keepdims=True)
-            piece = piece if gains is None else piece * gains[:, k]
+            piece = piece if norm_weight is None else piece * norm_weight[:, k]
             largest = tw.maximum(largest, tw.abs(piece).max(1, keepdims=True))
-        exponent = tw.maximum((largest.view(tw.int32) >> 23 & 255) - _TOP, 1)
+        exponent = tw.maximum((largest.view(tw.int32) >> 23 & 255) - _TOP_EXPONENT, 1)
         factor, inverse = (exponent << 23).view(tw.float32), (254 - exponent << 23).view(tw.float32)
         factors[m, None] = factor if norm is None else factor * tw.rsqrt(squares / K + eps)
         for k in walk.pieces():
             piece = row[:, k].astype(tw.float32)
-            rest = (piece if gains is None else piece * gains[:, k]) * inverse
+            rest = (piece if norm_weight is None else piece * norm_weight[:, k]) * inverse
             for term in range(h.shape[0]):
                 rounded = rest.astype(h.dtype)
                 h[term, m, k] = rounded

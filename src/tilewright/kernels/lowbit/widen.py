@@ -18,22 +18,27 @@ class Chunk(NamedTuple):
 
     @tw.inline
     def weights(self, start: int, width: int) -> tw.Tile:
-        """Columns `start` to `start + width`, which lie in one group."""
+        """Columns `start` to `start + width`, which lie in one group.
+
+        Converting integers to floats is slow, so the floats' bits are put together, two to a 32-bit word.
+        """
         scale = self.scales[start * len(self.scales) // CHUNK]
         pair = tw.arange(start // 8, (start + width) // 8, dtype=tw.uint32)[:, None]
         if len(self.planes) == 1:
-            # A code of 1 flips the sign of -d.
+            # A weight is -scale or +scale: the code, shifted to the sign bit, flips the sign of -scale.
             negated = (scale.view(tw.uint16).astype(tw.uint32) * _BOTH ^ _SIGNS)[:, None]
             return _halves(negated ^ (self.planes[0] << 15 - pair & _SIGNS), scale.dtype)
+        # Each code's two bits go side by side: the even pairs in one word, and the odd in another.
         low, high = self.planes
         even = low & _EVEN_BITS | (high & _EVEN_BITS) << 1
         odd = low >> 1 & _EVEN_BITS | high & _EVEN_BITS << 1
-        # A code is read where it lies in a mantissa, under the exponent that makes its low bit worth 1.
-        digits, bias = (10, 15) if scale.dtype == tw.float16 else (7, 127)
-        place = pair // 2 % (digits // 2) * 2
-        ones = (2 * bias + 1 << digits) * _BOTH
+        # A code is left where it lies in a mantissa, under the exponent that makes its low bit worth 1. That
+        # float is 2**e + code, and subtracting 2**e + 1 leaves the level. One shift serves several pairs.
+        mantissa_bits, bias = (10, 15) if scale.dtype == tw.float16 else (7, 127)
+        place = pair // 2 % (mantissa_bits // 2) * 2
+        ones = (2 * bias + 1 << mantissa_bits) * _BOTH
         source = tw.where(pair % 2 == 0, even, odd) >> pair // 2 * 2 - place | ones
-        power = (bias + digits - place << digits) * _BOTH
+        power = (bias + mantissa_bits - place << mantissa_bits) * _BOTH
         zero = tw.broadcast_to(power | _BOTH << place, (1, width // 8, WORDS))
         codes = _halves(source & (power | 3 * _BOTH << place), scale.dtype)
         weights: tw.Tile = (codes - _halves(zero, scale.dtype)) * scale

@@ -5,6 +5,7 @@ the token's experts at once.
 """
 
 import tilewright as tw
+from tilewright.kernels.common.activations import swiglu
 from tilewright.kernels.gemm.blockscale import BLOCK
 from tilewright.kernels.gemm.blockscale.quantize import quantized
 from tilewright.kernels.moe.router import choose, weigh
@@ -24,21 +25,20 @@ def direct_product(
     *,
     k: int,
     renormalize: bool = False,
-    depth: int,
+    bk: int,
     rows: int,
 ) -> None:
     """`x` is [T, K], or [T, k, 2 K] for a SwiGLU. `out` is [T, k, N], or [T, N] for the weighted sum."""
-    T, (E, N, K), runs = x.shape[0], w.shape, depth // RUN
-    assert depth == K and depth % BLOCK == 0 and BLOCK % rows == 0 and logits.shape == (T, E)
+    T, (E, N, K), runs = x.shape[0], w.shape, bk // RUN
+    assert bk == K and bk % BLOCK == 0 and BLOCK % rows == 0 and logits.shape == (T, E)
     assert x.shape in ((T, K), (T, k, 2 * K)) and out.shape in ((T, N), (T, k, N))
     tw.start_early()
     for n, t in tw.parallel((N, T), (rows, None)):
         row = logits[t, None, :].copy()
         if x.ndim == 2:
-            values = x[t, None, :depth].astype(tw.float32)
+            values = x[t, None, :bk].astype(tw.float32)
         else:
-            gates, ups = x[t, :k, :depth].astype(tw.float32), x[t, :k, depth:].astype(tw.float32)
-            values = gates * tw.sigmoid(gates) * ups
+            values = swiglu(x[t, :k, :bk].astype(tw.float32), x[t, :k, bk:].astype(tw.float32))
         chosen, experts = choose(row, k, soft_cap, bias)
         places = tw.minimum(n.start + tw.arange(rows), N - 1)[:, None]
         weights = w.reshape(E, N, runs, RUN)[experts, places]

@@ -1,9 +1,9 @@
-"""The grouped block-scaled product for Hopper: the dense kernel's roles, walking a table of tiles."""
+"""The grouped block-scaled GEMM for Hopper: the dense kernel's roles, walking a table of tiles."""
 
 import tilewright as tw
 from tilewright.kernels.gemm.blockscale import BLOCK
-from tilewright.kernels.gemm.blockscale.hopper import declare_stages
-from tilewright.kernels.gemm.fp8_sm90 import HEIGHT, WIDTH
+from tilewright.kernels.gemm.blockscale.hopper import scaled_pipeline
+from tilewright.kernels.gemm.fp8_sm90 import BM, BN
 from tilewright.kernels.moe.tile_table import read_entry
 
 
@@ -20,16 +20,16 @@ def grouped_blockscale_matmul_hopper(
     assert w.shape[2] == K > 0 and out.shape == (M, N)
     assert a_scale.shape == (M, -(-K // BLOCK)) and w_scale.shape == (E, -(-N // BLOCK), -(-K // BLOCK))
     with tw.launch(blocks=tw.sm_count()):
-        stages = declare_stages(out.dtype)
+        pipeline = scaled_pipeline(out.dtype)
         with tw.role("producer", warps=4, registers=40):
-            for t, n in tw.persistent((table.shape[0], N), (None, WIDTH)):
+            for t, n in tw.persistent((table.shape[0], N), (None, BN)):
                 expert, start, stop = read_entry(table, t)
                 if start < stop:
-                    # The copy engine cannot stop where the expert does. The extra rows are never stored.
-                    m = slice(start, start + HEIGHT)
-                    stages.fetch(a[m], w[expert], a_scale[m], w_scale[expert], n, K)
+                    # TMA cannot stop where the expert does. The extra rows are never stored.
+                    m = slice(start, start + BM)
+                    pipeline.fetch(a[m], w[expert], a_scale[m], w_scale[expert], n, K)
         with tw.role("consumer", warps=8, registers=232):
-            for t, n in tw.persistent((table.shape[0], N), (None, WIDTH)):
+            for t, n in tw.persistent((table.shape[0], N), (None, BN)):
                 _, start, stop = read_entry(table, t)
                 if start < stop:
-                    stages.multiply(K, out[start:stop, n][:HEIGHT])
+                    pipeline.multiply(K, out[start:stop, n][:BM])

@@ -51,8 +51,8 @@ def weigh(chosen: tw.Tile, logits: tw.Tile, renormalize: bool, soft_cap: float |
     if renormalize:
         return _softmax(chosen)
     capped = _capped(logits, soft_cap)
-    top = capped.max(1, keepdims=True)
-    return tw.exp(chosen - top) / tw.exp(capped - top).sum(1, keepdims=True)
+    row_max = capped.max(1, keepdims=True)
+    return tw.exp(chosen - row_max) / tw.exp(capped - row_max).sum(1, keepdims=True)
 
 
 @tw.jit

@@ -9,9 +9,9 @@ import tilewright as tw
 _ELEMENTS = 2048
 
 
-def most_tiles(rows: int, experts: int, height: int) -> int:
+def max_tiles(rows: int, experts: int, bm: int) -> int:
     """Each expert that has rows leaves at most one tile partly empty."""
-    return (rows + min(rows, experts) * (height - 1)) // height
+    return (rows + min(rows, experts) * (bm - 1)) // bm
 
 
 @tw.inline
@@ -20,13 +20,13 @@ def entries_at_once(experts: int) -> int:
 
 
 @tw.inline
-def write_entries(table: tw.Tensor, t: tw.Span, starts: tw.Tile, counts: tw.Tile, height: int) -> None:
+def write_entries(table: tw.Tensor, t: tw.Span, starts: tw.Tile, counts: tw.Tile, bm: int) -> None:
     """Fills rows `t` of the table, from each expert's first row and number of rows."""
-    needed = (counts + (height - 1)) // height
-    turn = (t.indices()[:, None] - (needed.cumsum(0) - needed)).astype(tw.int32)
-    is_owner = (turn >= 0) & (turn < needed)
-    start = starts + turn * height
-    columns = tw.arange(counts.shape[0]), start, tw.minimum(start + height, starts + counts)
+    needed = (counts + (bm - 1)) // bm
+    tile_id = (t.indices()[:, None] - (needed.cumsum(0) - needed)).astype(tw.int32)
+    is_owner = (tile_id >= 0) & (tile_id < needed)
+    start = starts + tile_id * bm
+    columns = tw.arange(counts.shape[0]), start, tw.minimum(start + bm, starts + counts)
     for i, column in enumerate(columns):
         table[t, i] = tw.where(is_owner, column.astype(tw.int32), 0).max(1)
 
@@ -38,12 +38,12 @@ def read_entry(table: tw.Tensor, t: int) -> tuple[int, int, int]:
 
 
 @tw.jit
-def tiles_from_offsets(offsets: tw.Tensor, table: tw.Tensor, out: tw.Tensor, *, height: int) -> None:
+def tiles_from_offsets(offsets: tw.Tensor, table: tw.Tensor, out: tw.Tensor, *, bm: int) -> None:
     """Also writes the rows of `out` that no tile will: zeros, or if the offsets are not valid, NaN."""
     (M, N), E = out.shape, offsets.shape[0] - 1
     for t in tw.parallel(table.shape[0], entries_at_once(E)):
         starts, stops, is_valid = _groups(offsets, M)
-        write_entries(table, t, starts, tw.where(is_valid, stops - starts, 0), height)
+        write_entries(table, t, starts, tw.where(is_valid, stops - starts, 0), bm)
     for m in tw.parallel(M, 64):
         is_valid = _groups(offsets, M)[2]
         first, last = (offsets[0], offsets[E]) if is_valid else (0, 0)

@@ -1,65 +1,15 @@
 """Activations, alone and as gates, and their gradients. All are computed in float32."""
 
-import math
-
 import tilewright as tw
-from tilewright.kernels.rowwise.elementwise import patches
-
-KINDS = ("relu", "silu", "gelu", "gelu_tanh")
-_CUBIC = 0.044715
-# GELU's (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where u is negative.
-_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
-# log2(erfc(t / sqrt(2))) from t**8 down to t, fitted for the least absolute error of the tail itself.
-_LOG2_TAIL = (
-    -2.33490298e-06, 3.37372413e-05, -1.61291008e-04, -1.91710538e-04,
-    7.12687437e-03, -5.25336194e-02, -4.59198280e-01, -1.15110604,
-)  # fmt: skip
-
-
-@tw.inline
-def normal_cdf(x: tw.Tile) -> tw.Tile:
-    """Within 1e-7, in half the instructions of `tw.erf`. That counts where it follows a matrix product."""
-    distance = tw.abs(x)
-    exponent = tw.fma(_LOG2_TAIL[0], distance, _LOG2_TAIL[1])
-    for coefficient in (*_LOG2_TAIL[2:], -1):
-        exponent = tw.fma(exponent, distance, coefficient)
-    tail = tw.exp2(exponent, flush=True)
-    return tw.where(x < 0, tail, 1 - tail)
-
-
-@tw.inline
-def tanh_gate(x: tw.Tile) -> tw.Tile:
-    return tw.sigmoid(x * tw.fma(x * x, _TANH_SCALE * _CUBIC, _TANH_SCALE))
-
-
-@tw.inline
-def activated(x: tw.Tile, kind: str) -> tw.Tile:
-    assert kind in KINDS
-    if kind == "relu":
-        return tw.where(x < 0, 0, x)
-    return x * (tw.sigmoid(x) if kind == "silu" else normal_cdf(x) if kind == "gelu" else tanh_gate(x))
-
-
-@tw.inline
-def passed_back(x: tw.Tile, grad: tw.Tile, kind: str) -> tw.Tile:
-    """`grad` times the activation's slope at `x`."""
-    assert kind in KINDS
-    if kind == "relu":
-        return tw.where(x <= 0, 0, grad)
-    if kind == "gelu":
-        return grad * (normal_cdf(x) + x * tw.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
-    if kind == "silu":
-        gate = tw.sigmoid(x)
-        return grad * gate * (1 + x * (1 - gate))
-    gate = tanh_gate(x)
-    return grad * gate * (1 + x * (1 - gate) * (_TANH_SCALE * (1 + 3 * _CUBIC * x * x)))
+from tilewright.kernels.common import activations
+from tilewright.kernels.common.rows import patches
 
 
 @tw.jit
 def activation(x: tw.Tensor, out: tw.Tensor, *, kind: str, rows: int = 1, width: int = 2048) -> None:
     assert out.shape == x.shape
     for i in patches(out.shape, rows, width):
-        out[i] = activated(x[i].astype(tw.float32), kind)
+        out[i] = activations.activate(x[i].astype(tw.float32), kind)
 
 
 @tw.jit
@@ -68,14 +18,14 @@ def activation_backward(
 ) -> None:
     assert out.shape == x.shape == grad.shape
     for i in patches(out.shape, rows, width):
-        out[i] = passed_back(x[i].astype(tw.float32), grad[i].astype(tw.float32), kind)
+        out[i] = activations.activation_grad(x[i].astype(tw.float32), grad[i].astype(tw.float32), kind)
 
 
 @tw.jit
 def swiglu(gate: tw.Tensor, up: tw.Tensor, out: tw.Tensor, *, rows: int = 1, width: int = 2048) -> None:
     assert out.shape == gate.shape == up.shape
     for i in patches(out.shape, rows, width):
-        out[i] = activated(gate[i].astype(tw.float32), "silu") * up[i]
+        out[i] = activations.swiglu(gate[i].astype(tw.float32), up[i])
 
 
 @tw.jit
@@ -83,14 +33,14 @@ def swiglu_backward(
     gate: tw.Tensor,
     up: tw.Tensor,
     grad: tw.Tensor,
-    of_gate: tw.Tensor,
-    of_up: tw.Tensor,
+    grad_gate: tw.Tensor,
+    grad_up: tw.Tensor,
     *,
     rows: int = 1,
     width: int = 2048,
 ) -> None:
-    assert gate.shape == up.shape == grad.shape == of_gate.shape == of_up.shape
+    assert gate.shape == up.shape == grad.shape == grad_gate.shape == grad_up.shape
     for i in patches(grad.shape, rows, width):
         x, g = gate[i].astype(tw.float32), grad[i].astype(tw.float32)
-        of_gate[i] = passed_back(x, g * up[i], "silu")
-        of_up[i] = g * activated(x, "silu")
+        grad_gate[i] = activations.activation_grad(x, g * up[i], "silu")
+        grad_up[i] = g * activations.silu(x)

@@ -1,15 +1,7 @@
 """Elementwise work on tensors of any rank and strides."""
 
-from collections.abc import Iterable
-from typing import Any
-
 import tilewright as tw
-
-
-@tw.inline
-def patches(shape: tuple[int, ...], rows: int, width: int) -> Iterable[tuple[Any, ...]]:
-    """A parallel loop over indices that take `rows` by `width` elements from the last two axes."""
-    return tw.parallel(shape, (*[None] * len(shape), rows, width)[-len(shape) :])
+from tilewright.kernels.common.rows import patches
 
 
 @tw.jit

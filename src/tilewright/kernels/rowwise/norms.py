@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tilewright as tw
 from tilewright.kernels.common.rows import Walk, bands
 
-_MOST_CANCELLED = 8  # three bits of a variance may be lost
+_MAX_CANCELLATION = 8  # three bits of a variance may be lost
 _BAND = 128  # rows whose share of a parameter's gradient one block sums
 
 
@@ -41,7 +41,7 @@ def measure(row: Any, m: tw.Span, walk: Walk, eps: float, centred: bool) -> Stat
     rest, variance = zero, square - mean * mean
     # That difference cancels where the mean is large, and then the row is measured again from its mean.
     # Several rows would first have to agree on it, which costs as much as it saves.
-    if walk.rows > 1 or not (_MOST_CANCELLED * variance > square).all():
+    if walk.rows > 1 or not (_MAX_CANCELLATION * variance > square).all():
         rest, square = moments(row, m, walk, mean)
         variance = tw.maximum(square - rest * rest, 0)
     return Statistics(mean, rest, tw.rsqrt(variance + eps))
@@ -61,9 +61,8 @@ def normalise(
     walk: Walk,
     statistics: Statistics,
 ) -> None:
-    assert (weight is None or weight.shape == (walk.length,)) and (
-        bias is None or bias.shape == (walk.length,)
-    )
+    assert weight is None or weight.shape == (walk.length,)
+    assert bias is None or bias.shape == (walk.length,)
     for n in walk.pieces():
         piece = statistics.normalised(row[:, n])
         if weight is not None and bias is not None:
@@ -139,19 +138,19 @@ def norm_backward(
     assert (weight is None or weight.shape == (N,)) and (addend is None or addend.shape == x.shape)
     walk = Walk(N, rows, width, held)
     for m in tw.parallel(M, rows):
-        row, slopes = walk.open(x[m]), walk.open(grad[m])
+        row, grads = walk.open(x[m]), walk.open(grad[m])
         statistics = measure(row, m, walk, eps, centred)
-        along, level = tw.zeros((m, 1)), tw.zeros((m, 1))
+        sum_g_xhat, sum_g = tw.zeros((m, 1)), tw.zeros((m, 1))
         for n in walk.pieces():
-            g = weighted(slopes[:, n].astype(tw.float32), weight, n)
-            along += (g * statistics.normalised(row[:, n])).sum(1, keepdims=True)
+            g = weighted(grads[:, n].astype(tw.float32), weight, n)
+            sum_g_xhat += (g * statistics.normalised(row[:, n])).sum(1, keepdims=True)
             if centred:
-                level += g.sum(1, keepdims=True)
+                sum_g += g.sum(1, keepdims=True)
         for n in walk.pieces():
-            g = weighted(slopes[:, n].astype(tw.float32), weight, n)
+            g = weighted(grads[:, n].astype(tw.float32), weight, n)
             if centred:
-                g = g - level / N
-            piece = (g - statistics.normalised(row[:, n]) * (along / N)) * statistics.scale
+                g = g - sum_g / N
+            piece = (g - statistics.normalised(row[:, n]) * (sum_g_xhat / N)) * statistics.scale
             out[m, n] = piece if addend is None else piece + addend[m, n]
         for i in (0, 1, 2):
             saved[i, m, 0:1] = statistics[i]
@@ -160,26 +159,26 @@ def norm_backward(
 # One warp sums down its columns without waiting for another.
 @tw.jit(warps=1)
 def parameter_gradients(
-    x: tw.Tensor, grad: tw.Tensor, saved: tw.Tensor, of_weight: tw.Tensor, of_bias: tw.Tensor
+    x: tw.Tensor, grad: tw.Tensor, saved: tw.Tensor, grad_weight: tw.Tensor, grad_bias: tw.Tensor
 ) -> None:
     """Sums bands of rows, then the bands. Atomics would make the result vary from run to run."""
     M, N = x.shape
-    assert grad.shape == x.shape and saved.shape == (3, M, 1) and of_weight.shape == of_bias.shape == (N,)
+    assert grad.shape == x.shape and saved.shape == (3, M, 1) and grad_weight.shape == grad_bias.shape == (N,)
     count = (M + _BAND - 1) // _BAND
     partial = tw.workspace((2, count, N), tw.float32)
     for band, n in tw.parallel((M, N), (_BAND, 512 // x.dtype.itemsize)):
-        products, sums = tw.zeros((n,)), tw.zeros((n,))
+        weight_sums, sums = tw.zeros((n,)), tw.zeros((n,))
         for m in tw.tiles(band, 8):
             g = grad[m, n].astype(tw.float32)
             statistics = Statistics(*[saved[i, m, 0:1].copy() for i in (0, 1, 2)])
-            products += (g * statistics.normalised(x[m, n].copy())).sum(0)
+            weight_sums += (g * statistics.normalised(x[m, n].copy())).sum(0)
             sums += g.sum(0)
-        partial[0, band.start // _BAND, n] = products
+        partial[0, band.start // _BAND, n] = weight_sums
         partial[1, band.start // _BAND, n] = sums
     for n in tw.parallel(N, 16):
-        products, sums = tw.zeros((n,)), tw.zeros((n,))
+        weight_sums, sums = tw.zeros((n,)), tw.zeros((n,))
         for m in tw.tiles(count, 64):
-            products += partial[0, m, n].sum(0)
+            weight_sums += partial[0, m, n].sum(0)
             sums += partial[1, m, n].sum(0)
-        of_weight[n] = products
-        of_bias[n] = sums
+        grad_weight[n] = weight_sums
+        grad_bias[n] = sums

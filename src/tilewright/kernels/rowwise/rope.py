@@ -16,7 +16,7 @@ def rope(
     inverse: bool = False,
     rows: int = 16,
 ) -> None:
-    """Turns the first `pairs` pairs of each row by their angles, and copies the rest.
+    """Rotates the first `pairs` pairs of each row by their angles, and copies the rest.
 
     Pair i is elements 2i and 2i + 1 if `interleaved`, and else i and i + `pairs`.
     """

@@ -1,17 +1,14 @@
 """Softmax along the last axis, and its gradient."""
 
-import math
-
 import tilewright as tw
+from tilewright.kernels.common.online_softmax import LOG2_E
 from tilewright.kernels.common.rows import Walk, bands
-
-_LOG2_E = math.log2(math.e)
 
 
 @tw.inline
-def decay(x: tw.Tile, top: tw.Tile) -> tw.Tile:
-    """exp(x - top). Scaling only the difference keeps it exact where both are large."""
-    return tw.exp2((x - top) * _LOG2_E)
+def shifted_exp(x: tw.Tile, row_max: tw.Tile) -> tw.Tile:
+    """exp(x - row_max). Scaling only the difference keeps it exact where both are large."""
+    return tw.exp2((x - row_max) * LOG2_E)
 
 
 @tw.jit
@@ -20,7 +17,7 @@ def softmax(x: tw.Tensor, out: tw.Tensor, *, rows: int = 1, width: int | None = 
     assert out.shape == x.shape and (width is None or x.shape[-1] <= width)
     for m in bands(x, rows):
         row = x[m][:, :width].astype(tw.float32)
-        weights = decay(row, row.max(1, keepdims=True))
+        weights = shifted_exp(row, row.max(1, keepdims=True))
         out[m][:, :width] = weights * (1 / weights.sum(1, keepdims=True))
 
 
@@ -29,18 +26,18 @@ def online_softmax(x: tw.Tensor, out: tw.Tensor, *, rows: int, width: int) -> No
     """Two passes, over rows of any length."""
     assert out.shape == x.shape
     for m in bands(x, rows):
-        top, total = tw.full((m[-1], 1), -tw.inf), tw.zeros((m[-1], 1))
+        row_max, row_sum = tw.full((m[-1], 1), -tw.inf), tw.zeros((m[-1], 1))
         for n in tw.tiles(x.shape[-1], width):
             piece = x[m][:, n].astype(tw.float32)
-            new_top = tw.maximum(top, piece.max(1, keepdims=True))
+            new_max = tw.maximum(row_max, piece.max(1, keepdims=True))
             # A row that is masked so far must not compute inf - inf: finite values may follow.
-            shift = tw.where(new_top == -tw.inf, 0, new_top)
-            total = total * decay(top, shift) + decay(piece, shift).sum(1, keepdims=True)
-            top = new_top
-        scale = 1 / total
+            shift = tw.where(new_max == -tw.inf, 0, new_max)
+            row_sum = row_sum * shifted_exp(row_max, shift) + shifted_exp(piece, shift).sum(1, keepdims=True)
+            row_max = new_max
+        scale = 1 / row_sum
         # The end of the row is the likeliest to be in the cache still.
         for n in reversed(tw.tiles(x.shape[-1], width)):
-            out[m][:, n] = decay(x[m][:, n].astype(tw.float32), top) * scale
+            out[m][:, n] = shifted_exp(x[m][:, n].astype(tw.float32), row_max) * scale
 
 
 @tw.jit

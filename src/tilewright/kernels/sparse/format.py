@@ -2,7 +2,7 @@
 
 import tilewright as tw
 
-BLOCK_ROWS, BLOCK_DEPTH, LINE_WORDS = 16, 64, 32
+BLOCK_ROWS, BLOCK_K, LINE_WORDS = 16, 64, 32
 
 
 @tw.inline
@@ -47,7 +47,7 @@ def pack(a: tw.Tensor, values: tw.Tensor, positions: tw.Tensor, crowded: tw.Tens
             else:
                 half, group = lane % 2, lane % 4 // 2 * 8 + code
             row = BLOCK_ROWS * i.indices()[:, None] + 8 * half + lane // 4
-            first, second = _kept(_group(a, row, BLOCK_DEPTH // 4 * line + group))
+            first, second = _kept(_group(a, row, BLOCK_K // 4 * line + group))
             words |= ((first | second << 2) << 4 * code).astype(tw.uint32)
         positions[i, w] = words
 
@@ -56,12 +56,12 @@ def pack(a: tw.Tensor, values: tw.Tensor, positions: tw.Tensor, crowded: tw.Tens
 def unpack(values: tw.Tensor, positions: tw.Tensor, out: tw.Tensor) -> None:
     for m, k in tw.parallel(out.shape, (16, 128)):
         row, column = m.indices()[:, None], k.indices()[None, :]
-        half, group = row % BLOCK_ROWS // 8, column % BLOCK_DEPTH // 4
+        half, group = row % BLOCK_ROWS // 8, column % BLOCK_K // 4
         if values.dtype.itemsize == 2:
             member, code = group // 4, 4 * half + group % 4
         else:
             member, code = group // 8 * 2 + half, group % 8
-        words = positions[row // BLOCK_ROWS, column // BLOCK_DEPTH * LINE_WORDS + row % 8 * 4 + member]
+        words = positions[row // BLOCK_ROWS, column // BLOCK_K * LINE_WORDS + row % 8 * 4 + member]
         places = tw.where(words == 0, 0x44444444, words).astype(tw.int64) >> 4 * code
         is_first, is_second = places & 3 == column % 4, places >> 2 & 3 == column % 4
         kept = values[row, column // 4 * 2 + tw.where(is_first, 0, 1)]

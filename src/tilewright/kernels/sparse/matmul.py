@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 import tilewright as tw
+from tilewright.kernels.common.staging import staged
 from tilewright.kernels.sparse.format import BLOCK_ROWS
 
 
-class Stages(NamedTuple):
+class SparsePipeline(NamedTuple):
     """A ring of operands in shared memory."""
 
     values: tw.Tensor
@@ -27,18 +28,18 @@ class Stages(NamedTuple):
 
     @tw.inline
     def multiply(self, first: int, rows: int, acc: tw.Tile | None) -> tw.Tile:
-        """Starts the product of some rows of the next stage."""
+        """Starts the MMA of some rows of the next stage."""
         s, lines = self.ring.wait(), slice(first // BLOCK_ROWS, (first + rows) // BLOCK_ROWS)
         kept = self.values[s, first : first + rows]
         return tw.mma_async(kept, self.b[s], acc, positions=self.positions[s, lines])
 
 
 @tw.inline
-def _stages(count: int, tile: tuple[int, int, int], dtype: Any) -> Stages:
+def _pipeline(count: int, tile: tuple[int, int, int], dtype: Any) -> SparsePipeline:
     bm, bn, bk = tile
     values, b = tw.shared((count, bm, bk // 2), dtype), tw.shared((count, bk, bn), dtype)
     positions = tw.shared((count, bm // BLOCK_ROWS, bk // 2), tw.uint32)
-    return Stages(values, positions, b, tw.ring(count, fills=3))
+    return SparsePipeline(values, positions, b, tw.ring(count, fills=3))
 
 
 @tw.inline
@@ -64,39 +65,40 @@ def sparse_matmul_hopper(
     _check(values, positions, b, out)
     (bm, bn, bk), K = tile, b.shape[0]
     groups = min(bm // 64, 2)
-    rows, slab = bm // groups, min(128 // out.dtype.itemsize, bn)
-    whole = bn // slab * slab
+    rows, subtile = bm // groups, min(128 // out.dtype.itemsize, bn)
+    whole = bn // subtile * subtile
     budget = 240 if b.dtype.itemsize == 1 and bn > 192 else 232  # the producer gets what is left
     with tw.launch(blocks=tw.sm_count() // cluster * cluster, cluster=cluster):
-        held, staging = _stages(stages, tile, b.dtype), tw.shared((groups, rows, slab), out.dtype)
+        pipeline, staging = _pipeline(stages, tile, b.dtype), tw.shared((groups, rows, subtile), out.dtype)
         rest = tw.shared((groups, rows, bn - whole), out.dtype) if bn > whole else staging
         with tw.role("producer", warps=4, registers=504 - 2 * budget):
             for m, n in tw.persistent(out.shape, (bm, bn)):
                 for k in range(0, K, steps * bk):
                     for step in range(steps):
-                        held.fetch(values, positions, b[:, n], m.start, k + step * bk)
+                        pipeline.fetch(values, positions, b[:, n], m.start, k + step * bk)
         for g in tw.unroll(range(groups)):
-            with tw.role(f"group {g}", warps=4, registers=budget):
+            with tw.role(f"consumer {g}", warps=4, registers=budget):
                 for m, n in tw.persistent(out.shape, (bm, bn)):
                     acc = tw.zeros((rows, bn))
                     for _ in range(0, K, steps * bk):
-                        # The tensor cores add 8-bit products with few bits, so those sums are kept short.
-                        sums = held.multiply(g * rows, rows, None if b.dtype.itemsize == 1 else acc)
+                        # The tensor cores accumulate FP8 with few bits, so those sums are kept short.
+                        sums = pipeline.multiply(g * rows, rows, None if b.dtype.itemsize == 1 else acc)
                         for _ in tw.unroll(range(1, steps)):
-                            sums = held.multiply(g * rows, rows, sums)
+                            sums = pipeline.multiply(g * rows, rows, sums)
                             tw.mma_wait(1)
-                            held.ring.release()
+                            pipeline.ring.release()
                         # While this group waits, the other keeps the tensor cores busy.
                         tw.mma_wait()
-                        held.ring.release()
+                        pipeline.ring.release()
                         acc = acc + sums if b.dtype.itemsize == 1 else sums
                     top = m.start + g * rows
-                    for j in tw.unroll(range(0, bn, slab)):
-                        buffer, left = staging[g] if j < whole else rest[g], n.start + j
-                        if j < whole:
-                            tw.copy_wait()
-                        buffer[...] = acc[:, j : j + slab]
-                        tw.copy_async(buffer, out[top : top + rows, left : left + buffer.shape[1]])
+                    for j in tw.unroll(range(0, whole, subtile)):
+                        left, buffer = n.start + j, staged(acc[:, j : j + subtile], staging[g, None], 0)
+                        tw.copy_async(buffer, out[top : top + rows, left : left + subtile])
+                    if bn > whole:  # this has a buffer of its own, which the waits above have freed
+                        left = n.start + whole
+                        rest[g] = acc[:, whole:]
+                        tw.copy_async(rest[g], out[top : top + rows, left : left + (bn - whole)])
 
 
 @tw.jit
@@ -109,19 +111,19 @@ def sparse_matmul_ampere(
     tile: tuple[int, int, int] = (256, 64, 64),
     stages: int = 3,
 ) -> None:
-    """Without a copy engine or register budgets, the warps that multiply also fetch, some steps ahead."""
+    """Without TMA or register budgets, the warps that multiply also fetch, some steps ahead."""
     _check(values, positions, b, out)
     (M, N), K, (bm, bn, bk) = out.shape, b.shape[0], tile
     with tw.launch(blocks=((M + bm - 1) // bm) * ((N + bn - 1) // bn)):
-        held, lead = _stages(stages, tile, b.dtype), (stages - 1) * bk
+        pipeline, lead = _pipeline(stages, tile, b.dtype), (stages - 1) * bk
         for m, n in tw.persistent((M, N), (bm, bn)):
             for k in range(0, min(lead, K), bk):
-                held.fetch(values, positions, b[:, n], m.start, k)
+                pipeline.fetch(values, positions, b[:, n], m.start, k)
             acc = tw.zeros((m, n))
             for k in range(0, K, bk):
-                acc = held.multiply(0, bm, acc)
+                acc = pipeline.multiply(0, bm, acc)
                 tw.mma_wait()
-                held.ring.release()
+                pipeline.ring.release()
                 if k + lead < K:
-                    held.fetch(values, positions, b[:, n], m.start, k + lead)
+                    pipeline.fetch(values, positions, b[:, n], m.start, k + lead)
             out[m, n] = acc

@@ -1,16 +1,16 @@
 """One token's step at the plain level."""
 
 import tilewright as tw
-from tilewright.kernels.attention.kv_cache.parts import check, softmax_step, turn_at
-from tilewright.kernels.attention.plain import LOG2_E
+from tilewright.kernels.attention.kv_cache.parts import check, norm_rope_at
+from tilewright.kernels.common.online_softmax import LOG2_E, online_softmax_step
 
 
 @tw.jit
 def attend_to_cache(
     qkv: tw.Tensor,
-    q_gains: tw.Tensor | None,
-    k_gains: tw.Tensor | None,
-    turns: tw.Tensor,
+    q_norm: tw.Tensor | None,
+    k_norm: tw.Tensor | None,
+    cos_sin: tw.Tensor,
     position: tw.Tensor,
     keys: tw.Tensor,
     values: tw.Tensor,
@@ -26,26 +26,26 @@ def attend_to_cache(
     A short cache is bound by latency, so blocks repeat work rather than wait for each other: each takes `be`
     columns of one query head, and makes the new key for itself.
     """
-    check(qkv, keys, values, turns, out)
+    check(qkv, keys, values, cos_sin, out)
     (T, H, D), (G, S, _) = out.shape, keys.shape
     assert T == 1
     tw.start_early()
     for h, e in tw.parallel((H, D), (None, be)):
-        place, g = position[0], h // (H // G)
-        if not 0 <= place < S:
+        pos, g = position[0], h // (H // G)
+        if not 0 <= pos < S:
             continue
-        query = turn_at(turns, place, q_gains, eps).of(qkv[0, h]) * (scale * LOG2_E)
-        key = turn_at(turns, place, k_gains, eps).of(qkv[0, H + g]).astype(keys.dtype)
+        query = norm_rope_at(cos_sin, pos, q_norm, eps).apply(qkv[0, h]) * (scale * LOG2_E)
+        key = norm_rope_at(cos_sin, pos, k_norm, eps).apply(qkv[0, H + g]).astype(keys.dtype)
         value = qkv[0, H + G + g, e].astype(values.dtype)
         # The softmax starts from the token itself, so no block reads the row that another is writing.
-        top, total, acc = (query * key).sum(keepdims=True), tw.ones((1,)), value.astype(tw.float32)
-        for n in tw.tiles(place, bn):
+        row_max, row_sum, acc = (query * key).sum(keepdims=True), tw.ones((1,)), value.astype(tw.float32)
+        for n in tw.tiles(pos, bn):
             old_keys, old_values = keys[g, n, :].copy(), values[g, n, e].copy()
-            top, weights, fade = softmax_step(top, (old_keys * query).sum(1), 0)
-            total = total * fade + weights.sum(keepdims=True)
-            acc = acc * fade + (weights[:, None] * old_values).sum(0)
-        out[0, h, e] = acc * tw.reciprocal(total, flush=True)
+            row_max, p, alpha = online_softmax_step(row_max, (old_keys * query).sum(1), 0)
+            row_sum = row_sum * alpha + p.sum(keepdims=True)
+            acc = acc * alpha + (p[:, None] * old_values).sum(0)
+        out[0, h, e] = acc * tw.reciprocal(row_sum, flush=True)
         if h % (H // G) == 0:
-            values[g, place, e] = value
+            values[g, pos, e] = value
             if e.start == 0:
-                keys[g, place, :] = key
+                keys[g, pos, :] = key

@@ -1,4 +1,4 @@
-"""The block-scaled product at the plain level."""
+"""The block-scaled GEMM at the plain level."""
 
 import tilewright as tw
 from tilewright.kernels.gemm.blockscale import BLOCK
@@ -22,29 +22,29 @@ def blockscale_matmul(
     assert b.shape[1] == K and out.shape == (M, N) and BLOCK % bn == 0
     assert a_scale.shape == (M, -(-K // BLOCK)) and b_scale.shape == (-(-N // BLOCK), -(-K // BLOCK))
     for m, n in tw.parallel((M, N), (bm, bn)):
-        out[m, n] = scaled_product(a, b, a_scale, b_scale, m, n, K, swap, operands)
+        out[m, n] = scaled_tile(a, b, a_scale, b_scale, m, n, K, swap, operands)
 
 
 @tw.inline
-def scaled_product(
+def scaled_tile(
     a: tw.Tensor,
     b: tw.Tensor,
     a_scale: tw.Tensor,
     b_scale: tw.Tensor,
     m: tw.Span,
     n: tw.Span,
-    depth: int,
+    K: int,
     swap: bool,
     operands: tw.DType,
 ) -> tw.Tile:
-    """One tile of the result. Each block's product is scaled and added in float32.
+    """One tile of the result. Each block's partial sum is scaled and added in float32.
 
     An MMA has at least 64 rows but as few as 8 columns, so `swap` suits an `a` with few rows.
     `operands` is a 16-bit type where the tensor cores do not take e4m3; widening is exact.
     """
     acc = tw.zeros((n, m) if swap else (m, n), tw.float32)
-    for j, k in enumerate(tw.tiles(depth, BLOCK)):
-        # Asked for ahead of the product, which hides their latency.
+    for j, k in enumerate(tw.tiles(K, BLOCK)):
+        # Asked for ahead of the MMA, which hides their latency.
         rows, block = a_scale[m, j].copy(), b_scale[n.start // BLOCK, j]
         left, right = a[m, k].astype(operands), b[n, k].astype(operands)
         acc += (right @ left.T) * (rows * block) if swap else (left @ right.T) * (rows[:, None] * block)

@@ -3,16 +3,16 @@
 import tilewright as tw
 from tilewright.kernels.gemm.blockscale import BLOCK
 
-_LARGEST = 448.0  # of e4m3
-_LEAST_PEAK = 2.0**-100  # gives a block of zeros a scale whose reciprocal is finite
+_E4M3_MAX = 448.0
+_MIN_AMAX = 2.0**-100  # gives a block of zeros a scale whose reciprocal is finite
 
 
 @tw.inline
 def quantized(x: tw.Tile, *, by_row: bool = True) -> tuple[tw.Tile, tw.Tile]:
     """The e4m3 values of a tile, and a column with the scale of each row, or of the whole."""
     wide = x.astype(tw.float32)
-    peak = tw.abs(wide).max(1, keepdims=True)
-    scale = tw.maximum(peak if by_row else peak.max(0, keepdims=True), _LEAST_PEAK) / _LARGEST
+    amax = tw.abs(wide).max(1, keepdims=True)
+    scale = tw.maximum(amax if by_row else amax.max(0, keepdims=True), _MIN_AMAX) / _E4M3_MAX
     return (wide * (1 / scale)).astype(tw.float8_e4m3fn), scale
 
 
