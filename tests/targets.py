@@ -14,10 +14,10 @@ import tilewright as tw
 
 NAMES = ("sim", "sim:sm_90a", "sim:sm_80", "shim", "shim:sm_80", "cpu", "metal-shim", "cuda", "cuda:sm_80")
 _KEPT_ALIGNMENT = 256
+# Features that sm_80 lacks. Too little shared memory is none, since a fault of the allocator looks the same.
 NOT_ON_SM_80 = re.compile(
     r"(a cluster|a register budget above the block's even share) needs sm_90a, and this is compiled for sm_80"
     r"|the tensor cores of sm_80 do not take float8_\w+; they need sm_89 or later"
-    r"|this kernel needs [\d,]+ bytes of shared memory; a block on sm_80 has [\d,]+"
 )
 
 

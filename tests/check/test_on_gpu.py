@@ -142,6 +142,13 @@ def test_a_speed_beyond_the_card_is_flagged(check, files):
     assert "TFLOP/s" in outcome.passes().parts["graph"]["speed"]["flag"] and "FLAGGED" in outcome.shown
 
 
+def test_constant_weights_and_buffers_are_followed(check, files):
+    init = "self.n, self.gate = nn.BatchNorm1d(70), nn.Parameter(torch.zeros(1))"
+    reference = files.reference("self.n(x) + self.gate * x.sin()", init=init)
+    check(reference, files.candidate("self.n(x).addcmul(self.gate, x.sin())", init=init), gpu=True).passes()
+    check(reference, files.candidate("self.n(x)", init=init), gpu=True).fails("initial values")
+
+
 def test_tf32_is_not_float32(check, files):
     reference = files.reference("x @ x.T", "torch.randn(256, 256)")
     candidate = files.candidate("x @ x.T", top="torch.backends.cuda.matmul.allow_tf32 = True")
