@@ -14,7 +14,7 @@ from tilewright.bench import matmul
 from tilewright.bench.contest import DTYPES
 from tilewright.kernels.attention.hopper import hopper_attention
 from tilewright.kernels.attention.plain import attention
-from tilewright.ops.attention_tiling import HOPPER_TILES
+from tilewright.ops.attention.heuristics import HOPPER_TILES
 
 
 def check(compiled):

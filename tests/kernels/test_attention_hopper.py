@@ -11,7 +11,7 @@ from targets import Target
 from tilewright.bench.attention import compare
 from tilewright.kernels.attention.hopper import hopper_attention
 from tilewright.kernels.attention.tile_scheduler import tile_order
-from tilewright.ops.attention_tiling import HOPPER_TILES
+from tilewright.ops.attention.heuristics import HOPPER_TILES
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 

@@ -6,7 +6,7 @@ import torch
 from data import random
 from tilewright.kernels.attention.plain import attention
 from tilewright.kernels.attention.split_kv import split_attention
-from tilewright.ops.attention_tiling import metal_tiles
+from tilewright.ops.attention.heuristics import metal_tiles
 
 
 def check(out, q, k, v, scale, bias=0):

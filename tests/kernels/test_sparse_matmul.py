@@ -7,7 +7,7 @@ from data import Output, laid_out, random
 from sparse_data import pruned
 from tilewright import ops
 from tilewright.kernels.sparse.matmul import sparse_matmul_ampere, sparse_matmul_hopper
-from tilewright.ops.sparse_tiling import for_ampere, for_hopper
+from tilewright.ops.sparse.heuristics import for_ampere, for_hopper
 
 E4M3 = torch.float8_e4m3fn
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from data import Output, laid_out, random
 from targets import Target
-from tilewright.ops import dense, dense_model
-from tilewright.ops.dense_costs import Chip, Operand, Problem
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm import launch as dense
+from tilewright.ops.gemm.cost_model import Chip, Operand, Problem
 
 H100 = Chip("hopper", 132)
 E4M3 = torch.float8_e4m3fn

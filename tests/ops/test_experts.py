@@ -11,7 +11,7 @@ import tilewright as tw
 from data import laid_out, random
 from tilewright import harness, ops
 from tilewright.bench.blockscale import NOISE, dequantized
-from tilewright.ops import dense_model
+from tilewright.ops.gemm import heuristics as dense_model
 from tilewright.runtime import hooks
 
 E4M3 = torch.float8_e4m3fn

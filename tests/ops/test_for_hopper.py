@@ -5,7 +5,10 @@ import itertools
 import pytest
 import torch
 
-from tilewright.ops import activations, norms, rotations, softmaxes, tiling
+from tilewright.ops.rowwise import activations, norms
+from tilewright.ops.rowwise import heuristics as tiling
+from tilewright.ops.rowwise import rope as rotations
+from tilewright.ops.rowwise import softmax as softmaxes
 from tilewright.runtime import hooks
 
 

@@ -9,7 +9,9 @@ from lowbit_data import fused, random_blocks
 from targets import Target
 from tilewright.kernels.lowbit.binary import MAX_LEVEL
 from tilewright.kernels.lowbit.layout import FORMATS
-from tilewright.ops import LowBit, dense_model, lowbit_decode
+from tilewright.ops import LowBit
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.lowbit import decode as lowbit_decode
 from tilewright.runtime import hooks
 
 

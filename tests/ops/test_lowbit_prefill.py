@@ -8,7 +8,10 @@ import torch
 from lowbit_data import BLOCKS, fused, random_blocks
 from tilewright import ops
 from tilewright.kernels.lowbit.layout import FORMATS
-from tilewright.ops import LowBit, dense_model, lowbit_cpu, lowbit_prefill
+from tilewright.ops import LowBit
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.lowbit import cpu as lowbit_cpu
+from tilewright.ops.lowbit import prefill as lowbit_prefill
 from tilewright.runtime import hooks
 
 H100, A100 = dense_model.Chip("hopper", 132), dense_model.Chip("cuda", 108)

@@ -17,8 +17,11 @@ from tilewright import ops
 from tilewright.backends.launching import CacheableProgram
 from tilewright.bench.contest import random_tensors
 from tilewright.bench.host import CALLS
-from tilewright.ops import attention_tiling, dense_model, sparse, tiling
+from tilewright.ops.attention import heuristics as attention_tiling
 from tilewright.ops.core.recorder import Recorder
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.rowwise import heuristics as tiling
+from tilewright.ops.sparse import operators as sparse
 from tilewright.runtime import call_cache, hooks, jit, targets
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_PLAN_SEEDS", "2")))

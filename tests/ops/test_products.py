@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from data import laid_out, random
 from tilewright import ops
-from tilewright.ops import dense
+from tilewright.ops.gemm import launch as dense
 
 E4M3 = torch.float8_e4m3fn
 ACTIVATIONS = {

@@ -9,7 +9,7 @@ import tilewright as tw
 from data import random
 from tilewright import ops
 from tilewright.kernels.topk import topk
-from tilewright.ops.selections import MOST_K, WIDEST, tiling
+from tilewright.ops.topk.operators import MOST_K, WIDEST, tiling
 
 
 def with_ties(*shape, dtype=torch.float32):

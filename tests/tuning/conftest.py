@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilewright.ops import dense_tuning
+from tilewright.ops.gemm import tuned as dense_tuning
 from tilewright.tuning import search
 
 

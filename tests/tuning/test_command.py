@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tilewright import cli, harness, ops
-from tilewright.ops import dense_tuning
+from tilewright.ops.gemm import tuned as dense_tuning
 from tilewright.runtime import hooks, records
 
 SOURCE = """

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright import ir, ops, passes
 from tilewright.backends import cuda
-from tilewright.ops.dense_model import Chip
+from tilewright.ops.gemm.heuristics import Chip
 from tilewright.runtime import jit
 
 OPERATOR_SEEDS = range(6)

@@ -20,7 +20,7 @@ from tilewright.harness.compare import distance, verdict
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Implementations, Inputs
 from tilewright.kernels.attention.plain import attention
-from tilewright.ops.attention_tiling import tiles
+from tilewright.ops.attention.heuristics import tiles
 
 # Batch, heads, length and head size.
 GPU_SHAPES = [(4, 16, 4096, 128), (16, 16, 1024, 128), (4, 32, 4096, 64), (4, 8, 4096, 256)]

@@ -15,8 +15,8 @@ from tilewright.bench.contest import METHOD
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.kernels.sparse.matmul import sparse_matmul_ampere
-from tilewright.ops.dense_model import chip_of
-from tilewright.ops.sparse_tiling import for_ampere
+from tilewright.ops.gemm.heuristics import chip_of
+from tilewright.ops.sparse.heuristics import for_ampere
 
 GPU_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192)]
 CPU_SHAPES = [(512, 512, 512)]

@@ -15,7 +15,7 @@ from tilewright.kernels.attention.kv_cache.store import rope_and_store
 from tilewright.kernels.attention.plain import attention
 from tilewright.kernels.attention.split_kv import split_attention
 from tilewright.llm.config import Config
-from tilewright.ops.attention_tiling import split_tiles, tiles
+from tilewright.ops.attention.heuristics import split_tiles, tiles
 
 _plain = tw.jit(warps=8)(attend_to_cache)
 

@@ -1,23 +1,23 @@
 """PyTorch operators, under the names and signatures that they have in torch."""
 
-from tilewright.ops.activations import gelu, relu, silu, swiglu
-from tilewright.ops.attention import scaled_dot_product_attention
-from tilewright.ops.blockscale import blockscale_matmul, blockscale_quantize
+from tilewright.ops.attention.operators import scaled_dot_product_attention
 from tilewright.ops.core.custom_op import custom_op
 from tilewright.ops.core.fallbacks import FallbackError, coverage, strict
-from tilewright.ops.grouped import grouped_matmul
-from tilewright.ops.lowbit import lowbit_embedding, lowbit_linear
+from tilewright.ops.gemm.blockscale import blockscale_matmul, blockscale_quantize
+from tilewright.ops.gemm.operators import bmm, linear, matmul, scaled_matmul
+from tilewright.ops.lowbit.operators import lowbit_embedding, lowbit_linear
 from tilewright.ops.lowbit_weights import LowBit
-from tilewright.ops.mixtures import moe
-from tilewright.ops.norms import add_rms_norm, layer_norm, rms_norm
+from tilewright.ops.moe.grouped import grouped_matmul
+from tilewright.ops.moe.layer import moe
+from tilewright.ops.moe.router import softmax_topk
 from tilewright.ops.packing import Packed2to4, pack_2to4
-from tilewright.ops.products import bmm, linear, matmul, scaled_matmul
-from tilewright.ops.residuals import add
-from tilewright.ops.rotations import rope
-from tilewright.ops.routers import softmax_topk
-from tilewright.ops.selections import argmax, topk
-from tilewright.ops.softmaxes import softmax
-from tilewright.ops.sparse import sparse_matmul
+from tilewright.ops.rowwise.activations import gelu, relu, silu, swiglu
+from tilewright.ops.rowwise.elementwise import add
+from tilewright.ops.rowwise.norms import add_rms_norm, layer_norm, rms_norm
+from tilewright.ops.rowwise.rope import rope
+from tilewright.ops.rowwise.softmax import softmax
+from tilewright.ops.sparse.operators import sparse_matmul
+from tilewright.ops.topk.operators import argmax, topk
 
 __all__ = [
     "FallbackError",

@@ -9,9 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from tilewright import ir
-from tilewright.ops import dense, dense_model, dense_tuning
-from tilewright.ops.dense_costs import Problem
-from tilewright.ops.dense_model import Choice
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm import launch as dense
+from tilewright.ops.gemm import tuned as dense_tuning
+from tilewright.ops.gemm.cost_model import Problem
+from tilewright.ops.gemm.heuristics import Choice
 from tilewright.runtime import executors, hooks, jit, records, targets
 from tilewright.tuning import job, search
 from tilewright.tuning.space import Settings

@@ -10,7 +10,7 @@ from tilewright.kernels.attention.kv_cache.plain import attend_to_cache
 from tilewright.kernels.attention.kv_cache.store import rope_and_store
 from tilewright.kernels.attention.plain import attention
 from tilewright.kernels.attention.split_kv import split_attention
-from tilewright.ops.attention_tiling import HOPPER_TILES
+from tilewright.ops.attention.heuristics import HOPPER_TILES
 
 SINGLE = torch.float32
 

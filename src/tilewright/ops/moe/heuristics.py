@@ -13,8 +13,9 @@ from tilewright.kernels.gemm.blockscale.matmul import blockscale_matmul
 from tilewright.kernels.gemm.fp8_sm90 import BM, BN
 from tilewright.kernels.moe.grouped import grouped_blockscale_matmul, grouped_matmul
 from tilewright.kernels.moe.grouped_sm90 import grouped_blockscale_matmul_hopper
-from tilewright.ops import dense, dense_model
-from tilewright.ops.dense_model import Chip
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm import launch as dense
+from tilewright.ops.gemm.heuristics import Chip
 
 _SHORT = 32  # the tallest tile that does little but read its weights
 _FEW_TOKENS = 16

@@ -18,8 +18,8 @@ from tilewright.kernels.lowbit.exact import exact_gemv
 from tilewright.kernels.lowbit.gemv import gemv
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, Format
 from tilewright.kernels.lowbit.staged import staged_gemv
-from tilewright.ops import dense_model
-from tilewright.ops.dense_model import Chip
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm.heuristics import Chip
 
 MOST_ROWS = 4  # each row reads the weights anew, so a tensor-core product soon wins
 _MOST_CHUNKS = 256

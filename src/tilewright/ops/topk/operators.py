@@ -9,7 +9,7 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.ir.integers import power_of_two
 from tilewright.kernels import topk as kernels
-from tilewright.ops.axes import as_rows
+from tilewright.ops.core.axes import as_rows
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import axis_mismatch, fell_back, is_integer, mismatch
 from tilewright.ops.core.replay import replayed

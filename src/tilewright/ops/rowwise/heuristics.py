@@ -8,9 +8,9 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.ir.integers import ceil_div, power_of_two, round_up
-from tilewright.ops.axes import as_elements
+from tilewright.ops.core.axes import as_elements
 from tilewright.ops.core.symbolic import pinned
-from tilewright.ops.dense_model import chip_of
+from tilewright.ops.gemm.heuristics import chip_of
 
 _PATCH = 2048  # elements of an elementwise tile
 _LEAST_TILE = 2600  # rounded up to a power of two of rows

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.ops.attention_tiling import WIDEST_HEAD, attend
+from tilewright.ops.attention.heuristics import WIDEST_HEAD, attend
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch, number_mismatch
 from tilewright.ops.core.replay import replayed

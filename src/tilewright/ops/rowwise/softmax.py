@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.kernels.rowwise import softmax as kernels
-from tilewright.ops.axes import as_rows
+from tilewright.ops.core.axes import as_rows
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import autocast_mismatch, axis_mismatch, fell_back, mismatch
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.tiling import row_tiling
+from tilewright.ops.rowwise.heuristics import row_tiling
 
 
 @replayed

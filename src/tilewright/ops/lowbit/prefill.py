@@ -12,10 +12,10 @@ from tilewright.kernels.lowbit.layout import Format
 from tilewright.kernels.lowbit.mma import SUBTILE, mma_product
 from tilewright.kernels.lowbit.portable import unpacking_product
 from tilewright.kernels.lowbit.rows import narrow_rows
-from tilewright.ops import dense_model
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.dense_model import Chip
-from tilewright.ops.tiling import row_tiling
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm.heuristics import Chip
+from tilewright.ops.rowwise.heuristics import row_tiling
 
 # Rows of x, rows of the weights, columns of both, and warpgroups.
 _HOPPER_TILES = [

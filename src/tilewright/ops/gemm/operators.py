@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.kernels.common.activations import KINDS
-from tilewright.ops import activations, dense
 from tilewright.ops.core.checks import refuse_tangents
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS, fell_back, mismatch
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.residuals import add
+from tilewright.ops.gemm import launch as dense
+from tilewright.ops.rowwise import activations
+from tilewright.ops.rowwise.elementwise import add
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _broadcast_shapes: Callable[..., torch.Size] = torch.broadcast_shapes

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from tilewright.ir.integers import round_up
 from tilewright.kernels.gemm.repack import repack
-from tilewright.ops import dense_model, dense_tuning
-from tilewright.ops.axes import Axis, merged
+from tilewright.ops.core.axes import Axis, merged
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.dense_costs import LINE, Operand, Problem
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm import tuned as dense_tuning
+from tilewright.ops.gemm.cost_model import LINE, Operand, Problem
 
 _gcd = opaque(math.gcd)
 _MOST_AXES = 5  # that the copy engine takes

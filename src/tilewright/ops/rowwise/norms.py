@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.kernels.rowwise import norms as kernels
-from tilewright.ops.axes import as_rows
+from tilewright.ops.core.axes import as_rows
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import autocast_mismatch, fell_back, mismatch, number_mismatch
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.tiling import row_tiling
+from tilewright.ops.rowwise.heuristics import row_tiling
 
 # Torch's default follows the type that it computes in, not the input's.
 _DEFAULT_EPS = torch.finfo(torch.float32).eps

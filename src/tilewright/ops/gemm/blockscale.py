@@ -8,11 +8,11 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.kernels.gemm.blockscale import BLOCK
 from tilewright.kernels.gemm.blockscale.quantize import quantize_blocks, quantize_rows
-from tilewright.ops import expert_tiling
 from tilewright.ops.core.checks import check, check_result
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
 from tilewright.ops.core.replay import replayed
+from tilewright.ops.moe import heuristics as expert_tiling
 
 E4M3 = torch.float8_e4m3fn
 _QUANTIZERS: dict[int, tw.Kernel] = {1: quantize_rows, BLOCK: quantize_blocks}

@@ -15,10 +15,10 @@ from tilewright.kernels.gemm.gemv_tma import streamed_gemv
 from tilewright.kernels.gemm.pingpong import pingpong_matmul
 from tilewright.kernels.gemm.split_k import split_matmul
 from tilewright.kernels.gemm.tiled import tiled_matmul
-from tilewright.ops import dense_costs
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.dense_costs import LINE, Candidate, Problem
-from tilewright.ops.dense_costs import Chip as Chip
+from tilewright.ops.gemm import cost_model as dense_costs
+from tilewright.ops.gemm.cost_model import LINE, Candidate, Problem
+from tilewright.ops.gemm.cost_model import Chip as Chip
 
 _KERNELS: dict[str, tw.Kernel] = {
     "tiled": tiled_matmul,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright.ir.integers import power_of_two
 from tilewright.kernels.rowwise import rope as kernels
-from tilewright.ops.axes import as_rows
+from tilewright.ops.core.axes import as_rows
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed

@@ -6,10 +6,10 @@ import warnings
 
 import torch
 
-from tilewright.ops import dense_model
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.dense_costs import Operand, Problem
-from tilewright.ops.dense_model import Choice
+from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm.cost_model import Operand, Problem
+from tilewright.ops.gemm.heuristics import Choice
 from tilewright.runtime import call_cache, records, targets
 from tilewright.runtime.fingerprints import Fingerprint
 

@@ -8,14 +8,14 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.kernels.moe import dispatch as mixture
 from tilewright.kernels.moe.direct import direct_product
-from tilewright.ops import expert_tiling
-from tilewright.ops.blockscale import E4M3, scale_shape
 from tilewright.ops.core.checks import check
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.grouped import check_weights, new_table
-from tilewright.ops.routers import check_routing, rows_at_once
+from tilewright.ops.gemm.blockscale import E4M3, scale_shape
+from tilewright.ops.moe import heuristics as expert_tiling
+from tilewright.ops.moe.grouped import check_weights, new_table
+from tilewright.ops.moe.router import check_routing, rows_at_once
 
 _PLACES = 1024  # that one tile of `dispatch` holds
 _Layers = list[tuple[Tensor, Tensor | None]]  # the weights and scales of each product

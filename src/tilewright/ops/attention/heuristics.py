@@ -9,7 +9,7 @@ from tilewright.ir.integers import power_of_two
 from tilewright.kernels.attention.hopper import hopper_attention
 from tilewright.kernels.attention.plain import attention
 from tilewright.kernels.attention.split_kv import split_attention
-from tilewright.ops.dense_model import chip_of
+from tilewright.ops.gemm.heuristics import chip_of
 
 WIDEST_HEAD = 256
 # The constants for `hopper_attention`, by head size.

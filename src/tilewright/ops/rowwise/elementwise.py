@@ -9,7 +9,7 @@ from tilewright.kernels.rowwise import elementwise as kernels
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.tiling import elementwise
+from tilewright.ops.rowwise.heuristics import elementwise
 
 
 @replayed

@@ -12,7 +12,7 @@ from tilewright.kernels.moe import router as routing
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.selections import rows_per_tile
+from tilewright.ops.topk.operators import rows_per_tile
 
 MOST_EXPERTS = 4096  # one tile holds a number for each
 

@@ -8,10 +8,12 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.kernels.lowbit.convert import look_up
 from tilewright.kernels.lowbit.layout import FORMATS
-from tilewright.ops import lowbit_cpu, lowbit_decode, lowbit_prefill
 from tilewright.ops.core.checks import check, check_result
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
+from tilewright.ops.lowbit import cpu as lowbit_cpu
+from tilewright.ops.lowbit import decode as lowbit_decode
+from tilewright.ops.lowbit import prefill as lowbit_prefill
 from tilewright.ops.lowbit_weights import LowBit
 
 

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.sparse.matmul import sparse_matmul_ampere, sparse_matmul_hopper
-from tilewright.ops import dense, sparse_tiling
 from tilewright.ops.core.checks import refuse_tangents
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
-from tilewright.ops.dense_model import chip_of
+from tilewright.ops.gemm import launch as dense
+from tilewright.ops.gemm.heuristics import chip_of
+from tilewright.ops.gemm.operators import matmul
 from tilewright.ops.packing import Packed2to4, unpacked
-from tilewright.ops.products import matmul
+from tilewright.ops.sparse import heuristics as sparse_tiling
 
 
 def sparse_matmul(packed: Packed2to4, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:

@@ -1,0 +1,1 @@
+"""Routers, grouped GEMMs and the mixture of experts."""

@@ -1,0 +1,1 @@
+"""The operators that memory bounds: activations, `add`, norms, RoPE and softmax."""

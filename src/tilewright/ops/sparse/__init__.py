@@ -1,0 +1,1 @@
+"""The GEMM with a `Packed2to4` matrix."""
