@@ -1,5 +1,6 @@
 """On Hopper, ptxas gets `max(min(x, c), 0) == c` wrong when it fuses the three into one instruction."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -87,6 +88,35 @@ def test_the_instruction_is_found_in_machine_code_and_then_refused(monkeypatch):
 def test_the_machine_code_alone_is_reason_enough_to_assemble_again(monkeypatch):
     monkeypatch.setattr(clamp_fault, "is_invited", lambda ptx: False)
     assert "min.s32" not in flag_unclamped.compile(*arguments(torch.int32), clamp=by_branches).ptx
+
+
+@tw.native(
+    (tw.int32,),
+    tw.int32,
+    ptx="{.reg .pred p; setp.ne.s32 p, %1, 7; @p min.s32 %0, %1, 5; @!p mov.s32 %0, 99;}",
+)
+def guarded_minimum(x):
+    return np.where(x != 7, np.minimum(x, 5), 99)
+
+
+@tw.jit
+def other_minima(x, out):
+    for i in tw.parallel(x.shape[0]):
+        value = by_branches(x[i], 128)
+        if value != 128:
+            tw.atomic_min(out[0:1], x[i])
+            tw.atomic_max(out[1:2], value)
+    out[2:10] = guarded_minimum(x[:8])
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_atomic_and_predicated_minima_survive_the_second_assembly(device):
+    x, out = arguments(torch.int32)[0].to(device), torch.zeros(10, dtype=torch.int32, device=device)
+    ptx = other_minima.compile(x, out, target="sm_90a").ptx
+    assert "%flipped" in ptx and "atom.min.s32" in ptx and "@p xor.b32" in ptx
+    if device == "cuda":
+        other_minima(x, out)
+        assert out.tolist() == [-30000, 127, -30000, -5, 0, 99, 5, 5, 5, 5]
 
 
 def test_a_gemm_can_be_assembled_again(monkeypatch):

@@ -12,8 +12,9 @@ import struct
 
 import numpy as np
 
-_EXTREME = re.compile(r"\b(min|max)\.s(16|32)\s+([^,]+),\s*([^,]+),\s*([^;]+);")
-_EQUALITY = re.compile(r"\bsetp\.(eq|ne)\.[bsu](16|32)\s+([^,]+),\s*([^,]+),\s*(?!0;)([^,;\s]+);")
+_START = r"(@!?%?\w+\s+|)(?<![.\w])"  # an instruction's predicate, if any; `atom.min` is another instruction
+_EXTREME = re.compile(_START + r"(min|max)\.s(16|32)\s+([^,]+),\s*([^,]+),\s*([^;]+);")
+_EQUALITY = re.compile(_START + r"setp\.(eq|ne)\.[bsu](16|32)\s+([^,]+),\s*([^,]+),\s*(?!0;)([^,;\s]+);")
 _EXECUTABLE = 4  # among an ELF section's flags
 # In the two words of an instruction, from sm_90 on.
 _OPCODE, _VIMNMX = 0x1FF, 0x048
@@ -23,8 +24,8 @@ _RELU, _NO_PREDICATES = 1 << 12, 0x3F << 17
 def is_invited(ptx: str) -> bool:
     """Whether a signed max with zero takes the result of a signed min or max."""
     found = _EXTREME.findall(ptx)
-    results = {result for _, _, result, _, _ in found}
-    return any(kind == "max" and "0" in (a, b) and results & {a, b} for kind, _, _, a, b in found)
+    results = {result for *_, result, _, _ in found}
+    return any(kind == "max" and "0" in (a, b) and results & {a, b} for _, kind, _, _, a, b in found)
 
 
 def is_present(cubin: bytes) -> bool:
@@ -44,13 +45,13 @@ def avoided(ptx: str) -> str:
     """The same program, with signed minima and maxima by way of unsigned ones, and equality by way of xor."""
 
     def unsigned(match: re.Match[str]) -> str:
-        kind, bits, result, a, b = match.groups()
+        guard, kind, bits, result, a, b = match.groups()
         sign = f"{1 << int(bits) - 1:#x}"
         return (
             f"{{.reg .b{bits} %flipped<2>; xor.b{bits} %flipped0, {a}, {sign}; "
             f"xor.b{bits} %flipped1, {b}, {sign}; {kind}.u{bits} %flipped0, %flipped0, %flipped1; "
-            f"xor.b{bits} {result}, %flipped0, {sign};}}"
+            f"{guard}xor.b{bits} {result}, %flipped0, {sign};}}"
         )
 
-    by_xor = r"{.reg .b\2 %unlike; xor.b\2 %unlike, \4, \5; setp.\1.b\2 \3, %unlike, 0;}"
+    by_xor = r"{.reg .b\3 %unlike; xor.b\3 %unlike, \5, \6; \1setp.\2.b\3 \4, %unlike, 0;}"
     return _EQUALITY.sub(by_xor, _EXTREME.sub(unsigned, ptx))
