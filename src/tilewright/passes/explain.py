@@ -20,6 +20,10 @@ from tilewright.passes.pipeline import Lowered
 from tilewright.passes.remarks import Kind, Miss, Remark, dot_sizes, remark, tensor_name
 
 _LOOPS = ("for", "while")
+_CUT_SHORT = Miss(
+    "An MMA reads an operand from registers as it runs, and the next iteration would reuse those.",
+    "Put the operand in shared memory.",
+)
 # Why a tile changes threads, by the operation that needed it to.
 _TRIPS = {
     "load": ("to be read in the tensor's order", ""),
@@ -49,20 +53,20 @@ class _Source:
         self.dots = {op.location: op for op in kernel.body.walk() if op.name == "dot"}
         self.loop_around: dict[tuple[ir.Location | None, str], ir.Op] = {}
         self.grid_around: dict[tuple[ir.Location | None, str], ir.Op] = {}
+        firsts: dict[ir.Location | None, ir.Op] = {}
         for grid in (op for op in kernel.body.walk() if op.name in ("parallel", "launch")):
             self.grid_around |= dict.fromkeys(map(_key, grid.body.walk()), grid)
-            for loop in (op for op in grid.walk() if op.name in _LOOPS):  # inner ones come later, and win
-                self.loop_around |= dict.fromkeys(map(_key, loop.body.walk()), loop)
+            # Inner loops come later, and win. One at a dot's location is the compiler's own.
+            for loop in (op for op in grid.walk() if op.name in _LOOPS and op.location not in self.dots):
+                first = firsts.setdefault(loop.location, loop)  # unrolling repeats a loop
+                self.loop_around |= dict.fromkeys(map(_key, loop.body.walk()), first)
 
 
 class _Launch:
     def __init__(self, lowered: Lowered, launch: ir.Op, source: _Source) -> None:
         self._launch, self._source, self._plan = launch, source, lowered.plans[launch]
         self._debug, self._why = lowered.debug, lowered.misses.why
-        self._cores, self._has_copies = (
-            lowered.chip.tensor_cores,
-            lowered.chip.max_stages > 0,
-        )
+        self._cores, self._has_copies = lowered.chip.tensor_cores, lowered.chip.max_stages > 0
         self._roles = {op: role for role in resources.roles_of(launch) for op in role.body.walk()}
         self._copied = {ir.View.of(op.operands[1]).base for op in self._roles if op.name == "copy_in"}
         # The loops in which an MMA stays in flight past a wait, and all that runs beside it there.
@@ -72,6 +76,12 @@ class _Launch:
             if loop.name in _LOOPS and self._cores.is_asynchronous
             if any(op.name == "mma_wait" and op.attrs["pending"] for op in _own_ops(loop))
         ]
+        # The wait that the compiler adds to a loop's end has the loop's location.
+        self._cut_short = {
+            loop.location
+            for loop in self._overlapping
+            if any(op.name == "mma_wait" and op.location == loop.location for op in loop.body.ops)
+        }
         self._beside_mmas = {
             op.location for x in self._overlapping for op in _own_ops(x) if op.name == "copy_out"
         }
@@ -99,9 +109,9 @@ class _Launch:
         if op.name == "mma":
             return self._mma(op)
         if op.name == "for" and (dot := self._source.dots.get(op.location)):
-            text = f"{dot_sizes(dot)}, as a loop of FMAs on operands in shared memory, without tensor cores"
             miss = self._cores.refusal(dot, self._roles[op].attrs["warps"])
-            return remark(op.location, "dot", "fma", text, miss)
+            text = f"{dot_sizes(dot)}, as a loop of FMAs on operands in shared memory, without tensor cores"
+            return remark(op.location, "dot", "fma", text, miss) if miss else None
         if op.name == "shared" and op.result in self._plan.placement.transfers:
             return self._trip(op)
         if op.name == "reduce" and op in self._plan.placement.scratch and op.result.dtype.is_float:
@@ -120,21 +130,24 @@ class _Launch:
         return remark(grid.location, "launch", how, text, self._why(grid, "stages"))
 
     def _loop(self, loop: ir.Op, ops: list[ir.Op]) -> Remark:
-        stages = min((_stages(op) for op in ops if op.name == "copy_in"), default=None)
+        stages = max((_stages(op) for op in ops if op.name == "copy_in"), default=None)
         names, miss = {op.name for op in ops}, self._why(loop, "stages") if self._has_copies else None
         if stages is not None and stages > 1 and not miss:
             how, parts = "pipelined", [f"pipelined in {stages} stages"]
         elif stages or miss or any(_loads_matrix(op) for op in ops):
             how, parts = "sequential", ["not pipelined"]
         else:
-            how, parts = "sequential", ["it loads no matrix of its own"]
+            how, parts = "sequential", []
+        overlapped = False
         if "mma" in names and self._cores.is_asynchronous:
-            if any(other.location == loop.location for other in self._overlapping):
-                how, parts = "overlapped", [*parts, "an MMA stays in flight while the loop goes on"]
+            if loop.location in self._cut_short:
+                parts, miss = [*parts, "an MMA is waited for as each iteration ends"], _CUT_SHORT
+            elif overlapped := any(other.location == loop.location for other in self._overlapping):
+                parts.append("an MMA stays in flight while the loop goes on")
             else:
-                parts.append("each wait drains the MMAs")
-                miss = miss or self._why(loop, "overlap")
-        return remark(loop.location, "loop", how, "; ".join(parts), miss, stages=stages)
+                parts, miss = [*parts, "each wait drains the MMAs"], miss or self._why(loop, "overlap")
+        text = "; ".join(parts) or "has no load to pipeline"
+        return remark(loop.location, "loop", how, text, miss, stages=stages, overlapped=overlapped)
 
     def _copy(self, op: ir.Op) -> Remark:
         is_in, (tensor, _) = op.name == "copy_in", tma_boxes.sides(op)
@@ -157,17 +170,16 @@ class _Launch:
                 miss = why
             elif not is_hopper:
                 miss = self._widest(tensor)[1] if is_in else Miss("This chip has no asynchronous stores.")
-        stages = _stages(op) if is_in else None
+        stages, overlapped = _stages(op) if is_in else None, not is_in and op.location in self._beside_mmas
         if stages is not None:
             text, miss = f"{text}, {_count(stages, 'stage')}", miss or self._why(op, "stages")
-        elif op.location in self._beside_mmas:
+        elif overlapped:
             text += ", overlapped with the next MMAs"
         elif late := self._why(op, "overlap"):
             text, miss = f"{text}, while the tensor cores wait", miss or late
         kind: Kind = "load" if is_in else "store"
-        return remark(
-            op.location, kind, how, text, miss, tensor=tensor_name(op), stages=stages, vector_bytes=nbytes
-        )
+        fields = {"stages": stages, "vector_bytes": nbytes, "overlapped": overlapped}
+        return remark(op.location, kind, how, text, miss, tensor=tensor_name(op), **fields)
 
     def _access(self, op: ir.Op) -> Remark:
         view, layouts = ir.View.of(op.operands[0]), self._plan.placement.layouts
@@ -193,10 +205,14 @@ class _Launch:
         return vectors.widest(view, max(long_axes, default=0) if inner is None else inner, self._plan.shared)
 
     def _narrow(self, op: ir.Op, view: ir.View, width: int) -> Miss | None:
-        """Why vectors are short, if the tensor is the cause and the tile has a whole one for each thread."""
+        """Why vectors are short, if the tensor is the cause."""
         most, miss = self._widest(view)
-        each = math.prod(view.shape) * view.base.dtype.itemsize // (WARP * self._roles[op].attrs["warps"])
-        return miss if most <= width and each >= vectors.VECTOR_BYTES else None
+        return miss if most <= width and self._is_large(op, view.shape, view.base.dtype) else None
+
+    def _is_large(self, op: ir.Op, shape: ir.Shape, dtype: ir.DType) -> bool:
+        """Whether a tile has a whole vector for each thread. A smaller one is not worth a reason."""
+        threads: int = WARP * self._roles[op].attrs["warps"]
+        return math.prod(shape) * dtype.itemsize >= vectors.VECTOR_BYTES * threads
 
     def _mma(self, op: ir.Op) -> Remark:
         miss = None
@@ -230,7 +246,8 @@ class _Launch:
         array, cause = op.result, self._plan.placement.transfers[op.result]
         purpose, advice = _TRIPS.get(cause.name, ("to meet another layout", ""))
         text = f"a {ir.format_shape(array.shape)} {array.dtype} tile goes through shared memory {purpose}"
-        miss = Miss("The elements have to move to other threads.", advice) if advice else None
+        is_costly = advice and self._is_large(op, array.shape, array.dtype)
+        miss = Miss("The elements have to move to other threads.", advice) if is_costly else None
         return remark(op.location, "shared", "conversion", text, miss)
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, get_args
 
 from tilewright import ir
 
@@ -54,6 +54,8 @@ class Remark:
     tensors: tuple[str, ...] = ()
     stages: int | None = None
     vector_bytes: int | None = None
+    overlapped: bool = False
+    """Whether an MMA stays in flight while this loop goes on, or while this store is made."""
     reason: str = ""
     advice: str = ""
     callers: tuple[Line, ...] = ()
@@ -75,17 +77,15 @@ def remark(
     miss: Miss | None = None,
     *,
     tensor: str = "",
-    stages: int | None = None,
-    vector_bytes: int | None = None,
+    **fields: Any,
 ) -> Remark:
     lines = []
     while location:
         lines.append((location.file, location.line))
         location = location.caller
     (file, line), *callers = lines or [("<unknown>", 0)]
-    reason, advice = (miss.reason, miss.advice) if miss else ("", "")
-    tensors = (tensor,) if tensor else ()
-    return Remark(file, line, kind, how, text, tensors, stages, vector_bytes, reason, advice, tuple(callers))
+    fields |= asdict(miss) if miss else {}
+    return Remark(file, line, kind, how, text, (tensor,) if tensor else (), callers=tuple(callers), **fields)
 
 
 def dot_sizes(dot: ir.Op) -> str:

@@ -7,6 +7,7 @@ import math
 import pickle
 import socket
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from tilewright.harness.compare import compare, verdict
 from tilewright.runtime import targets
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import cpu, cuda
+from tilewright.runtime.user_warnings import PerformanceWarning
 from tilewright.tuning import snapshots
 
 _LARGE_SNAPSHOT = 1 << 28  # bytes; one copy of it is several times any cache
@@ -162,6 +164,7 @@ def _difference(memory: torch.Tensor, expected: torch.Tensor, x: Array, noise: f
 
 def serve(link: socket.socket) -> None:
     """A request names a function that compiles, or `begin`, or a method of the runner that `begin` made."""
+    warnings.simplefilter("ignore", PerformanceWarning)  # the search reports the candidates that spill
     runner = None
     while True:
         request, data = workers.receive(link)

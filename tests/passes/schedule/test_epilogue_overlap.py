@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 from data import Output, random
+from remarks import about, compiled_remarks, like
 
 on_hopper = pytest.mark.parametrize(
     "target", ["sim:sm_90a", "shim", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -20,13 +21,12 @@ def scaled_sum(a, b, scale, addend, out, *, bn=160):
         out[i, m, n] = acc * scale[n] + (0 if addend is None else addend[i, m, n])
 
 
-def is_deferred(*args, **constants):
-    built = scaled_sum.compile(*args, **constants)
-    assert (built.spills, built.warnings) == (0, ())
-    return "held" in built.scheduled_ir
+def is_overlapped(*args, **constants):
+    (store,) = about(compiled_remarks(scaled_sum, *args, **constants), "store")
+    return store.overlapped
 
 
-# Five slabs need five steps to leave, and the addend's three rounds share those after the sixth.
+# Five subtiles need five steps to leave, and the addend's three rounds share those after the sixth.
 @on_hopper
 @pytest.mark.parametrize(
     ("depth", "addend", "cluster"),
@@ -61,10 +61,7 @@ def test_a_loop_that_counts_down(target):
 
 
 def test_a_tile_is_held_only_in_16_bits_and_with_an_addend_that_suits_the_staging():
-    def like(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
     a, b, scale, wide = like(2, 512, 512), like(512, 512), like(512), like(2, 512, 512, dtype=torch.float32)
-    assert is_deferred(a, b, scale, a, like(2, 512, 512), bn=64)
-    assert not is_deferred(a, b, scale, None, wide, bn=64)
-    assert not is_deferred(a, b, scale, a.mT, like(2, 512, 512), bn=64)
+    assert is_overlapped(a, b, scale, a, like(2, 512, 512), bn=64)
+    assert not is_overlapped(a, b, scale, None, wide, bn=64)
+    assert not is_overlapped(a, b, scale, a.mT, like(2, 512, 512), bn=64)

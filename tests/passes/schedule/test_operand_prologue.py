@@ -1,10 +1,13 @@
 """Operands that a loop computes from what it loads: they are pipelined, and reach the MMAs in registers."""
 
+import re
+
 import pytest
 import torch
 
 import tilewright as tw
 from data import Output, random
+from remarks import about, compiled_remarks, hows, scheduled_ops
 
 
 def codes(*shape, dtype=torch.uint8):
@@ -63,12 +66,16 @@ def test_two_packed_matrices_and_an_epilogue(target):
 def test_packed_operands_take_the_fast_path():
     built = gated.compile(*gated_arguments(), Output(21, 136).tensor)
     assert (built.spills, built.warnings) == (0, ())
-    assert (built.scheduled_ir.count("copy_in"), built.scheduled_ir.count("copy_out")) == (3, 1)
-    assert built.scheduled_ir.count("= shared") == 4  # the stages and the staging: no operand goes back
-    assert "m64n16k16_bf16_bf16_registers" in built.source and "two_fields" in built.source
-    assert "cvt.rn.f32" not in built.ptx
-    older = gated.compile(*gated_arguments(), Output(21, 136).tensor, target="sm_80")
-    assert older.scheduled_ir.count("= shared") == 3
+    older = compiled_remarks(gated, *gated_arguments(), Output(21, 136).tensor, target="sm_80")
+    for remarks, how in ((built.remarks, "tma"), (older, "cp.async")):
+        assert {name for name, way in hows(remarks, "load").items() if way == how} == {"x", "up", "gate"}
+        assert not any("shared memory" in one.text for one in about(remarks, "dot"))
+    assert hows(built.remarks, "store") == {"out": "tma"}
+    # The weights are the left operand, in registers, and no integer is converted by way of float32.
+    assert (
+        re.search(r"wgmma.mma_async\S*m64n16k16\S* {[^}]*}, {", built.ptx) and "cvt.rn.f32" not in built.ptx
+    )
+    assert "two_fields" in built.source
 
 
 @tw.jit
@@ -115,7 +122,8 @@ def test_transposed_sums_are_carried_exchanged_and_scattered():
     expected = out.tensor.copy_(random(21, 80)).double() + x.double() @ (w & 15).double()
     roundabout.on("sim:sm_90a")(x, w, out.tensor)
     out.check(expected, sums=200 * 8)
-    assert "float32[64, 16] = mma" in roundabout.compile(x, w, out.tensor).scheduled_ir
+    assert [op.result.shape for op in scheduled_ops(roundabout, x, w, out.tensor, name="mma")] == [(64, 16)]
+    assert hows(roundabout.compile(x, w, out.tensor).remarks, "dot") == ["wgmma"]
 
 
 @tw.jit
@@ -132,7 +140,7 @@ def test_what_is_computed_past_the_end_of_k_does_not_count(target):
     target.run(both_computed, a, b, out.tensor)
     out.check((a + 1).double() @ (b.double() - 3), sums=200 * 64)
     if target.name == "sim":
-        assert both_computed.compile(a, b, out.tensor).scheduled_ir.count("copy_in") == 2
+        assert hows(both_computed.compile(a, b, out.tensor).remarks, "load") == {"a": "tma", "b": "tma"}
 
 
 @tw.jit

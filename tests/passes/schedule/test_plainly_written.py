@@ -1,16 +1,16 @@
-"""What the compiler does so that a loop with products can be written in the obvious way."""
-
-import re
+"""What the compiler does so that a loop with dots can be written in the obvious way."""
 
 import pytest
 import torch
 
 import tilewright as tw
 from data import Output, random
-
-
-def scheduled(kernel, *args, **constants):
-    return kernel.compile(*args, target="sm_90a", **constants).scheduled_ir
+from remarks import hows, remarks_of, scheduled_ops
+from tilewright import passes
+from tilewright.passes.remarks import tensor_name
+from tilewright.passes.schedule.async_loads import LoadPlan
+from tilewright.passes.schedule.tile_scheduler import causal_axis
+from tilewright.runtime import jit
 
 
 @tw.jit
@@ -28,8 +28,9 @@ def repeated_arguments():
 
 
 def test_an_unchanging_operand_is_fetched_before_the_loop():
-    steps = re.findall(r"\bfor |copy_in", scheduled(repeated, *repeated_arguments()))
-    assert steps[:4] == ["for ", "copy_in", "for ", "copy_in"]
+    tiles, steps, *_ = scheduled_ops(repeated, *repeated_arguments(), name="for")  # the producer's
+    copied = [[tensor_name(op) for op in loop.walk() if op.name == "copy_in"] for loop in (tiles, steps)]
+    assert copied == [["a", "b"], ["b"]]
 
 
 def test_an_operand_is_not_fetched_for_a_loop_that_does_not_run(target):
@@ -73,7 +74,10 @@ def masked(a, b, w, out, *, mask, hides):
 def test_a_mask_is_skipped_only_where_it_hides_nothing(name, hides):
     a, b, out = random(150, 16), random(16, 200), torch.empty(150, 200)
     constants, scores = {"mask": MASKS[name], "hides": hides}, a.double() @ b.double()
-    assert re.search(r"else:\n.*\[64, 32\] = select", scheduled(masked, a, b, 1, out, **constants))
+    branches = scheduled_ops(masked, a, b, 1, out, name="if", **constants)
+    assert any(
+        op.name == "select" and op.result.shape == (64, 32) for x in branches for op in x.blocks[1].ops
+    )
     for w in (1, 2, 33, 34, 95, 96, 127, 128):  # around the corners of tiles
         masked.on("sim:sm_90a")(a, b, w, out.fill_(torch.nan), **constants)
         chosen = MASKS[name](torch.arange(150)[:, None], torch.arange(200), w)
@@ -88,8 +92,8 @@ def exponential(x, out):
 
 @pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "exp2_ftz"), (torch.float32, "exp")])
 def test_only_the_exponential_of_narrow_floats_is_shortened(dtype, name):
-    kernel = scheduled(exponential, torch.ones(8, dtype=dtype), torch.ones(8))
-    assert re.findall(r"= (exp\w*) ", kernel) == [name]
+    args = torch.ones(8, dtype=dtype), torch.ones(8)
+    assert [x for x in ("exp", "exp2_ftz") if scheduled_ops(exponential, *args, name=x)] == [name]
 
 
 def test_a_shortened_exponential_keeps_its_bound_and_its_range(target):
@@ -120,11 +124,16 @@ def biased_arguments(dtype, rows=150):
     return random(150, 16), random(16, 208), bias.expand(150, 208), torch.full((150, 1), torch.nan)
 
 
+def _has(loop, name):
+    return any(op.name == name for op in loop.walk())
+
+
 def test_each_tile_of_a_loop_has_one_copy_and_its_table_is_filled_once():
-    text = scheduled(biased, *biased_arguments(torch.bool))
-    assert sorted(re.findall(r"%(\w+?)_stages\d*: shared", text)) == ["a", "b", "bias"]
-    source = biased.compile(*biased_arguments(torch.bool), target="sm_90a").source
-    assert source.rindex("expf(") < source.rindex("for (int n")
+    args = biased_arguments(torch.bool)
+    assert hows(remarks_of(biased, *args), "load") == dict.fromkeys(["a", "b", "bias"], "tma")
+    assert len(scheduled_ops(biased, *args, name="copy_in")) == 3
+    tiles, steps = (loop for loop in scheduled_ops(biased, *args, name="for") if _has(loop, "mma"))
+    assert _has(tiles, "exp") and not _has(steps, "exp")
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [(torch.bool, 150), (torch.bfloat16, 1)])
@@ -142,14 +151,14 @@ def short_and_wide(a, b, out):
         out[m, n] = a[m, :] @ b[:, n]
 
 
-def test_a_result_that_is_split_by_columns_leaves_by_the_copy_engine(target):
+def test_a_result_that_is_split_by_columns_leaves_by_tma(target):
     a, b, out = random(150, 32), random(32, 296), Output(150, 296)
-    assert "copy_out" in scheduled(short_and_wide, a, b, out.tensor)
+    assert hows(remarks_of(short_and_wide, a, b, out.tensor), "store") == {"out": "tma"}
     target.run(short_and_wide, a, b, out.tensor)
     out.check(a.double() @ b.double(), sums=32)
 
 
-@pytest.mark.parametrize(("is_held", "expected"), [(True, "wave"), (False, "tile_id")])
+@pytest.mark.parametrize(("is_held", "expected"), [(True, (0, True)), (False, None)])
 def test_a_window_that_meets_the_edge_is_balanced(is_held, expected):
     @tw.jit
     def banded(a, b, out):
@@ -159,4 +168,7 @@ def test_a_window_that_meets_the_edge_is_balanced(is_held, expected):
                 acc += a[m, k] @ b[k, :]
             out[m, :] = acc
 
-    assert f"as %{expected}" in scheduled(banded, random(256, 256), random(256, 64), torch.empty(256, 64))
+    kernel = jit.specialise(banded, (random(256, 256), random(256, 64), torch.empty(256, 64)), {})
+    lowered = passes.lower(kernel, passes.architecture("sm_90a"))
+    (grid,) = (op for op in lowered.plain.body.ops if op.name == "parallel")
+    assert causal_axis(LoadPlan(grid, 4, lowered.chip.tensor_cores)) == expected

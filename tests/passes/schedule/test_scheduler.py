@@ -5,38 +5,30 @@ import torch
 
 import tilewright as tw
 from data import Output, random
+from remarks import about, compiled_remarks, hows, like, reasons, scheduled_ops
 from tilewright.kernels.matmul import matmul, matmul_bias_relu_residual
 from tilewright.kernels.moe.grouped import grouped_matmul
 
 
-def like(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def steps(kernel, *args, **constants):
-    """How often each operation stands in the scheduled program."""
-    built = kernel.compile(*args, **constants)
-    assert (built.spills, built.warnings) == (0, ())
-    words = [line.split(" = ")[-1].split()[0] for line in built.scheduled_ir.splitlines()]
-    return {word: words.count(word) for word in words} | {
-        "multicast": built.scheduled_ir.count("multicast=True")
-    }
+def loads(kernel, *args):
+    return hows(compiled_remarks(kernel, *args), "load")
 
 
 def test_a_fused_epilogue_keeps_the_fast_path():
     x = like(1024, 1024)
-    plain, fused = steps(matmul, x, x, x), steps(matmul_bias_relu_residual, x, x, like(1024), x, x)
-    # Each of four slabs can leave at once or during the next tile. A residual's two rounds cut K in three.
-    names = "role", "copy_in", "multicast", "mma", "copy_out"
-    for counts in (plain, steps(matmul, x, x.T, x), steps(matmul, x.T, x, x)):
-        assert [counts[name] for name in names] == [2, 2, 0, 1, 8]
-    assert [fused[name] for name in names] == [2, 6, 0, 3, 8]
-    assert "load" not in plain
+    fused = compiled_remarks(matmul_bias_relu_residual, x, x, like(1024), x, x)
+    assert hows(fused, "load") == {"a": "tma", "b": "tma", "bias": "synchronous", "residual": "tma"}
+    for remarks in (fused, *(compiled_remarks(matmul, a, b, x) for a, b in ((x, x), (x, x.T), (x.T, x)))):
+        assert (hows(remarks, "launch"), hows(remarks, "loop")) == (["warp-specialised"], ["overlapped"])
+        assert [(one.how, one.overlapped) for one in about(remarks, "store")] == [("tma", True)]
+        assert not reasons(remarks)
 
 
-def test_a_cluster_shares_the_operand_that_its_blocks_have_in_common():
-    x = like(1024, 1024)
-    assert steps(tw.jit(cluster=2)(matmul), x, x, x)["multicast"] == 1
+@pytest.mark.parametrize(("cluster", "expected"), [(1, [False, False]), (2, [False, True])])
+def test_a_cluster_shares_the_operand_that_its_blocks_have_in_common(cluster, expected):
+    kernel, x = tw.jit(cluster=cluster)(matmul), like(1024, 1024)
+    assert [op.attrs["multicast"] for op in scheduled_ops(kernel, x, x, x, name="copy_in")] == expected
+    assert not reasons(compiled_remarks(kernel, x, x, x))
 
 
 @tw.jit
@@ -56,7 +48,7 @@ def test_an_accumulator_that_starts_from_memory(target):
 
 
 def test_an_accumulator_that_starts_from_memory_is_not_serialised():
-    assert steps(add_product, *[like(1024, 1024)] * 3)["copy_in"] == 2
+    assert loads(add_product, *[like(1024, 1024)] * 3) == {"a": "tma", "b": "tma", "c": "synchronous"}
 
 
 @tw.jit
@@ -70,7 +62,7 @@ def gated(x, gate, up, out):
         out[rows, columns] = g * tw.sigmoid(g) * u
 
 
-def test_two_products_share_one_loop(target):
+def test_two_dots_share_one_loop(target):
     x, gate, up, out = (
         random(150, 200) / 8,
         random(136, 200, seed=1),
@@ -81,9 +73,10 @@ def test_two_products_share_one_loop(target):
     out.check(torch.nn.functional.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T), sums=200)
 
 
-def test_two_products_are_both_pipelined():
-    counts = steps(gated, *[like(1024, 1024)] * 4)
-    assert (counts["copy_in"], counts["mma"], "load" in counts) == (3, 2, False)
+def test_two_dots_are_both_pipelined():
+    remarks = compiled_remarks(gated, *[like(1024, 1024)] * 4)
+    assert hows(remarks, "load") == dict.fromkeys(["x", "gate", "up"], "tma")
+    assert hows(remarks, "loop") == ["overlapped"] and not reasons(about(remarks, "load"))
 
 
 @tw.jit
@@ -104,7 +97,7 @@ def attention(q, k, v, out, *, bn: int = 128):
 
 
 @pytest.mark.parametrize("bn", [128, 80])
-def test_a_product_feeds_the_next(target, bn):
+def test_a_dot_feeds_the_next(target, bn):
     q, k, v = (random(2, 200, 64, dtype=torch.float16, seed=seed) for seed in range(3))
     out = torch.full_like(q, torch.nan)
     target.run(attention, q, k, v, out, bn=bn)
@@ -116,14 +109,15 @@ def test_a_product_feeds_the_next(target, bn):
     )  # the weights are rounded to float16
 
 
-def test_an_attention_loop_that_ends_at_the_diagonal_streams_its_values_and_lags():
-    counts = steps(attention, *[like(16, 4096, 128)] * 4)
-    assert (counts["copy_in"], counts["mma"], "load" in counts) == (3, 4, False)
+def test_an_attention_loop_that_ends_at_the_diagonal_streams_its_values_and_is_skewed():
+    remarks = compiled_remarks(attention, *[like(16, 4096, 128)] * 4)
+    assert hows(remarks, "load") == dict.fromkeys("qkv", "tma")
+    assert hows(remarks, "loop") == ["overlapped"] and not reasons(remarks)
 
 
 @tw.jit
 def chained(x, w, u, out, *, reads_sum: bool):
-    """Two products with a step between them, over a range of `w` that shrinks from one tile to the next."""
+    """Two dots with a step between them, over a range of `w` that shrinks from one tile to the next."""
     for m in tw.parallel(x.shape[0], 64):
         rows, acc = x[m, :].copy(), tw.zeros((m, u.shape[1]))
         for n in tw.tiles(w.shape[1], 64, start=m.start):
@@ -135,7 +129,7 @@ def chained(x, w, u, out, *, reads_sum: bool):
 
 
 @pytest.mark.parametrize("reads_sum", [False, True])
-def test_a_product_lags_only_if_the_next_iteration_can_wait_for_it(target, reads_sum):
+def test_a_dot_runs_late_only_if_the_next_iteration_can_wait_for_it(target, reads_sum):
     """The depth of 24 is padded for the tensor cores, and the last tile of rows has no iteration."""
     x, w, u = (random(*shape).round() for shape in [(330, 24), (24, 264), (264, 32)])
     out, expected = torch.full((330, 32), torch.nan), torch.zeros(330, 32, dtype=torch.float64)
@@ -147,8 +141,9 @@ def test_a_product_lags_only_if_the_next_iteration_can_wait_for_it(target, reads
             acc.copy_(-acc + hidden.clip(-3, 3) @ u[n : n + 64].double())
     assert torch.equal(out.double(), expected)
     if target.name == "sim:sm_90a":
-        counts = steps(chained, x, w, u, out, reads_sum=reads_sum, target="sm_90a")
-        assert (counts["copy_in"], counts["mma"]) == (3, 2 if reads_sum else 4)
+        remarks = compiled_remarks(chained, x, w, u, out, reads_sum=reads_sum)
+        assert hows(remarks, "load") == dict.fromkeys("xwu", "tma")
+        assert hows(remarks, "loop") == ["pipelined" if reads_sum else "overlapped"]
 
 
 @tw.jit
@@ -169,8 +164,9 @@ def test_a_load_of_what_the_loop_writes_is_not_made_early(target):
 
 
 def test_only_the_independent_operand_is_pipelined():
-    counts = steps(recurrence, like(6, 64, 136), like(6, 64, 64))
-    assert (counts["copy_in"], counts["load"], "copy_out" in counts) == (1, 1, False)
+    remarks = compiled_remarks(recurrence, like(6, 64, 136), like(6, 64, 64))
+    assert hows(remarks, "load") == {"w": "tma", "state": "synchronous"}
+    assert hows(remarks, "store") == {"state": "synchronous"}
 
 
 @tw.inline
@@ -195,8 +191,13 @@ def one_after_another(x, w1, w2, y1, y2):
 
 
 def test_independent_loops_share_a_launch():
-    assert steps(side_by_side, *[like(256, 256)] * 5)["launch"] == 1
-    assert steps(one_after_another, *[like(256, 256)] * 5)["launch"] == 2
+    x = [like(256, 256)] * 5
+    assert len(scheduled_ops(side_by_side, *x, name="launch")) == 1
+    assert len(scheduled_ops(one_after_another, *x, name="launch")) == 2
+    shared, apart = (compiled_remarks(kernel, *x) for kernel in (side_by_side, one_after_another))
+    assert ["shares its launch" in reason for reason in reasons(shared)] == [True, True] and not reasons(
+        apart
+    )
 
 
 def test_loops_that_share_a_launch_both_run(target):
@@ -223,10 +224,8 @@ def test_row_ranges_that_are_read_from_memory(target):
 
 
 def test_row_ranges_from_memory_are_still_pipelined():
-    assert (
-        steps(grouped, like(200, 72), like(4, 136, 72), like(5, dtype=torch.int32), like(200, 136))["copy_in"]
-        == 2
-    )
+    args = like(200, 72), like(4, 136, 72), like(5, dtype=torch.int32), like(200, 136)
+    assert loads(grouped, *args) == {"a": "tma", "w": "tma"}
 
 
 @tw.jit
@@ -252,7 +251,7 @@ def test_what_lies_past_the_end_of_k_is_never_multiplied(target):
 
 def test_a_range_of_k_from_memory_is_still_pipelined():
     args = like(300, 64).T, like(300, 136), like(5, dtype=torch.int32), like(4, 64, 136)
-    assert steps(segment_products, *args)["copy_in"] == 2
+    assert loads(segment_products, *args) == {"a": "tma", "b": "tma"}
 
 
 def test_a_cluster_with_nothing_to_share_is_refused():

@@ -12,13 +12,17 @@ from tilewright.passes.remarks import Miss, Remark, remark
 
 HEAVY_SPILL_BYTES = 256  # for each thread: a quarter of the most that its registers can hold
 _FEWER_VALUES = "Use smaller tiles, or keep fewer of them at once."
-_SIMPLER_LOOP = "Take `print`, `tw.native` and branches around MMAs out of the loop that has them in flight."
+# By what ptxas gives as the cause.
+_ADVICE = {
+    "register resources": _FEWER_VALUES,
+    "accumulator registers": "Wait for an MMA before its accumulator changes its name, as in a swap.",
+}
 
 
 def _serialised(warnings: Sequence[str]) -> list[str]:
     """Each cause that ptxas gives, in its own words."""
     found = (re.search(r"serialized due to (.*?)(?: (?:in|for) (?:the )?function '|$)", x) for x in warnings)
-    return list(dict.fromkeys(match[1] for match in found if match))
+    return list(dict.fromkeys(" ".join(match[1].split()) for match in found if match))
 
 
 def slowdown(module: Module) -> str:
@@ -41,7 +45,7 @@ def assembler_remarks(lowered: passes.Lowered, binary: Binary) -> Iterator[Remar
     else:
         yield remark(at, "kernel", "in registers", f"{text}, and no spills")
     for cause in _serialised(binary.warnings):
-        advice = _FEWER_VALUES if "register resources" in cause else _SIMPLER_LOOP
+        advice = next((advice for words, advice in _ADVICE.items() if words in cause), "")
         miss = Miss(f'It reports "{cause}".', advice)
         yield remark(at, "kernel", "serialised", "ptxas made each MMA wait for the one before it", miss)
 

@@ -131,7 +131,7 @@ def window(view: ir.View, *, is_written: bool = False) -> Window | Miss:
             return miss
     # A stride of 0, as a broadcast axis has, is as good as any to TMA.
     if any(x.facts.low < 0 for x in strides):
-        return Miss("The tensor has a negative stride.", "Pass a contiguous tensor.")
+        return Miss("The tensor may have a negative stride.", "Pass a contiguous tensor.")
     if not all(1 <= x.facts.low <= x.facts.high <= SMALL for x in sizes):
         return Miss(f"An axis of the tensor may be empty, or longer than {SMALL:,}.")
     # Loads stop at the very element, but a store overruns a row that does not end on 16 bytes.

@@ -28,7 +28,7 @@ def operand_view(array: ir.Value, dot: ir.Op, side: int, *stage: ir.Value) -> ir
     return replace(whole, shape=shape, extents=tuple(map(ir.Const, shape)))
 
 
-class Products(ir.Rewriter):
+class DotLowering(ir.Rewriter):
     """Copies the body of a role of `warps` warps."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Products(ir.Rewriter):
             return Miss(f"K must be padded to a multiple of {step}.", "Use a tile size that is one.")
         is_unpacked = left in self.unpacked and cores.split(dot.result.shape, self.warps).column_groups == 1
         if not (left.dtype.itemsize == 2 if is_unpacked else cores.takes_registers(left, self.warps)):
-            if left.dtype.itemsize != 2:
+            if is_unpacked or cores.split(left.shape, self.warps).column_groups == 1:
                 return Miss("Only a 16-bit left operand stays in registers.", "Cast it to a 16-bit float.")
             return Miss(
                 f"The left operand has too few rows for {self.warps} warps, so they share its columns.",

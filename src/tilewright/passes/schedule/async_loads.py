@@ -163,6 +163,7 @@ class BufferGroup:
     first: ir.Op
     last: ir.Op
     copies: list[AsyncLoad] = field(default_factory=list)
+    repeats: list[ir.Op] = field(default_factory=list)  # loads that the stage of an earlier copy serves
     is_innermost: bool = True
 
     @property
@@ -173,7 +174,7 @@ class BufferGroup:
     def deferred(self) -> set[ir.Op]:
         """What is left out where it stands, since taking a stage does it."""
         steps = [op for copy in self.copies if isinstance(copy, PrologueLoad) for op in copy.steps]
-        return {*steps, *(copy.load for copy in self.copies)}
+        return {*steps, *self.repeats, *(copy.load for copy in self.copies)}
 
 
 class LoadPlan:
@@ -213,9 +214,10 @@ class LoadPlan:
         """`around` says why a producer cannot follow the control flow into the block."""
         for op in block.ops:
             if op.blocks:
-                for x in (*op.results, *op.blocks[0].args[op.name == "for" :]):
-                    self._unknown[x] = Miss(
-                        f"{f'`{x.name}`' if x.name else 'a variable'}, which a loop or a branch assigns.",
+                for result, flows, arg in ir.carried(op):
+                    name = next((f"`{x.name}`" for x in (result, *flows) if x.name), "a variable")
+                    self._unknown[result] = self._unknown[arg or result] = Miss(
+                        f"{name}, which a loop or a branch assigns.",
                         "Compute it from the loop's own variable, as `for k in tw.tiles(K, 64)` does.",
                     )
                 steering = op.operands[: 3 if op.name == "for" else 1]
@@ -333,6 +335,8 @@ class LoadPlan:
                         reached.append(op)
                 return PrologueLoad(load, [], stage, dot, reached)
         if not any(self._meets(load, dot) for dot in dots):
+            if any(not self._flow(load).isdisjoint(dot.operands[3:]) for dot in dots):
+                return Miss("It becomes the accumulator that a dot starts from, which is not copied ahead.")
             return Miss(
                 "A tile is copied ahead only if it makes one operand of an MMA and nothing else, "
                 "or is combined with an MMA's result."
@@ -359,6 +363,7 @@ class LoadPlan:
         if twins:
             group, twin = twins[0]
             twin.uses.extend(copy.uses)
+            group.repeats.append(copy.load)
         else:
             if any(copy.covers(x) for c in self.groups for x in c.copies):
                 self.misses.note(copy.load, "stages", _COPIED_TWICE)

@@ -8,7 +8,7 @@ The copies come after the MMAs, except with two stages, which would leave them n
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.passes.expand.lower_dot import Products
+from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
 from tilewright.passes.schedule.warp_specialize import Ring
@@ -19,7 +19,7 @@ _JUST_IN_TIME = Miss(
 )
 
 
-class MultistagePipeline(Products):
+class MultistagePipeline(DotLowering):
     def __init__(self, outer: ir.Rewriter, plan: LoadPlan, stages: dict[BufferGroup, Ring]) -> None:
         super().__init__(outer, plan.loop.body, plan.warps, plan.cores, plan.misses)
         self._plan, self._stages = plan, stages

@@ -11,7 +11,7 @@ from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import BAND, TileOrder
 from tilewright.passes.analysis.aliasing import groups_touched
-from tilewright.passes.expand.lower_dot import Products
+from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.remarks import Miss, Misses
@@ -70,7 +70,7 @@ class _Scheduler(ir.Rewriter):
 
     def copy_block(self, owner: ir.Op, block: ir.Block) -> ir.Block:
         if owner.name == "role":
-            return Products(self, block, owner.attrs["warps"], self._cores, self._misses).copy_block(
+            return DotLowering(self, block, owner.attrs["warps"], self._cores, self._misses).copy_block(
                 owner, block
             )
         return super().copy_block(owner, block)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright import ir
-from tilewright.passes.expand.lower_dot import TRUE, Operand, Products, operand_view
+from tilewright.passes.expand.lower_dot import TRUE, DotLowering, Operand, operand_view
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, LoadPlan, PrologueLoad
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
@@ -55,7 +55,7 @@ class Ring:
             kind = {"multicast": copy in multicast, "loose": copy.loose_axis, **attrs}
             b.add("copy_in", [*views, self.full, stage], **kind)
 
-    def take(self, rewriter: Products, group: BufferGroup) -> dict[Operand, ir.View]:
+    def take(self, rewriter: DotLowering, group: BufferGroup) -> dict[Operand, ir.View]:
         """Waits for a full stage, and says where each operand lies in it."""
         self._b.add("wait", [self.full, stage := self._next(self._use)])
         for copy, array in zip(group.copies, self.arrays, strict=True):
@@ -64,7 +64,7 @@ class Ring:
         self._unpack(rewriter, group, stage)
         return self.operands(group, stage)
 
-    def _unpack(self, rewriter: Products, group: BufferGroup, stage: ir.Value) -> None:
+    def _unpack(self, rewriter: DotLowering, group: BufferGroup, stage: ir.Value) -> None:
         b, location, steps = self._b, self._b.location, set[ir.Op]()
         for copy, array in zip(group.copies, self.arrays, strict=True):
             if isinstance(copy, PrologueLoad):
@@ -139,7 +139,7 @@ class Producer(ir.Rewriter):
             b.add("if", self.all(op.operands), [], blocks)
 
 
-class Consumer(Products):
+class Consumer(DotLowering):
     """The body, with its asynchronous loads taken from the rings and its accumulators stored by TMA."""
 
     def __init__(

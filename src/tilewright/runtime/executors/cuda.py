@@ -15,7 +15,7 @@ from tilewright.passes.explain import explain
 from tilewright.passes.remarks import merged
 from tilewright.runtime import disk_cache
 from tilewright.runtime.executors import Compiled, Program, is_debugging
-from tilewright.runtime.user_warnings import PerformanceWarning, warn_at_caller
+from tilewright.runtime.user_warnings import PerformanceWarning, is_users, warn_at_caller
 
 
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
@@ -74,7 +74,7 @@ class Cuda:
 
     def load(self, kernel: ir.Kernel) -> Program:
         module, cubin = build(kernel, self.chip, self.gpu.architecture)
-        if harm := slowdown(module):
+        if (harm := slowdown(module)) and is_users(kernel):
             warn_at_caller(
                 f"kernel '{kernel.name}' ({kernel.location}) is slow, because ptxas {harm}. "
                 f"`{kernel.name}.compile(...).remarks` and `tilewright compile --emit remarks` say more.",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tilewright import ir
 from tilewright.backends import metal
 from tilewright.passes.explain import explain
-from tilewright.passes.remarks import merged
+from tilewright.passes.remarks import Miss, merged, remark
 from tilewright.runtime import disk_cache
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import Compiled
@@ -33,7 +33,13 @@ def compile_for(kernel: ir.Kernel) -> Compiled:
     )
     shared_bytes = max((f.scratch_bytes for f in module.functions if not f.spills), default=0)
     listings = ir.format_kernel(kernel), ir.format_kernel(lowered.scheduled), module.source, ""
-    return Compiled("metal", 0, shared_bytes, 0, warnings, merged(explain(lowered)), *listings)
+    overflows = []
+    for nbytes in (f.scratch_bytes for f in module.functions if f.spills):
+        miss = Miss(f"It needs {nbytes:,} bytes, more than threadgroup memory holds.", "Use smaller tiles.")
+        overflows.append(
+            remark(kernel.location, "kernel", "spilled", "its scratch is in device memory", miss)
+        )
+    return Compiled("metal", 0, shared_bytes, 0, warnings, merged([*overflows, *explain(lowered)]), *listings)
 
 
 class Metal:

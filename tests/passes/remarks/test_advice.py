@@ -1,0 +1,636 @@
+"""A kernel that misses a fast path is told why, and loses that remark if its author takes the advice."""
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from remarks import about, how_of, hows, like, reasons, remarks_of
+
+F32, I32 = torch.float32, torch.int32
+X, WIDE, INDICES = like(4096, 4096), like(4096, 4096, dtype=F32), like(4096, dtype=I32)
+HEADS = like(8, 4096, 128)
+
+
+def heeded(slow, fast, kind, tensor, reason, advice):
+    """The slow kernel has the miss, and the changed one has none there. Gives how that one does it."""
+    missed = [one for one in about(slow, kind, tensor) if reason in one.reason]
+    assert missed and all(advice in one.advice for one in missed), "\n".join(map(str, slow))
+    assert not reasons(about(fast, kind, tensor)), "\n".join(map(str, fast))
+    return " and ".join(sorted({how_of(one) for one in about(fast, kind, tensor)}))
+
+
+def both(kernel, *args, **constants):
+    return [remarks_of(kernel, *args, fixed=fixed, **constants) for fixed in (False, True)]
+
+
+@tw.jit
+def gemm(a, b, out, *, bm=128, bn=128, bk=64, tf32=False):
+    for m, n in tw.parallel(out.shape, (bm, bn)):
+        acc = tw.zeros((m, n), tw.float32 if a.dtype.is_float else tw.int32)
+        for k in tw.tiles(a.shape[1], bk):
+            acc += tw.matmul(a[m, k], b[k, n], tf32=tf32)
+        out[m, n] = acc
+
+
+def plain(a=X, b=X, out=X, **constants):
+    return remarks_of(gemm, a, b, out, **constants)
+
+
+@pytest.fixture(params=["sm_90a", "sm_80"])
+def chip(request):
+    return request.param
+
+
+ASYNC = {"sm_90a": "tma", "sm_80": "cp.async"}
+
+
+def test_a_gemm_misses_nothing(chip):
+    assert not reasons(plain(target=chip))
+
+
+# Loads
+
+
+@tw.jit
+def walked(a, b, counts, out, *, way):
+    K = a.shape[1]
+    assert K % 64 == 0
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc, at = tw.zeros((m, n)), 0
+        if way == "carried":
+            for _ in range(K // 64):
+                acc += a[m, at : at + 64] @ b[at : at + 64, n]
+                at += 64
+        elif way == "while":
+            while at < K:
+                acc += a[m, at : at + 64] @ b[at : at + 64, n]
+                at += 64
+        elif way == "break":
+            for k in tw.tiles(K, 64):
+                if k.start >= counts[0]:
+                    break
+                acc += a[m, k] @ b[k, n]
+        else:
+            for k in tw.tiles(counts[m].max() if way == "reduced" else min(counts[0], K), 64):
+                acc += a[m, k] @ b[k, n]
+            if way == "written":
+                counts[1] = 0
+        out[m, n] = acc
+
+
+@pytest.mark.parametrize(
+    ("way", "reason", "advice"),
+    [
+        ("carried", "address depends on `at`", "tw.tiles"),
+        ("while", "`while` loop", "use `for`"),
+        ("break", "`break`", "number of iterations first"),
+        ("reduced", "computed from a tile", "earlier kernel"),
+        ("written", "memory that the loop also writes", "tensor of its own"),
+    ],
+)
+def test_a_loop_that_a_producer_cannot_follow(chip, way, reason, advice):
+    slow, fast = (remarks_of(walked, X, X, INDICES, X, way=x, target=chip) for x in (way, "counted"))
+    assert hows(slow, "load").items() >= {"a": "synchronous", "b": "synchronous"}.items()
+    assert hows(slow, "loop") == ["sequential"]
+    assert heeded(slow, fast, "load", "a", reason, advice) == ASYNC[chip]
+
+
+@tw.jit
+def gram(a, out, *, fixed):
+    for m in tw.parallel(a.shape[0], 128):
+        acc = tw.zeros((m, m))
+        for k in tw.tiles(a.shape[1], 64):
+            x = a[m, k] if fixed else a[m, k].copy()
+            acc += x @ x.T
+        out[m, m] = acc
+
+
+def test_a_tile_that_is_also_transposed(chip):
+    slow, fast = both(gram, X, X, target=chip)
+    (missed,) = about(slow, "load")
+    assert "also transposed" in missed.reason and "without `.copy()`" in missed.advice
+    assert hows(fast, "load") == {"a": ASYNC[chip]}
+    assert all("copied a second time" in x for x in reasons(about(fast, "load")))
+
+
+@tw.jit
+def gram_by_hand(a, out):
+    with tw.launch(a.shape[0] // 128, warps=8):
+        stage, full, m = tw.shared((128, 64), a.dtype), tw.events(), tw.block_index() * 128
+        acc = tw.zeros((128, 128))
+        for k in tw.tiles(a.shape[1], 64):
+            tw.copy_async(a[m : m + 128, k], stage, done=full[0])
+            full[0].wait()
+            acc = tw.mma_async(stage, stage.T, acc)
+            tw.mma_wait()
+        out[m : m + 128, :128] = acc
+
+
+def test_a_tile_that_is_copied_twice():
+    slow, fast = remarks_of(gram, X, X, fixed=True), remarks_of(gram_by_hand, X, X)
+    assert heeded(slow, fast, "load", "a", "copied a second time", "explicit level") == "tma"
+
+
+@tw.jit
+def with_norm(a, b, out, *, fixed):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc, squares = tw.zeros((m, n)), tw.zeros((m, 1))
+        for k in tw.tiles(a.shape[1], 64):
+            x = a[m, k] if fixed else a[m, k].copy()
+            acc += x @ b[k, n]
+            squares += (x.astype(tw.float32) ** 2).sum(1, keepdims=True)
+        out[m, n] = acc * tw.rsqrt(squares)
+
+
+def test_an_operand_that_is_also_summed():
+    slow, fast = both(with_norm, X, X, X)
+    (missed,) = about(slow, "load", "a")
+    assert f"used in another way, at test_advice.py:{missed.line + 2}" in missed.reason
+    assert "load of its own" in missed.advice
+    assert (hows(slow, "loop"), hows(fast, "loop")) == (["pipelined"], ["overlapped"])
+    assert [one.how for one in about(fast, "load", "a")] == ["tma", "synchronous"]
+
+
+@tw.jit
+def gathered(a, rows, b, out, *, bk=64):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(a.shape[1], bk):
+            acc += a[rows[m], k] @ b[k, n]
+        out[m, n] = acc
+
+
+def test_gathered_rows(chip):
+    slow = remarks_of(gathered, X, INDICES, X, X, target=chip)
+    assert (
+        heeded(slow, plain(target=chip), "load", "a", "tile of indices", "gather beforehand") == ASYNC[chip]
+    )
+
+
+@pytest.mark.parametrize(
+    ("bad", "good", "reason", "advice"),
+    [
+        (like(4096, 4095), X[:, :4095], "rows do not start", "Pad the rows"),
+        (torch.empty(4096, 4104, dtype=torch.bfloat16)[:, 1:4097], X, "address is not", "starts on 16"),
+        (like(4096, 8192)[:, ::2], X, "No axis", "contiguous tensor"),
+    ],
+)
+def test_a_tensor_that_cannot_be_copied(chip, bad, good, reason, advice):
+    slow, fast = (plain(a, target=chip) for a in (bad, good))
+    assert heeded(slow, fast, "load", "a", reason, advice) == ASYNC[chip]
+
+
+def test_a_negative_stride():
+    a, b = np.zeros((256, 256), np.float16), like(256, 256, dtype=torch.float16)
+    slow, fast = (plain(x, b, b) for x in (a[::-1], np.ascontiguousarray(a[::-1])))
+    assert heeded(slow, fast, "load", "a", "negative stride", "contiguous tensor") == "tma"
+
+
+def test_bytes_whose_contiguous_axis_is_not_k(chip):
+    a, out = like(4096, 4096, dtype=torch.int8), like(4096, 4096, dtype=I32)
+    slow, fast = (plain(a, b, out, target=chip) for b in (a, a.T))
+    assert heeded(slow, fast, "load", "b", "only with K as the contiguous", "K contiguous") == ASYNC[chip]
+
+
+@tw.jit
+def recurrence(state, w, out):
+    for n in tw.parallel(state.shape[2], 64):
+        for t in range(1, state.shape[0]):
+            out[t, :, n] = w[t] @ state[t - 1, :, n]
+
+
+def test_a_tensor_that_the_loop_writes():
+    state, w = torch.empty(6, 64, 128).bfloat16(), like(6, 64, 64)
+    slow, fast = (remarks_of(recurrence, state, w, out) for out in (state, state.clone()))
+    assert heeded(slow, fast, "load", "state", "also writes this tensor", "another tensor") == "tma"
+
+
+@tw.jit
+def shifted(x, out, offset, *, scale=8, width=1024, step=1):
+    for i in tw.parallel(x.shape[0], 32):
+        start = offset * scale
+        out[i, :width] = x[i, start : start + width * step : step]
+
+
+@tw.jit
+def picked(x, columns, out, *, fixed):
+    for i, j in tw.parallel(out.shape, (8, 1024)):
+        out[i, j] = x[i, j] if fixed else x[i, columns[j]]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason", "advice"),
+    [({"scale": 1}, "not known to start", "visible multiple"), ({"step": 2}, "No axis", "step of 1")],
+)
+def test_short_vectors(change, reason, advice):
+    slow, fast = remarks_of(shifted, X, X, 3, **change), remarks_of(shifted, X, X, 3)
+    heeded(slow, fast, "load", "x", reason, advice)
+    assert [about(x, "load")[0].vector_bytes for x in (slow, fast)] == [2, 16]
+
+
+def test_a_tile_of_an_odd_width():
+    @tw.jit
+    def rows(x, out, *, width):
+        assert x.shape[1] >= width and out.shape[1] >= width
+        for i in tw.parallel(x.shape[0], 32):
+            out[i, :width] = x[i, :width]
+
+    slow, fast = (remarks_of(rows, X, X, width=width) for width in (250, 256))
+    heeded(slow, fast, "load", "x", "not a multiple of 16 bytes long", "tile size")
+
+
+def test_gathered_columns():
+    slow, fast = both(picked, X, INDICES, X)
+    heeded(slow, fast, "load", "x", "index of its own", "span or a slice")
+    assert [about(x, "load", "x")[0].vector_bytes for x in (slow, fast)] == [2, 16]
+
+
+# Loops
+
+
+@tw.jit
+def scaled(a, b, out, alpha, *, fixed):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(a.shape[1], 64):
+            acc += a[m, k] @ b[k, n] if fixed else alpha * (a[m, k] @ b[k, n])
+        out[m, n] = alpha * acc if fixed else acc
+
+
+def test_a_dot_that_is_scaled_in_the_loop():
+    assert heeded(*both(scaled, X, X, X, 0.5), "loop", None, "more than accumulate", "acc +=") == "overlapped"
+
+
+def test_float8_sums_are_not_blamed_on_the_author():
+    a = like(4096, 4096, dtype=torch.float8_e4m3fn)
+    (loop,) = about(plain(a, a.T), "loop")
+    assert "8-bit floats" in loop.reason and not loop.advice
+
+
+@tw.jit
+def skipping(a, b, steps, out, *, fixed):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc = tw.zeros((m, n))
+        for i in range(a.shape[0]):
+            if fixed:
+                acc += a[steps[i], m, :] @ b[steps[i], :, n]
+            elif steps[i] > 0:
+                acc += a[i, m, :] @ b[i, :, n]
+        out[m, n] = acc
+
+
+@pytest.mark.parametrize(("target", "how"), [("sm_90a", "overlapped"), ("sm_80", "pipelined")])
+def test_a_dot_in_a_branch(target, how):
+    slow, fast = both(skipping, like(64, 4096, 64), like(64, 64, 4096), INDICES, X, target=target)
+    assert hows(slow, "loop") != [how]
+    assert heeded(slow, fast, "loop", None, "branch", "only the steps that are taken") == how
+
+
+@tw.jit
+def downwards(a, b, out, *, fixed):
+    count = a.shape[0]
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc = tw.zeros((m, n))
+        for step in range(count) if fixed else range(count - 1, -1, -1):
+            i = count - 1 - step if fixed else step
+            acc += a[i, m, :] @ b[i, :, n]
+        out[m, n] = acc
+
+
+def test_a_loop_that_counts_down(chip):
+    slow, fast = both(downwards, like(64, 4096, 64), like(64, 64, 4096), X, target=chip)
+    assert heeded(slow, fast, "loop", None, "count", "upwards") != "sequential"
+
+
+def test_stages_that_do_not_fit(chip):
+    slow, fast = plain(bk=256, target=chip), plain(target=chip)
+    assert heeded(slow, fast, "loop", None, "A stage takes 131,072 bytes", "smaller step") != "sequential"
+    assert [one.stages for one in about(slow, "load")] == [1]
+
+
+def test_stages_that_a_trip_through_shared_memory_crowds_out():
+    slow, fast = (remarks_of(gathered, X, INDICES, X, X, bk=bk) for bk in (320, 128))
+    (loop,) = about(slow, "loop")
+    assert loop.stages == 1 and "need the rest" in loop.reason and "smaller step" in loop.advice
+    assert hows(fast, "loop") == ["pipelined"]
+
+
+def test_options_that_stand_in_the_way():
+    def given(**options):
+        return remarks_of(tw.jit(**options)(gemm), X, X, X)
+
+    assert heeded(given(stages=1), given(), "loop", None, "asks for", "Leave out") == "overlapped"
+    assert heeded(given(warps=32), given(warps=16), "load", "a", "32 warps", "16 warps or fewer") == "tma"
+    assert heeded(given(warps=6), given(warps=8), "dot", None, "there are 6", "multiple of 4") == "wgmma"
+
+
+@tw.jit
+def gemv(a, x, out):
+    for m in tw.parallel(a.shape[0], 16):
+        acc = tw.zeros(m)
+        for k in tw.tiles(a.shape[1], 512):
+            acc += a[m, k] @ x[k]
+        out[m] = acc
+
+
+@tw.jit
+def gemv_by_hand(a, x, out):
+    assert a.shape[0] % 16 == 0 and a.shape[1] % 256 == 0
+    with tw.launch(a.shape[0] // 16):
+        stages, ring, m = tw.shared((4, 16, 256), a.dtype), tw.ring(4), tw.block_index() * 16
+        with tw.role("producer", warps=1):
+            for k in tw.tiles(a.shape[1], 256):
+                s = ring.acquire()
+                tw.copy_async(a[m : m + 16, k], stages[s], done=ring.full[s])
+        with tw.role("consumer"):
+            acc = tw.zeros(16)
+            for k in tw.tiles(a.shape[1], 256):
+                s = ring.wait()
+                acc += stages[s] @ x[k]
+                ring.release(s)
+            out[m : m + 16] = acc
+
+
+def test_a_loop_without_a_dot(chip):
+    slow, fast = (remarks_of(kernel, X, X[0], X[0], target=chip) for kernel in (gemv, gemv_by_hand))
+    heeded(slow, fast, "loop", None, "only in a loop with a dot", "tw.copy_async")
+    assert [(one.how, one.stages) for one in about(fast, "load", "a")] == [(ASYNC[chip], 4)]
+
+
+# Attention
+
+
+@tw.jit
+def attention(q, k, v, table, bias, out, *, way="plain", bm=128, bn=128):
+    heads, length, width = q.shape
+    for h, m in tw.parallel((heads, length), (None, bm)):
+        row_max, row_sum, acc = tw.full((m, 1), -tw.inf), tw.zeros((m, 1)), tw.zeros((m, width))
+        for n in tw.tiles(length, bn):
+            if way == "small pages":
+                pages, slots = table[n.indices() // 16], n.indices() % 16
+                keys, values = k[pages, slots, :], v[pages, slots, :]
+            elif way == "one page":
+                keys, values = k[table[n.start // bn], : len(n), :], v[table[n.start // bn], : len(n), :]
+            elif way == "one tile":
+                keys = values = k[h, n, :].copy()
+            else:
+                keys, values = k[h, n, :], v[h, n, :]
+            scores = q[h, m, :] @ keys.T * width**-0.5 + (0 if bias is None else bias[m, n])
+            new_max = tw.maximum(row_max, scores.max(1, keepdims=True))
+            p, alpha = tw.exp(scores - new_max), tw.exp(row_max - new_max)
+            new_sum = row_sum * alpha + p.sum(1, keepdims=True)
+            if way == "normalised":
+                acc = (acc * alpha * row_sum + p.astype(v.dtype) @ values) / new_sum
+            else:
+                acc = acc * alpha + tw.matmul(p.astype(v.dtype), values, tf32=True)
+            row_max, row_sum = new_max, new_sum
+        out[h, m, :] = acc if way == "normalised" else acc / row_sum
+
+
+def attending(kernel=attention, bias=None, v=HEADS, **constants):
+    return remarks_of(kernel, HEADS, HEADS, v, INDICES, bias, HEADS, **constants)
+
+
+@pytest.mark.parametrize("way", ["plain", "one page"])
+def test_attention_misses_nothing(way):
+    remarks = attending(way=way)
+    assert not reasons(remarks) and hows(remarks, "loop") == ["overlapped"]
+
+
+def test_attention_that_is_normalised_at_each_step():
+    slow = attending(way="normalised")
+    assert heeded(slow, attending(), "loop", None, "needed too soon", "after the loop") == "overlapped"
+
+
+def test_one_tile_as_keys_and_values():
+    assert heeded(attending(way="one tile"), attending(), "load", "k", "transposed", "`.copy()`") == "tma"
+
+
+def test_small_pages():
+    slow, fast = attending(way="small pages"), attending(way="one page")
+    assert [heeded(slow, fast, "load", x, "tile of indices", "a page") for x in "kv"] == ["tma", "tma"]
+
+
+def test_a_skew_that_does_not_fit_in_registers():
+    small = like(8, 4096, 64)
+    slow, fast = (remarks_of(attention, *[small] * 3, INDICES, None, small, bn=bn) for bn in (256, 128))
+    assert heeded(slow, fast, "loop", None, "registers a thread", "smaller step") == "overlapped"
+
+
+def test_a_bias_without_a_ring():
+    fast, staged = attending(bias=X, bn=64), attending(tw.jit(stages=2)(attention), X, bn=64)
+    assert heeded(attending(bias=WIDE), fast, "load", "bias", "no room", "smaller tiles") == "tma"
+    assert heeded(staged, fast, "load", "bias", "With `stages=`", "Leave out") == "tma"
+
+
+def test_a_left_operand_that_goes_through_shared_memory():
+    fast = attending()
+    assert "left operand stays in registers" in about(fast, "dot")[1].text
+    crowded = attending(tw.jit(warps=8)(attention), bm=64)
+    heeded(crowded, attending(bm=64), "dot", None, "too few rows for 8 warps", "fewer warps")
+    heeded(attending(v=HEADS.float(), bn=64), fast, "dot", None, "Only a 16-bit", "Cast it")
+    heeded(attending(bn=72), attending(bn=80), "dot", None, "multiple of 16", "tile size")
+
+
+@tw.jit
+def backward(q, k, v, do, dk, dv, *, way, bm=128):
+    heads, length, width = q.shape
+    for h, n in tw.parallel((heads, length), (None, 128)):
+        dk_acc, dv_acc = tw.zeros((n, width)), tw.zeros((n, width))
+        for m in tw.tiles(length, bm):
+            queries, grads = (x[h, m, :].copy() if way == "copies" else x[h, m, :] for x in (q, do))
+            p = tw.exp(queries @ k[h, n, :].T).T if way == "transposed" else tw.exp(k[h, n, :] @ queries.T)
+            dv_acc += p.astype(q.dtype) @ grads
+            dk_acc += (p * (v[h, n, :] @ grads.T)).astype(q.dtype) @ queries
+        dk[h, n, :], dv[h, n, :] = dk_acc, dv_acc
+
+
+def test_attention_backward():
+    def written(way, bm=32):
+        return remarks_of(backward, *[HEADS] * 6, way=way, bm=bm)
+
+    copies, fast = written("copies"), written("views")
+    assert all("`.copy()`" in about(copies, "load", name)[0].advice for name in ("q", "do"))
+    assert set(hows(fast, "load").values()) == {"tma"}
+    assert heeded(written("views", 128), fast, "loop", None, "A stage takes", "smaller step") == "overlapped"
+    heeded(written("transposed", 128), fast, "dot", None, "not in an accumulator's layout", "k @ q.T")
+
+
+# Dots
+
+
+def test_operands_that_tensor_cores_do_not_take(chip):
+    mma = "wgmma" if chip == "sm_90a" else "mma.sync"
+    exact, cut = (plain(WIDE, WIDE.T, WIDE, bk=32, tf32=tf32, target=chip) for tf32 in (False, True))
+    assert hows(exact, "dot") == ["fma"]
+    assert heeded(exact, cut, "dot", None, "all the bits", "tf32=True") == mma
+    ints = like(4096, 4096, dtype=I32)
+    slow = plain(ints, ints, ints, bk=32, target=chip)
+    assert heeded(slow, plain(target=chip), "dot", None, "do not take int32", "16-bit float") == mma
+
+
+def test_a_dot_with_one_column():
+    slow, fast = plain(b=like(4096, 1), out=like(4096, 1), bn=1), remarks_of(gemv, X, X[0], X[0])
+    assert hows(slow, "dot") == ["fma"]
+    assert heeded(slow, fast, "dot", None, "single row or column", "x[k]") == ""
+
+
+# Stores
+
+
+def test_a_wide_result_is_not_overlapped():
+    heeded(plain(out=WIDE), plain(), "store", "out", "Only a 16-bit result", "16-bit tensor")
+    assert [about(plain(out=out), "store")[0].overlapped for out in (WIDE, X)] == [False, True]
+
+
+def test_a_result_that_is_too_large_to_hold():
+    slow, fast = (plain(bm=192, bn=bn) for bn in (256, 128))
+    heeded(slow, fast, "store", "out", "registers a thread", "smaller tile")
+
+
+def test_results_that_tma_cannot_store():
+    assert heeded(plain(out=X[:, :4095]), plain(), "store", "out", "do not end on", "slice it") == "tma"
+    assert heeded(plain(bm=100), plain(), "store", "out", "subtiles", "multiple of 64 rows") == "tma"
+
+
+@tw.jit
+def finished(a, b, other, out, *, way):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(a.shape[1], 64):
+            acc += a[m, k] @ b[k, n]
+            if way == "each step":
+                out[m, n] = acc
+        if way == "two":
+            out[m, n], other[m, n] = acc, acc * 2
+        elif way == "twice":
+            out[m, n] = acc
+            out[m, n] += 1
+        elif way == "branch":
+            if other[0, 0] > 0:
+                out[m, n] = acc
+        elif way != "each step":
+            out[m, n] = acc + (other[m, n] if way == "addend" else 0)
+
+
+@pytest.mark.parametrize(
+    ("way", "other", "reason", "advice"),
+    [
+        ("two", X, "there are several", ""),
+        ("twice", X, "goes on to use", "store it once"),
+        ("each step", X, "same elements", "store once"),
+        ("branch", X, "inside a branch", "right after the loop"),
+        ("addend", WIDE, "only one whole tile", "result's type"),
+    ],
+)
+def test_an_epilogue_that_is_not_overlapped(way, other, reason, advice):
+    slow = remarks_of(finished, X, X, other, X, way=way)
+    fast = remarks_of(finished, X, X, X, X, way="addend")
+    assert heeded(slow, fast, "store", "out", reason, advice) == "tma"
+
+
+@tw.jit
+def with_biases(a, b, biases, out):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(a.shape[1], 64):
+            acc += a[m, k] @ b[k, n]
+        out[m, n] = sum([biases[i, n] for i in range(6)], acc)
+
+
+def test_vectors_that_the_stages_leave_no_room_for():
+    slow, fast = (remarks_of(tw.jit(stages=n)(with_biases), X, X, WIDE, X) for n in (6, 5))
+    heeded(slow, fast, "store", "out", "epilogue's vectors", "fewer stages")
+
+
+@tw.jit
+def split_k(a, b, out, *, fixed):
+    parts = tw.workspace((8, *out.shape), tw.float32)
+    for i, m, n in tw.parallel(parts.shape, (None, 128, 128)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(i * 512 + 512, 64, start=i * 512):
+            acc += a[m, k] @ b[k, n]
+        if fixed:
+            parts[i, m, n] = acc
+        else:
+            tw.atomic_add(out[m, n], acc)
+    if fixed:
+        for m, n in tw.parallel(out.shape, (8, 128)):
+            out[m, n] = parts[:, m, n].sum(0)
+
+
+def test_split_k_with_atomics():
+    slow, fast = both(split_k, X, X, WIDE)
+    assert heeded(slow, fast, "atomic", "out", "only stores", "workspace") == ""
+    assert sorted(hows(fast, "store").values()) == ["synchronous", "tma"]
+
+
+# Trips through shared memory
+
+
+@tw.jit
+def cut(x, out, *, fixed):
+    assert x.shape[0] % 64 == 0
+    for i in tw.parallel(x.shape[0], 64):
+        tile = x[i, :64].copy()
+        out[i, :32] = tile[:, :32].sum() + (x[i, 3:35] if fixed else tile[:, 3:35])
+
+
+@tw.jit
+def reshaped(x, out, *, fixed):
+    for i in tw.parallel(x.shape[0]):
+        out[i] = x.reshape(-1, 40, 96)[i] + 1 if fixed else (x[i] + 1).reshape(40, 96)
+
+
+def test_a_tile_that_changes_threads():
+    heeded(*both(cut, X, X), "shared", None, "other threads", "tiles of their own")
+    slow, fast = both(reshaped, like(8, 96, 40), like(8, 40, 96))
+    assert heeded(slow, fast, "shared", None, "other threads", "Reshape the tensor") == ""
+
+
+# The explicit level
+
+
+@tw.jit
+def copying(x, ends, out, *, padding=0, is_clipped=False, is_crossed=False):
+    with tw.launch(1):
+        stage, full = tw.shared((64, 64), x.dtype, padding=padding), tw.events()
+        for rows in tw.tiles(ends[0] if is_clipped else x.shape[0], 64):
+            tw.copy_async(x[rows, :64], stage, done=full[0])
+            full[0].wait()
+        if is_crossed:
+            tw.copy_async(stage, out[:64, :64].T)
+        else:
+            out[:64, :64] = stage.T
+
+
+@pytest.mark.parametrize(
+    ("change", "reason", "advice"),
+    [({"padding": 2}, "TMA's boxes", "padding"), ({"is_clipped": True}, "only the kernel knows", "whole")],
+)
+def test_a_copy_that_threads_make(change, reason, advice):
+    slow, fast = remarks_of(copying, X, INDICES, X, **change), remarks_of(copying, X, INDICES, X)
+    assert hows(slow, "load") == {"x": "synchronous"}
+    assert heeded(slow, fast, "load", "x", reason, advice) == "tma"
+
+
+@tw.jit
+def in_flight(a, b, out, *, fixed):
+    with tw.launch(1):
+        left, right, acc = tw.shared((64, 64), a.dtype), tw.shared((64, 64), b.dtype), tw.zeros((64, 64))
+        left[...], right[...] = a[:64, :64], b[:64, :64]
+        for _ in range(a.shape[0]):
+            acc = tw.mma_async(left if fixed else left.copy() + 1, right, acc)
+            tw.mma_wait(1)
+        tw.mma_wait()
+        out[:64, :64] = acc
+
+
+def test_an_mma_in_flight_that_reads_registers():
+    assert heeded(*both(in_flight, X, X, X), "loop", None, "from registers", "shared memory") == "overlapped"
+
+
+def test_a_copy_that_would_transpose():
+    slow, fast = (remarks_of(copying, X, INDICES, X, is_crossed=x) for x in (True, False))
+    heeded(slow, fast, "store", "out", "cannot transpose", "transpose the shared view")
