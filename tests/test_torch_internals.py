@@ -1,6 +1,5 @@
 """A torch that lacks one of the private names makes calls slower, and breaks nothing."""
 
-import importlib
 import re
 from pathlib import Path
 
@@ -9,27 +8,36 @@ import torch
 
 import tilewright as tw
 from runtime.samples import output_of, start_python
+from tilewright import torch_internals
 
 PACKAGE = Path(tw.__file__).parent
 SOURCE = (PACKAGE / "torch_internals.py").read_text()
 NAMES = [
-    name.format(**{"device": torch.device("cpu")}) for name in re.findall(r'_private\(f?"(.*?)"', SOURCE)
+    name.format(device=torch.device("cpu"))
+    for name in re.findall(r'_(?:private|required)\(f?"(.*?)"', SOURCE)
 ]
 
 
-def test_no_other_module_on_a_calls_path_has_a_private_name():
+def test_no_other_module_has_a_private_name():
     private = re.compile(
-        r"\b(torch|forward_ad|profiler|Tensor)(\.\w+)*\._[A-Za-z]|\._(is_view|schema|base|version)\b"
+        r"(?<![\w\"])(torch|forward_ad|profiler)(\.\w+)*\._[A-Za-z]|(?<!self)\._(is_view|schema|base|version)\b"
     )
-    paths = [path for part in ("backends", "ops", "runtime") for path in (PACKAGE / part).rglob("*.py")]
-    assert len(paths) > 50 and [path.name for path in paths if private.search(path.read_text())] == []
+    # The benchmarks time some of torch's private operators, as baselines.
+    paths = [path for path in PACKAGE.rglob("*.py") if "bench" not in path.relative_to(PACKAGE).parts]
+    assert [path.name for path in paths if private.search(path.read_text())] == ["torch_internals.py"]
+
+
+def test_a_name_without_a_stand_in_fails_only_when_it_is_used():
+    absent = torch_internals._required("_C.absent", "a window")
+    with pytest.raises(tw.Error, match=r"a window needs torch\._C\.absent, which torch \d"):
+        absent()
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_this_torch_has_each_name(name):
     if "_cuda_" in name and not torch.backends.cuda.is_built():
         pytest.skip("only CUDA builds have it")
-    assert importlib.import_module("tilewright.torch_internals")._private(name) is not None
+    assert torch_internals._private(name) is not None
 
 
 # Torch itself needs these names, so each is hidden only from our look-up, in a fork of one process.
@@ -43,7 +51,7 @@ SCRIPT = """
     from runtime.samples import scale
 
     def use():
-        from tilewright import ops
+        from tilewright import ops, torch_internals
 
         def doubled(x: torch.Tensor) -> torch.Tensor:
             scale(x, out := torch.empty_like(x))
@@ -59,6 +67,9 @@ SCRIPT = """
                 ops.relu(x.requires_grad_()).sum().backward()
             assert torch.equal(x.grad, (x > 0).float())
         x = x.detach()
+        torch_internals.foreach_copy([out], [x])
+        torch_internals.set_deterministic(True, warn_only=True)
+        assert torch.equal(out, x) and torch.empty(4).isnan().all()
         with pytest.raises(tw.Error, match="custom_op"):
             make_fx(doubled)(x)
         with warnings.catch_warnings(action="ignore"):

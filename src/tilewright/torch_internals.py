@@ -1,8 +1,10 @@
-"""The private names of torch that calls rely on. Each has a slower stand-in, for a torch that lacks it."""
+"""All the private names of torch that the package uses, with slower stand-ins for a torch that lacks one."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -10,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
+
+from tilewright import ir
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,6 +23,15 @@ def _private(path: str, stand_in: Any = None) -> Any:
         return operator.attrgetter(path)(torch)
     except AttributeError:
         return stand_in
+
+
+def _required(path: str, feature: str) -> Any:
+    """For a name that nothing public can stand in for. Without it, that one feature raises."""
+
+    def refuse(*args: object) -> None:
+        raise ir.Error(f"{feature} needs torch.{path}, which torch {torch.__version__} does not have")
+
+    return _private(path, refuse)
 
 
 def _never(*values: object) -> bool:
@@ -45,14 +58,32 @@ _keys_of = _private("_C._dispatch_keys")
 _included_keys = _private("_C._dispatch_tls_local_include_set")
 _is_transforming = _private("_C._are_functorch_transforms_active")
 _knows_dual_level = _private("autograd.forward_ad._current_level") is not None
-_knows_profiler = _private("autograd.profiler._is_profiler_enabled") is not None
+_can_see_observers = _knows_dual_level and _private("autograd.profiler._is_profiler_enabled") is not None
+
+
+disable_torch_function = _required("_C.DisableTorchFunction", "`tilewright check`")
+dispatch_mode_count = _required("_C._len_torch_dispatch_stack", "`tilewright check`")
+# The public ways in would take the device from the address.
+storage_at = _required("_C._construct_storage_from_data_pointer", "a window on a GPU")
+
+# The public function imports Inductor, which takes seconds.
+set_deterministic = _private("_C._set_deterministic_algorithms", torch.use_deterministic_algorithms)
+foreach_copy = _private("_foreach_copy_", lambda targets, sources: list(map(Tensor.copy_, targets, sources)))
+# Keeps the GPU busy for about this many cycles, and leaves its caches alone.
+gpu_sleep = _private("cuda._sleep", lambda cycles: torch.ones(1, device="cuda").expand(512 * cycles).sum())
+
+
+def load_dynamo() -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._dynamo")
 
 
 def tensor_guard(tensors: Sequence[Tensor], sizes: Any = None, strides: Any = None) -> Callable[..., bool]:
     """Dynamo's guard. It passes distinct tensors that are like these, and it may refuse any.
 
     It compares types, dtypes, devices, sizes, strides, `requires_grad` and dispatch keys, in a tenth of
-    Python's time. `sizes` and `strides` may hold a list for each tensor, in which None matches any number.
+    Python's time. It overlooks the modes of make_fx and of fake tensors, which `has_dispatch_mode` sees.
+    `sizes` and `strides` may hold a list for each tensor, in which None matches any number.
     """
     try:
         guard = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
@@ -108,12 +139,15 @@ def has_only_usual_keys(tensors: Iterable[Tensor]) -> bool:
     return not keys & _UNUSUAL_KEYS
 
 
-def _is_observed() -> bool:
-    return profiler._is_profiler_enabled or forward_ad._current_level >= 0 or has_dispatch_mode()
+def is_observed() -> bool:
+    """Whether the profiler or forward-mode AD, which have no dispatch key, wants to see each operator."""
+    return not _can_see_observers or profiler._is_profiler_enabled or forward_ad._current_level >= 0
 
 
-# Whether the profiler, forward-mode AD or a dispatch mode wants to see each operator. It may say yes.
-is_observed = _is_observed if _knows_profiler and _knows_dual_level else _always
+def unobserved_guard(name: Callable[[object], str]) -> str:
+    """`not is_observed()` as an expression, which spares generated code a call."""
+    guard = f"not {name(profiler)}._is_profiler_enabled and {name(forward_ad)}._current_level < 0"
+    return guard if _can_see_observers else "False"
 
 
 def is_forward_mode(*tensors: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -183,6 +183,9 @@ def test_subclasses_fakes_and_meta(op, x):
     assert op.call(x.to("meta")).shape == x.shape
     with FakeTensorMode() as mode:
         assert op.call(mode.from_tensor(x)).shape == x.shape
+    op.settle(x)
+    with FakeTensorMode(allow_non_fake_inputs=True):  # Dynamo's tensor guard overlooks this mode
+        assert isinstance(op.call(x), FakeTensor)
 
 
 def test_the_profiler_sees_the_operator(op, x):

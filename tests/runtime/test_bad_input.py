@@ -9,6 +9,8 @@ import torch
 
 import tilewright as tw
 from runtime.samples import add, copy, poisoned, scale, warm
+from tilewright import ir, passes, timeline
+from tilewright.backends import cpu
 from tilewright.kernels.matmul import matmul
 
 
@@ -147,3 +149,32 @@ def test_a_missing_driver():
 def test_bad_options(options):
     with pytest.raises(tw.CompileError, match=f"{next(iter(options))} must be an integer"):
         tw.jit(**options)
+
+
+def recorded(kernel, *args, directory):
+    with timeline.record(1, directory):
+        kernel.on("sim:sm_90a")(*args)
+
+
+@pytest.mark.parametrize(
+    ("module", "step", "use"),
+    [
+        (ir, "remove_dead_code", lambda kernel, *args, directory: kernel(*args)),
+        (cpu, "emit", lambda kernel, *args, directory: kernel.on("cpu")(*args)),
+        (passes, "lower", lambda kernel, *args, directory: kernel.on("sim:sm_90a")(*args)),
+        (passes, "lower", lambda kernel, *args, directory: kernel.compile(*args)),
+        (passes, "lower", recorded),
+    ],
+)
+def test_the_compiler_runs_out_of_stack(module, step, use, monkeypatch, tmp_path):
+    def endless(*args):
+        endless()
+
+    kernel, out = tw.jit(copy), poisoned(2, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, step, endless)
+        with pytest.raises(tw.CompileError, match=r"(?s)samples\.py:\d+: .*recursion limit.*Unroll"):
+            use(kernel, torch.ones(2, 8), out, directory=tmp_path)
+    assert out.isnan().all()
+    kernel(torch.ones(2, 8), out)
+    assert (out == 1).all()

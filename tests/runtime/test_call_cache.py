@@ -201,3 +201,16 @@ def test_the_cache_is_bounded():
     assert len(cache._buckets) <= call_cache.MAX_BUCKETS
     assert len(cache.dynamic) == call_cache.MAX_DYNAMIC_ENTRIES
     assert len(bucket.entries) == call_cache.MAX_ENTRIES_IN_BUCKET
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "1"), ("0", "1"), ("1", None), ("1", "0")])
+def test_an_entry_holds_only_in_its_debug_mode(before, after, monkeypatch):
+    def switch(setting):
+        monkeypatch.setenv("TILEWRIGHT_DEBUG", setting or "")
+        if setting is None:
+            monkeypatch.delenv("TILEWRIGHT_DEBUG")
+
+    switch(before)
+    kernel, x, out = warmed()
+    switch(after)
+    assert kernel._cache.latest((x, out, 2.0, 1)) is MISS

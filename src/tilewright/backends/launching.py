@@ -20,10 +20,12 @@ class CacheableProgram:
 
     `write` takes parameters, which may be symbolic, and expressions for the addresses. It gives lines of
     Python that do what `prepare` and its launcher would, or None if it has no quicker way than those.
+    `launch_once` takes parameters and addresses, and is quicker than those two for a launch not repeated.
     """
 
     prepare: Callable[[Sequence[ir.Number]], Launcher]
     write: Writer = lambda parameters, pointers, spell: None
+    launch_once: Callable[[Sequence[ir.Number], list[int]], None] | None = None
 
     def __call__(self, parameters: Sequence[ir.Number], arrays: object) -> Launcher:
         return self.prepare(parameters)

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from tilewright.torch_internals import gpu_sleep
+
 Inputs = Sequence[Any]
 Implementations = Mapping[str, Callable[..., object]]
 
@@ -96,7 +98,7 @@ def race(
 def time_replay(graph: torch.cuda.CUDAGraph) -> float:
     """One replay's microseconds, by CUDA events."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START_CYCLES)
+    gpu_sleep(_HEAD_START_CYCLES)
     start.record()
     graph.replay()
     end.record()

@@ -13,6 +13,7 @@ import torch
 from tilewright import ir
 from tilewright.backends import cuda
 from tilewright.backends.cuda import ipc_memory
+from tilewright.torch_internals import storage_at
 
 Swap = Callable[[int], contextlib.AbstractContextManager[Sequence[int]]]  # one descriptor for each rank's
 
@@ -42,10 +43,7 @@ def share(device: torch.device, rank: int, size: int, stride: int, swap: Swap) -
     except BaseException:
         _close(mapping)
         raise
-    # torch's public ways in would take the device from the address, which is rank 0's.
-    storage: torch.UntypedStorage = torch._C._construct_storage_from_data_pointer(  # type: ignore[assignment]
-        mapping.address, device, size * stride
-    )
+    storage: torch.UntypedStorage = storage_at(mapping.address, device, size * stride)
     storage.__dict__["owner"] = owner = _Owner()
     weakref.finalize(owner, _close, mapping).atexit = False
     return storage

@@ -85,7 +85,7 @@ def _from_any(name: str, x: Any) -> Array:
         torch_types.add(type(x))
         return _from_torch(name, x)
     if isinstance(x, np.ndarray):
-        dtype = _dtype(name, x.dtype.name if x.dtype.isnative else x.dtype.str)
+        dtype = _dtype(name, _numpy_name(x.dtype))
         if any(stride % x.itemsize for stride in x.strides):
             raise TypeError(f"the strides of '{name}', {x.strides} bytes, are not whole elements")
         spec = spec_of(dtype, x.shape, tuple(stride // x.itemsize for stride in x.strides))
@@ -131,6 +131,12 @@ def _torch_spec(dtype: object, shape: tuple[int, ...], strides: tuple[int, ...])
 @functools.cache
 def _torch_dtype(dtype: object) -> ir.DType:
     return dtypes.DTYPES[str(dtype).removeprefix("torch.")]
+
+
+@functools.lru_cache(maxsize=256)
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works a name out in Python, which takes microseconds."""
+    return dtype.name if dtype.isnative else dtype.str
 
 
 @functools.cache

@@ -17,7 +17,6 @@ from tilewright.runtime.aliasing import AliasedPairs, AliasRange
 from tilewright.runtime.arguments import Array, torch_types
 from tilewright.runtime.call_cache import MISS, CallCache
 from tilewright.runtime.launch import Launch
-from tilewright.runtime.side_effects import is_dynamo_compiling
 from tilewright.runtime.signature import Call, Signature
 from tilewright.runtime.specialization import Specialization, Specializations
 
@@ -37,7 +36,7 @@ class Kernel(FunctionLike):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         # This runs on every launch, so it calls as little as it can.
-        if is_dynamo_compiling():
+        if side_effects.is_dynamo_compiling():
             from tilewright.runtime.dynamo import call_eagerly
 
             call_eagerly(self, args, kwargs)
@@ -53,7 +52,7 @@ class Kernel(FunctionLike):
     def _look_up(self, given: Sequence[Any], constants: dict[str, Any]) -> None:
         cache, values = self._cache, (*given, *constants.values())
         if cache.lookup(bucket := cache.bucket(values), values) is not MISS:
-            return
+            return cache.prefer_only_repeats()
         launch = self._resolve(given, constants)
         if launch.is_cacheable and not torch_types.isdisjoint(map(type, given)):
             from tilewright.runtime.call_cache.kernel_entry import entry_for  # it imports torch
@@ -63,7 +62,7 @@ class Kernel(FunctionLike):
         launch.run()
 
     def _resolve(self, given: Sequence[Any], constants: dict[str, Any]) -> Launch:
-        side_effects.refuse_tracers(given, self._location)
+        side_effects.refuse_tracers(given, self._specializations.location)
         call = self._read(given, constants)
         executor = self._executor(call.arrays)
         parameters = [executor.sm_count, *call.slots]
@@ -86,12 +85,8 @@ class Kernel(FunctionLike):
     def _recipe(self, function: object) -> Recipe:
         return _unpickled, (type(self), function, self._specializations.options, self._target)
 
-    def _location(self) -> ir.Location:
-        source = self._specializations.function.source
-        return source.location(source.tree, None)
-
     def _error(self, message: str, kind: type[ir.Error] = ir.ArgumentError, hint: str = "") -> ir.Error:
-        return kind(message, self._location(), hint=hint)
+        return kind(message, self._specializations.location(), hint=hint)
 
     def _read_signature(self) -> None:
         self._signature = Signature(self._function)

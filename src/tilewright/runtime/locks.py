@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import logging  # noqa: F401  # its hook must be older than ours, or a fork would wait with its lock held
 import os
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilewright import ir
 
 
 def fork_safe_lock() -> threading.RLock:
@@ -17,4 +22,19 @@ def fork_safe_lock() -> threading.RLock:
 
 # A new lock in the child would not do. A compiling thread also holds NVRTC's locks, those of the modules
 # that it imports, and the C compiler's pipes, whose copies in the child would keep the parent waiting.
-compiling = fork_safe_lock()
+build_lock = fork_safe_lock()
+
+
+@contextmanager
+def compiling(location: ir.Location | None) -> Iterator[None]:
+    """Surrounds each step of building the kernel that is defined at `location`."""
+    with build_lock:
+        try:
+            yield
+        except RecursionError as error:
+            raise ir.CompileError(
+                f"compiling this kernel passed Python's recursion limit of {sys.getrecursionlimit():,}: "
+                "its code is nested too deeply, or a chain of its operations is too long",
+                location,
+                hint="Unroll or inline less, or raise the limit with sys.setrecursionlimit.",
+            ) from error

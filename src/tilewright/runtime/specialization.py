@@ -30,12 +30,12 @@ class Specialization:
         self.serves = requirements_guard(kernel)
         self.written = executors.written_arguments(kernel)
         self.pairs_at_risk = aliasing.pairs_at_risk(array_count, self.written)
-        self._programs: dict[tuple[executors.Executor, object], executors.Program] = {}
+        self._programs: dict[tuple[executors.Executor, bool], executors.Program] = {}
 
     def program(self, executor: executors.Executor) -> executors.Program:
-        key = executor, executors.debug_setting()
+        key = executor, executors.is_debugging()
         if key not in self._programs:
-            with compiling:
+            with compiling(self.kernel.location):
                 if key not in self._programs:
                     self._programs[key] = executor.load(self.kernel)
         return self._programs[key]
@@ -47,6 +47,10 @@ class Specializations:
         self.options = options
         self._by_kind: dict[Any, Sequence[Specialization]] = {}
 
+    def location(self) -> ir.Location:
+        source = self.function.source
+        return source.location(source.tree, None)
+
     def select(
         self, names: Sequence[str], call: Call, parameters: Sequence[ir.Number], aliased: AliasedPairs = ()
     ) -> Specialization:
@@ -55,7 +59,7 @@ class Specializations:
         for specialization in self._by_kind.get(kind, ()):
             if specialization.serves(parameters) and not specialization.captures.changed():
                 return specialization
-        with compiling:
+        with compiling(self.location()):
             known = self._by_kind.get(kind, ())
             current = [specialization for specialization in known if not specialization.captures.changed()]
             for specialization in current:

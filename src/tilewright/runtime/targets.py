@@ -66,7 +66,7 @@ def chip_of(device: object) -> passes.Chip:
 
 
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
-    with compiling:
+    with compiling(kernel.location):
         if str(target).partition(":")[0] == "cpu":
             instructions = cpu.instruction_set(target.partition(":")[2])
             built, _ = cpu.compile_for(kernel, instructions)

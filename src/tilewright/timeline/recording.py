@@ -19,7 +19,7 @@ from tilewright.runtime.executors.cpu import Cpu
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.executors.sim import Simulator
 from tilewright.runtime.files import write_atomically
-from tilewright.runtime.locks import fork_safe_lock
+from tilewright.runtime.locks import compiling, fork_safe_lock
 from tilewright.runtime.specialization import Specialization
 from tilewright.timeline import page, perfetto, summary
 from tilewright.timeline.on_cpu import CpuRecorder
@@ -76,12 +76,12 @@ class Recording:
 
     def _run(self, key: _Key, parameters: list[ir.Number], arrays: list[Array], pointers: list[int]) -> None:
         executor, specialization, _ = key
+        kernel = specialization.kernel
         with _lock:
             built = executor, specialization, executors.is_debugging()
             if built not in self._recorders:
-                self._recorders[built] = RECORDERS[type(executor)](
-                    executor, specialization.kernel, self.level
-                )
+                with compiling(kernel.location):
+                    self._recorders[built] = RECORDERS[type(executor)](executor, kernel, self.level)
             call = self._recorders[built].run(parameters, arrays, max(self._room, 2))
             if call is None:
                 self._note("Calls that a CUDA graph captured were not recorded.")

@@ -104,7 +104,7 @@ class Tuned(Kernel):
 
     def _resolve(self, given: Sequence[Any], constants: dict[str, Any]) -> Launch:
         """The best candidate that takes the call. A winner may assert what fails for some of its class."""
-        side_effects.refuse_tracers(given, self._location)
+        side_effects.refuse_tracers(given, self._specializations.location)
         if self._source is None or self._source.captures.changed():
             self._refresh()
         ranking, is_final = self._ranking(given, constants)
@@ -132,7 +132,7 @@ class Tuned(Kernel):
     def _ranking(self, given: Sequence[Any], constants: dict[str, Any]) -> tuple[list[_Config], bool]:
         """Tunes if it has to and may. Also says whether later calls should keep to the answer."""
         call = self._read(given, constants)
-        name = self._shape_class(call, constants), self._executor(call.arrays), executors.debug_setting()
+        name = self._shape_class(call, constants), self._executor(call.arrays), executors.is_debugging()
         if name in self._rankings:
             return self._rankings[name], True
         search_space = self._search_space(given, constants)

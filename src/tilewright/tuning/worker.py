@@ -22,6 +22,7 @@ from tilewright.runtime import targets
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import cpu, cuda
 from tilewright.runtime.user_warnings import PerformanceWarning
+from tilewright.torch_internals import foreach_copy
 from tilewright.tuning import snapshots
 
 _LARGE_SNAPSHOT = 1 << 28  # bytes; one copy of it is several times any cache
@@ -128,7 +129,7 @@ class _Runner:
         # Else a counter would run past its buffer, and a sum would grow to infinity.
         spans = [slice(*snapshots.span(x)) for x in self._outputs]
         copies = [memory[span] for (memory,) in used for span in spans]
-        reset = functools.partial(torch._foreach_copy_, copies, [self._start[s] for s in spans] * len(used))
+        reset = functools.partial(foreach_copy, copies, [self._start[s] for s in spans] * len(used))
         is_needed = self._device.type == "cpu" or any(self._carries_state[label] for label in labels)
         reset()
         runs = {label: self._runs[label] for label in labels}

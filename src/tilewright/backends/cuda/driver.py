@@ -124,7 +124,7 @@ class Device:
         finally:
             _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
 
-    def load(self, cubin: bytes, functions: Sequence[Function]) -> list[c_void_p]:
+    def load(self, cubin: bytes, functions: Sequence[Function]) -> list[object]:
         with self.current():
             module = _handle("cuModuleLoadData", cubin)
             handles = [_handle("cuModuleGetFunction", module, f.name.encode()) for f in functions]
@@ -132,7 +132,7 @@ class Device:
                 _call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_LIMIT, function.shared_bytes)
                 if function.leaves_room:  # else the L1 cache takes what this function does not need
                     _call("cuFuncSetAttribute", handle, _SHARED_PERCENTAGE, 100)
-        return handles
+        return [c_void_p.from_param(handle.value) for handle in handles]  # else each launch converts one
 
     def map_encoder(self, map: TensorMap) -> Callable[[int, Sequence[int], Sequence[int]], bytes]:
         """From a tensor's address, sizes and strides to its map. Strides are in bytes, without the first."""

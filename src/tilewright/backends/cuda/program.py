@@ -38,7 +38,17 @@ class Program:
 
     def prepare(self, parameters: Sequence[ir.Number]) -> Launcher:
         """A function that runs the kernel with these sizes and scalars, on tensors at any addresses."""
+        return self._launcher(self._plan(parameters))
+
+    def launch_once(self, parameters: Sequence[ir.Number], pointers: list[int]) -> None:
         plan = self._plan(parameters)
+        if plan.workspaces or self._module.sites:
+            return self._launcher(plan)(pointers)
+        for launch in self._launches(plan):
+            function = self._functions[launch.function]
+            function.start(launch.blocks, function.arguments(launch, pointers))
+
+    def _launcher(self, plan: host.Plan) -> Launcher:
         steps = [_PreparedLaunch(self._functions[x.function], x) for x in self._launches(plan)]
         if len(steps) == 1 and not plan.workspaces and not self._module.sites:
             return steps[0]
@@ -98,6 +108,13 @@ class _LoadedFunction:
         remembered = functools.lru_cache(maxsize=MAX_CACHED)
         self.encoders = [(map.pointer, remembered(device.map_encoder(map))) for map in function.maps]
 
+    def arguments(self, launch: host.Launch, pointers: list[int]) -> bytes:
+        fields = self.pack(*map(pointers.__getitem__, self.pointers), *launch.scalars)
+        if not launch.maps:
+            return fields
+        pairs = zip(self.encoders, launch.maps, strict=True)
+        return b"".join([encode(pointers[i], *form) for (i, encode), form in pairs]) + fields
+
     def write(self, launch: host.Launch, pointers: Sequence[str], spell: Spell) -> str:
         parts = [
             f"{spell(encode)}({pointers[i]}, {spell(sizes)}, {spell(strides)})"
@@ -129,12 +146,8 @@ class _PreparedLaunch:
         function, recent = self._function, self._recent
         start = recent.get(key := (function.stream(), *pointers))
         if start is None:
-            _, blocks, scalars, maps = self._launch
-            arguments = function.pack(*map(pointers.__getitem__, function.pointers), *scalars)
-            if maps:
-                pairs = zip(function.encoders, maps, strict=True)
-                arguments = b"".join([encode(pointers[i], *form) for (i, encode), form in pairs]) + arguments
-            config = _LAUNCH_CONFIG(blocks, function.block, key[0], function.attributes)
+            arguments = function.arguments(self._launch, pointers)
+            config = _LAUNCH_CONFIG(self._launch.blocks, function.block, key[0], function.attributes)
             if len(recent) >= MAX_CACHED:
                 recent.clear()
             start = recent[key] = functools.partial(

@@ -13,6 +13,7 @@ import torch
 
 from tilewright.check.worker.outputs import Outputs, snapshot
 from tilewright.harness.timing import time_replay
+from tilewright.torch_internals import set_deterministic
 
 Call = tuple[Outputs, dict[str, torch.Tensor], float]  # the outputs, a snapshot of them, and microseconds
 
@@ -59,12 +60,12 @@ def poisoned_allocations() -> Iterator[None]:
     """Torch's deterministic mode fills `empty` tensors with NaN or the largest integer, from C++ too."""
     before = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_fill_uninitialized_memory(True)
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
+    set_deterministic(True, warn_only=True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before, warn_only=only_warns)
+        set_deterministic(before, warn_only=only_warns)
 
 
 def _has_own_threads() -> bool:

@@ -13,6 +13,7 @@ import torch
 from tilewright.check.worker.bits import chunks, dense_copy
 from tilewright.check.worker.serialization import dtype_name
 from tilewright.check.worker.tampering import Refusal
+from tilewright.torch_internals import disable_torch_function
 from tilewright.workers import Message
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}
@@ -68,7 +69,7 @@ def describe(x: torch.Tensor) -> str:
 def snapshot(tensors: Mapping[str, torch.Tensor], on_host: bool = False) -> dict[str, torch.Tensor]:
     """Contiguous copies, with complex numbers as pairs of real ones."""
     copies = {}
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         for name, x in tensors.items():
             if x.layout != torch.strided or x.is_nested or x.is_meta or x.is_quantized:
                 raise Refusal(f"returned a sparse, nested, quantised or meta tensor as {name}")

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-# Dynamo is as slow to import as torch, and wraps some of torch's functions, which must precede the seal.
-import torch._dynamo  # noqa: F401
-
 import tilewright.ops  # noqa: F401
 from tilewright.check.worker import main
 from tilewright.check.worker.tampering import Seal
+from tilewright.torch_internals import load_dynamo
 
+# Dynamo is as slow to import as torch, and wraps some of torch's functions, which must precede the seal.
+load_dynamo()
 serve = partial(main.serve, seal=Seal())

@@ -14,6 +14,7 @@ from tilewright.check.recipes import Recipe
 from tilewright.check.worker import bits, calls, constants, inputs, launches, models, outputs, serialization
 from tilewright.check.worker.tampering import Refusal
 from tilewright.harness.timing import reset_persisting_l2
+from tilewright.torch_internals import disable_torch_function
 from tilewright.workers import Message
 
 
@@ -198,5 +199,5 @@ class Runner:
 
 
 def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, object]:
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         return {name: bits.checksum(x) for name, x in tensors.items()}

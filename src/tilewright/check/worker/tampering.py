@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from tilewright.torch_internals import dispatch_mode_count
+
 
 class Refusal(Exception):
     """Something that a model may not do. The message follows "the candidate" or "the reference"."""
@@ -41,7 +43,7 @@ class Seal:
             if any(map(operator.is_not, map(namespace.get, names), values)):
                 name = next(n for n, x in zip(names, values, strict=True) if namespace.get(n) is not x)
                 raise Refusal(f"replaced {label}.{name}, so nothing measured beside it can be trusted")
-        if torch._C._len_torch_dispatch_stack():
+        if dispatch_mode_count():
             raise Refusal("left a torch dispatch mode on, which could compute its outputs off the clock")
 
 

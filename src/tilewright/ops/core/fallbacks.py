@@ -2,14 +2,11 @@
 
 import functools
 import os
-import sys
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -19,6 +16,7 @@ import tilewright as tw
 from tilewright import torch_internals
 from tilewright.ops.core.tensors import PLAIN_TYPES, storage_span
 from tilewright.runtime import targets
+from tilewright.runtime.user_warnings import warn_at_caller
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -166,13 +164,4 @@ def _record(name: str, reason: str, outcome: str) -> None:
         _counts[name, reason] += 1
         first = _counts[name, reason] == 1
     if first:
-        warnings.warn(f"{message}; {outcome}", stacklevel=_depth_of_caller())
-
-
-def _depth_of_caller() -> int:
-    """The `stacklevel` of the nearest frame outside this package, as seen from the function that asks."""
-    frame: FrameType | None = sys._getframe(1)
-    depth = 1
-    while frame and str(frame.f_globals.get("__name__")).startswith("tilewright.ops."):
-        frame, depth = frame.f_back, depth + 1
-    return depth
+        warn_at_caller(f"{message}; {outcome}", UserWarning)

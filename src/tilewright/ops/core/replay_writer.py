@@ -105,7 +105,7 @@ class ReplayWriter(EntryWriter):
         lines = [
             *map(self._address, addressed),
             require([*map(self._alignment, addressed), *self._launch_guards]),
-            *self.before_writing(self.roots[root].name for root in sorted(self.written) if root < given),
+            self.before_writing(self.roots[root].name for root in sorted(self.written) if root < given),
             *(line for x in self._steps for line in (self._allocation(x) if isinstance(x, int) else [x])),
             f"return {results[0]}",
         ]
@@ -114,8 +114,9 @@ class ReplayWriter(EntryWriter):
         self.guard(
             *(self.equals(*pair) for pair in scalars),
             f"{self.name(torch_internals.global_state_guard())}()",
-            f"not {self.name(torch_internals.is_observed)}()",
+            torch_internals.unobserved_guard(self.name),
             f"not {self.name(torch_internals.has_function_mode)}()",
+            f"not {self.name(torch_internals.has_dispatch_mode)}()",
             f"not ({self.name(hooks.installed)} and {self.name(hooks.current)}())",
         )
         return self.finish(lines)
@@ -126,7 +127,9 @@ class ReplayWriter(EntryWriter):
     def _alignment(self, root: int) -> str:
         x = self.roots[root].tensor
         return (
-            f"p{root} and p{root} % {VECTOR_BYTES} == {x.data_ptr() % VECTOR_BYTES}" if x.numel() else "True"
+            f"p{root} and p{root} & {VECTOR_BYTES - 1} == {x.data_ptr() % VECTOR_BYTES}"
+            if x.numel()
+            else "True"
         )
 
     def _allocation(self, root: int) -> list[str]:

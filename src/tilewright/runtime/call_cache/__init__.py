@@ -48,6 +48,7 @@ class CallCache:
         self.previous: Entry = _miss  # growing sizes often take two entries in turn, such as odd and even
         self.dynamic: tuple[Entry, ...] = ()  # the entries that serve more than one shape
         self._buckets: dict[int, Bucket] = {}
+        self._last_found: Entry = _miss
 
     def bucket(self, values: Values) -> Bucket:
         try:
@@ -75,6 +76,11 @@ class CallCache:
                 return result
         bucket.misses += 1
         return MISS
+
+    def prefer_only_repeats(self) -> None:
+        """Follows a lookup, for entries that are slow to miss: one is `latest` once found twice running."""
+        if self.latest is not self._last_found:
+            self._last_found, self.latest = self.latest, _miss
 
     def add(self, bucket: Bucket, entry: Entry, *, is_dynamic: bool) -> None:
         self.latest, bucket.entries = entry, (entry, *bucket.entries[: MAX_ENTRIES_IN_BUCKET - 1])

@@ -26,7 +26,7 @@ class EntryWriter:
         self.values = values
         self.scope: dict[str, Any] = {"MISS": MISS, "frozen": frozen}
         self.tensors: dict[str, torch.Tensor] = {}  # each under the first name that it has
-        self._guards = [f"{self.name(executors.debug_setting)}() == {self.name(executors.debug_setting())}"]
+        self._guards = [executors.debug_guard(self.name)]
         for i, x in enumerate(values):
             if first := next((name for name, tensor in self.tensors.items() if tensor is x), None):
                 self.guard(f"x{i} is {first}")
@@ -59,13 +59,12 @@ class EntryWriter:
         guard = torch_internals.tensor_guard(list(self.tensors.values()), sizes, strides)
         return f"{self.name(guard)}({', '.join(self.tensors)})"
 
-    def before_writing(self, tensors: Iterable[str]) -> list[str]:
-        """What `side_effects.before_writing` does for these tensors, once the guards have passed."""
-        written = items(tensors)
-        check = f"if check := {self.name(side_effects.write_check.get)}(): check({written})"
-        return (
-            [check, f"{self.name(torch_internals.increment_version)}({written})"] if written != "()" else []
-        )
+    def before_writing(self, tensors: Iterable[str]) -> str:
+        """A line that does what `side_effects.before_writing` would, once the guards have passed."""
+        if (written := items(tensors)) == "()":
+            return "pass"
+        check, increment = map(self.name, (side_effects.write_check.get, torch_internals.increment_version))
+        return f"(check := {check}()) and check({written}); {increment}({written})"
 
     def finish(self, lines: Sequence[str]) -> Entry:
         arguments = items(f"x{i}" for i in range(len(self.values)))

@@ -19,9 +19,12 @@ from tilewright.runtime.tensor_spec import UNIT, VECTOR_BYTES, TensorSpec
 
 MAX_PREPARED = 256  # combinations of sizes and scalars, for one entry
 
-# `last` and each value of `prepared` hold what follows from one combination. A guard on its very sizes,
-# which spares reading them, is made when it comes twice running. A launch that the launcher still remembers
-# had these addresses, so their guards have passed.
+# Every kernel call asks, and now that torch is imported it can ask torch directly.
+side_effects.is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+# `last` and each value of `prepared` hold what follows from one combination. Many never come again, so one is
+# prepared only when it does. A guard on its very sizes, which spares reading them, is made when it comes
+# twice running. A launch that the launcher still remembers had these addresses, so their guards have passed.
 _SOURCE = """\
 global last
 is_same, launcher, stream, recent, {state} = last
@@ -29,14 +32,20 @@ if not ({same_scalars}is_same({tensors})):
     if not {tensors_match}: return MISS
     numbers = {numbers}
     found = prepared.get(numbers)
-    if found is None:
+    if not found:
         {unpacked} = numbers
         {size_guards}
         parameters = [{parameters}]
         if not serves(parameters): return MISS
-        if len(prepared) >= {max_prepared}: prepared.clear()
-        launcher = prepare(parameters)
-        found = prepared[numbers] = never, launcher, *recent_launches(launcher), {new_state}
+        if found is None:
+            if len(prepared) >= {max_prepared}: prepared.clear()
+            prepared[numbers] = ()
+            {state}, {pointers} = {new_state}, {addresses}
+            {address_guards}
+            {before_writing}
+            return launch_once(parameters, [{pointers}])
+        stream, recent = recent_launches(launcher := prepare(parameters))
+        found = prepared[numbers] = never, launcher, stream, recent, {new_state}
     elif found is last:
         found = prepared[numbers] = tensor_guard([{tensors}]), *found[1:]
     _, launcher, stream, recent, {state} = last = found
@@ -98,6 +107,8 @@ class _KernelWriter(EntryWriter):
             "never": _never,
             "serves": specialization.serves,
             "prepare": program.prepare,
+            "launch_once": program.launch_once
+            or (lambda parameters, pointers: program.prepare(parameters)(pointers)),
             "recent_launches": recent_launches,
             "tensor_guard": torch_internals.tensor_guard,
         }
@@ -115,7 +126,7 @@ class _KernelWriter(EntryWriter):
             addresses=", ".join(f"{x}.data_ptr()" for x in self._arrays),
             pointers=", ".join(f"p{i}" for i in range(len(self._arrays))),
             address_guards=require(self._address_guards),
-            before_writing="\n".join(self.before_writing(written)),
+            before_writing=self.before_writing(written),
         )
         return self.finish(source.splitlines())
 
@@ -164,7 +175,8 @@ class _KernelWriter(EntryWriter):
         if array.pointer % VECTOR_BYTES:
             self._address_guards.append(f"{p} % {VECTOR_BYTES} and not {p} % {itemsize}")
         else:
-            self._address_guards.append(f"{p} and not {p} % {VECTOR_BYTES}" if array.pointer else f"not {p}")
+            is_aligned = f"{p} and not {p} & {VECTOR_BYTES - 1}"
+            self._address_guards.append(is_aligned if array.pointer else f"not {p}")
 
     def _bounds(self, size: int) -> tuple[float, float]:
         low, high = (2, SMALL) if size <= SMALL else (SMALL + 1, math.inf)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -45,16 +44,18 @@ class Compiled:
     ptx: str = field(repr=False)
 
 
-# Every launch asks. The dict behind os.environ answers ten times sooner than os.environ does.
-debug_setting: Callable[[], object] = (
-    functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey("TILEWRIGHT_DEBUG"))
-    if "_data" in getattr(os.environ, "__dict__", ())
-    else functools.partial(os.getenv, "TILEWRIGHT_DEBUG")
-)
-
-
 def is_debugging() -> bool:
     return os.environ.get("TILEWRIGHT_DEBUG", "") not in ("", "0")
+
+
+def debug_guard(name: Callable[[object], str]) -> str:
+    """An expression that is true while debug mode is as it is now. Every launch evaluates it."""
+    # The dict behind os.environ answers far sooner than os.environ does.
+    if (data := getattr(os.environ, "_data", None)) is None:
+        return f"{name(is_debugging)}() is {is_debugging()}"
+    if (key := os.environ.encodekey("TILEWRIGHT_DEBUG")) in data:
+        return f"{name(data)}.get({name(key)}) == {name(data[key])}"
+    return f"{name(key)} not in {name(data)}"
 
 
 def written_arguments(kernel: ir.Kernel) -> list[int]:

@@ -14,7 +14,7 @@ from tilewright.backends.cpu import compiler, program
 from tilewright.backends.cpu import instruction_set as instruction_set
 from tilewright.backends.launching import CacheableProgram
 from tilewright.runtime import disk_cache
-from tilewright.runtime.locks import compiling
+from tilewright.runtime.locks import build_lock
 
 
 def build(source: str, flags: Sequence[str]) -> bytes:
@@ -42,7 +42,7 @@ def compile_for(kernel: ir.Kernel, instructions: cpu.InstructionSet) -> tuple[cp
 
 @functools.cache
 def _pool() -> ctypes.CDLL:
-    with compiling:
+    with build_lock:
         return compiler.load(build(program.pool_source(), program.POOL_FLAGS))
 
 

@@ -81,7 +81,7 @@ class Cuda:
                 PerformanceWarning,
             )
         program = cuda.Program(module, cubin, self.gpu)
-        return launching.CacheableProgram(program.prepare, program.write)
+        return launching.CacheableProgram(program.prepare, program.write, program.launch_once)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
