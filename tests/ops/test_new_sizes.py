@@ -24,7 +24,7 @@ from tilewright.ops.rowwise import heuristics as tiling
 from tilewright.ops.sparse import operators as sparse
 from tilewright.runtime import call_cache, hooks, jit, targets
 
-SEEDS = range(int(os.environ.get("TILEWRIGHT_PLAN_SEEDS", "2")))
+SEEDS = range(int(os.environ.get("TILEWRIGHT_REPLAY_SEEDS", "2")))
 
 
 class Log(threading.local):

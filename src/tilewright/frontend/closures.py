@@ -28,9 +28,9 @@ class Session:
 
     def count_copy(self) -> None:
         self.copies += 1
-        if self.copies > limits.MOST_COPIES:
+        if self.copies > limits.MAX_COPIES:
             fail(
-                f"the kernel unrolls or inlines code more than {limits.MOST_COPIES:,} times",
+                f"the kernel unrolls or inlines code more than {limits.MAX_COPIES:,} times",
                 hint="A loop over range(...) stays a loop.",
             )
 

@@ -14,7 +14,7 @@ from tilewright.language.context import builder, current, fail
 from tilewright.language.loops import SerialLoop
 
 Variables = dict[str, Any]
-_MOST_ATTEMPTS = 8
+_MAX_ATTEMPTS = 8
 
 
 def truth(x: Any) -> ir.Value:
@@ -105,7 +105,7 @@ def _carry(
     b, location = builder(), builder().location
     seen = [[value] for value in state.values()]
     forms = [join(values, keep_constants=False) for values in seen]
-    for _ in range(_MOST_ATTEMPTS):
+    for _ in range(_MAX_ATTEMPTS):
         b.location = location
         inits, own = _leaves(forms, list(state.values())), head()
         carried = [ir.Value(x.type, name=x.name) for x in inits]

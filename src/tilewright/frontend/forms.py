@@ -1,4 +1,4 @@
-"""How a variable is carried where paths meet: after a branch, and around a loop.
+"""How a variable is carried where paths meet, as by a phi node: after a branch, and around a loop.
 
 A form says which parts of a Python value are the same on every path, and which become IR values.
 """

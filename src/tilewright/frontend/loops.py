@@ -75,8 +75,8 @@ class Loops(Branches):
                 self.assign(node.target, item)
             self.block(node.body)
 
-    def _unrolled(self, node: ast.For, turns: Sequence[Any]) -> None:
-        for item in turns:
+    def _unrolled(self, node: ast.For, items: Sequence[Any]) -> None:
+        for item in items:
             with self._rejoining():
                 self.unless(LEAVE, partial(self._iteration, node, item))
 

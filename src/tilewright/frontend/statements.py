@@ -59,9 +59,9 @@ class Statements(Loops):
         except TypeError as error:
             fail(f"{getattr(function.tree, 'name', 'this lambda')}{function.signature}: {error}")
         bound.apply_defaults()
-        if self.session.depth == limits.MOST_CALLS_DEEP:
+        if self.session.depth == limits.MAX_INLINE_DEPTH:
             raise ir.CompileError(
-                f"helpers are nested more than {limits.MOST_CALLS_DEEP} deep",
+                f"helpers are nested more than {limits.MAX_INLINE_DEPTH} deep",
                 self.function.source.location(self.function.tree, None),
                 hint="Every call is inlined, so recursion must end on a compile-time constant.",
             )

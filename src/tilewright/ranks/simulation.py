@@ -28,7 +28,7 @@ class _SimulatedPeers(Peers):
         if self._taken == len(self._made):
             memory = torch.zeros(self.size * stride, dtype=torch.uint8)
             self._made.append((request, memory))
-            self._world.crossings.windows.append(range(memory.data_ptr(), memory.data_ptr() + len(memory)))
+            self._world.window_log.windows.append(range(memory.data_ptr(), memory.data_ptr() + len(memory)))
         first, memory = self._made[self._taken]
         if request != first:
             raise ir.ArgumentError(

@@ -168,7 +168,7 @@ def _mma(program: Program, op: ir.Op) -> Step:
         product = multiply(a(frame, moment), b(frame, moment), *(frame[slot] for slot in positions))
         if frame[accumulate]:
             product += frame[acc]
-        frame[out] = role.products[moment, op] = product
+        frame[out] = role.accumulators[moment, op] = product
 
     return step
 

@@ -1,4 +1,4 @@
-"""Products of packed bits."""
+"""`bit_dot`, `packed_dot` and the other operations on packed bits."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Events: their phases, what a phase tells those who wait for it, and how phases can go wrong."""
+"""Events (mbarriers): their phases, what a phase tells those who wait for it, and how phases can go wrong."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ class Stopwatch:
     def __init__(self, sm_count: int, capacity: int) -> None:
         self.logs: dict[Thread, Log] = {}
         self.dropped = 0
-        self._room = capacity
+        self._marks_left = capacity
         self._free_at = [0] * sm_count
         self._block_starts: dict[int, int] = {}
         self._arrivals: dict[tuple[Event, int], int] = {}
@@ -52,8 +52,8 @@ class Stopwatch:
         def step(frame: Frame) -> None:
             log = self.logs.get(frame[THREAD]) or self._begin(frame[THREAD])
             self._free_at[log.sm] = max(self._free_at[log.sm], log.now)
-            if op.attrs["kept"] and self._room:
-                self._room -= 1
+            if op.attrs["kept"] and self._marks_left:
+                self._marks_left -= 1
                 log.marks.append((log.now, code, frame[number]))
             elif op.attrs["kept"]:
                 self.dropped += 1

@@ -37,7 +37,7 @@ _ADVICE = {
 
 def access(thread: Thread, region: Region, kind: Kind, site: int, moment: Moment | None = None) -> None:
     """Judges and records an access that starts now, and is over at `moment` (by default, at once)."""
-    thread.machine.rank.visit(thread, region, kind, site, moment)
+    thread.machine.rank.judge_access(thread, region, kind, site, moment)
     if region.array.shadow is not None and thread.section is not None:
         judge(thread, region, kind, site)
         record(thread, region, kind, site, moment or thread.now)

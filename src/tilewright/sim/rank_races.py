@@ -15,7 +15,7 @@ from tilewright.sim.verdicts import Race, Remark
 if TYPE_CHECKING:
     from tilewright.sim.regions import Region
 
-_DEEDS = {
+_VERBS = {
     "read": "reads", "write": "writes", "atomic": "atomically updates", "notify": "notifies",
     "wait": "waits for",
 }  # fmt: skip
@@ -26,7 +26,7 @@ _ADVICE = (
 )
 
 
-class Visit(NamedTuple):
+class Access(NamedTuple):
     region: Region
     kind: str
     op: ir.Op
@@ -34,7 +34,7 @@ class Visit(NamedTuple):
     moment: Moment
 
     def remark(self, before: str = "", after: str = "") -> Remark:
-        return Remark(f"{before}{self.actor} {_DEEDS[self.kind]} it{after}", self.op.location)
+        return Remark(f"{before}{self.actor} {_VERBS[self.kind]} it{after}", self.op.location)
 
 
 def addresses(region: Region) -> Tile:
@@ -44,35 +44,35 @@ def addresses(region: Region) -> Tile:
     return np.asarray(sum(steps, start=data.ctypes.data))
 
 
-class Crossings:
+class WindowLog:
     def __init__(self) -> None:
         self.windows: list[range] = []  # of addresses
-        # For the end of each loop of each rank, its visits with the first and last byte of each.
-        self._log: dict[Moment, list[tuple[int, int, Visit]]] = {}
+        # For the end of each loop of each rank, its accesses with the first and last byte of each.
+        self._log: dict[Moment, list[tuple[int, int, Access]]] = {}
 
-    def add(self, visit: Visit, loop_end: Moment, is_over: Callable[[Moment], bool]) -> None:
-        data = visit.region.array.data
+    def add(self, access: Access, loop_end: Moment, is_over: Callable[[Moment], bool]) -> None:
+        data = access.region.array.data
         if not any(data.ctypes.data in window for window in self.windows):
             return
-        starts = addresses(visit.region)
+        starts = addresses(access.region)
         first, last = int(starts.min()), int(starts.max()) + data.itemsize - 1
-        for end, visits in self._log.items():
+        for end, accesses in self._log.items():
             if end.agent == loop_end.agent or is_over(end):
                 continue
-            for low, high, other in visits:
-                may_clash = low <= last and first <= high and {visit.kind, other.kind} not in _HARMLESS
+            for low, high, other in accesses:
+                may_clash = low <= last and first <= high and {access.kind, other.kind} not in _HARMLESS
                 if may_clash and not is_over(other.moment):
-                    _require_apart(visit, starts, other)
-        self._log.setdefault(loop_end, []).append((first, last, visit))
+                    _require_apart(access, starts, other)
+        self._log.setdefault(loop_end, []).append((first, last, access))
 
 
-def _require_apart(visit: Visit, starts: Tile, other: Visit) -> None:
+def _require_apart(access: Access, starts: Tile, other: Access) -> None:
     theirs = np.sort(addresses(other.region), axis=None)
-    low, high = starts - other.region.array.data.itemsize, starts + visit.region.array.data.itemsize
+    low, high = starts - other.region.array.data.itemsize, starts + access.region.array.data.itemsize
     shared = np.asarray(np.searchsorted(theirs, low, "right") < np.searchsorted(theirs, high, "left"))
     if shared.any():
         raise Race(
-            visit.remark(before=f"race on {visit.region.name_first(shared)}: "),
+            access.remark(before=f"race on {access.region.name_first(shared)}: "),
             other.remark(after=", and may not have finished"),
             advice=_ADVICE,
         )

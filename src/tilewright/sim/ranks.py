@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.sim.rank_races import Crossings, Visit
+from tilewright.sim.rank_races import Access, WindowLog
 from tilewright.sim.vector_clocks import Clock, Moment, join
 from tilewright.sim.verdicts import Deadlock, Remark
 
@@ -46,7 +46,7 @@ class World:
 
     def __init__(self, size: int) -> None:
         self.ranks = [Rank(self, number) for number in range(size)]
-        self.crossings = Crossings()
+        self.window_log = WindowLog()
         self.notices: dict[int, list[Notice]] = {}  # by the flag's address
         self._agents: dict[tuple[int, int, int], int] = {}
         self._turn, self._turn_passed = 0, threading.Condition()
@@ -142,7 +142,7 @@ class Rank:
             join(known, {agent if agent < 0 else self.world.agent(self.number, self.loop, agent): time})
         return known
 
-    def visit(
+    def judge_access(
         self, thread: Thread, region: Region, kind: str, site: int, moment: Moment | None = None
     ) -> None:
         """Judges an access against those of other ranks, and records it."""
@@ -150,9 +150,9 @@ class Rank:
             self.follow(thread)
             op, moment = thread.machine.sites[site].op, moment or thread.now
             when = Moment(self.world.agent(self.number, self.loop, moment.agent), moment.time)
-            visit = Visit(region, "notify" if op.name == "notify" else kind, op, self.name(thread), when)
-            self.world.crossings.add(
-                visit,
+            access = Access(region, "notify" if op.name == "notify" else kind, op, self.name(thread), when)
+            self.world.window_log.add(
+                access,
                 Moment(-1 - self.number, self.loop),
                 lambda m: m.is_in(self.known) or m.is_in(thread.known),
             )

@@ -1,4 +1,4 @@
-"""The state of the explicit level: blocks, their roles, and the work that a role has in flight."""
+"""The state of the explicit level: blocks, their warp-specialised roles, and what each has in flight."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Role(Thread):
         self.cursors: Counter[ir.Op] = Counter()
         self.waits: Counter[Event] = Counter()
         # Weak, so that a long chain of MMAs does not keep every partial sum.
-        self.products: WeakValueDictionary[tuple[Moment, ir.Op], Tile] = WeakValueDictionary()
+        self.accumulators: WeakValueDictionary[tuple[Moment, ir.Op], Tile] = WeakValueDictionary()
 
     def tick(self) -> None:
         """Follows a signal, so that its receivers do not learn of what the role does next."""
@@ -72,8 +72,8 @@ class Role(Thread):
         self.machine.changes += 1
 
     def require_retired(self, tile: Tile, value: ir.Value, reader: ir.Op) -> None:
-        for (moment, mma), product in self.products.items():
-            if product is tile and not moment.is_in(self.known):
+        for (moment, mma), accumulator in self.accumulators.items():
+            if accumulator is tile and not moment.is_in(self.known):
                 name = f"the accumulator {value.name}".strip()
                 raise Race(
                     Remark(f"race on {name}: {self} reads it", reader.location),

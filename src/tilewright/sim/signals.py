@@ -72,7 +72,7 @@ def _wait_until(program: Program, op: ir.Op) -> Step:
                 )
                 raise Deadlock(Remark(text, op.location))
             rank.learn(thread, notice.known)
-        rank.visit(thread, flag, "wait", site)
+        rank.judge_access(thread, flag, "wait", site)
         machine.changes += 1
 
     return step

@@ -1,4 +1,4 @@
-"""Products whose left operand keeps two of each four elements along K."""
+"""2:4 sparse MMAs, whose left operand keeps two of each four elements along K."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operations that make, rearrange, fold and multiply tiles."""
+"""Operations that make, rearrange and reduce tiles, and `dot`."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def multiplier(source: ir.DType, result: ir.DType, tf32: bool) -> Function:
     if tf32 and source is dtypes.float32:
         return lambda a, b: (_to_tf32(a) @ _to_tf32(b)).astype(numpy, copy=False)
     if not source.is_float and source.itemsize <= 2:
-        # NumPy has no fast integer product, and float64 holds these sums exactly.
+        # NumPy has no fast integer GEMM, and float64 holds these sums exactly.
         return lambda a, b: (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(numpy)
     wide = (dtypes.float32 if result.is_narrow_float else result).numpy
     return lambda a, b: (a.astype(wide, copy=False) @ b.astype(wide, copy=False)).astype(numpy, copy=False)

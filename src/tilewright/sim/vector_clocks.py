@@ -1,4 +1,4 @@
-"""Happens-before: agents, what each thread knows of them, and the stamps that record an access.
+"""Vector clocks: agents, what each thread knows of them, and the stamps that record an access.
 
 An agent is anything whose actions come in one order: an iteration of a `parallel` loop, a role, a role's
 MMAs, its copies out of shared memory, or the phases of an event. A moment is an agent and a count of its

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-_LEAST_TICKS = 4  # on some SM; fewer say too little about the rate
+_MIN_TICKS = 4  # on some SM; fewer say too little about the rate
 
 
 def align(
@@ -29,7 +29,7 @@ def align(
     mean_x, mean_y = ((np.bincount(groups, v.mean(1)) / np.bincount(groups))[groups] for v in (x, y))
     dx, dy = x - mean_x[:, None], y - mean_y[:, None]
     ticks = np.diff(np.unique(y))
-    if len(ticks) and np.abs(dy).max() * 2 >= _LEAST_TICKS * min(ticks.min(), 1024) and (dx * dy).sum() > 0:
+    if len(ticks) and np.abs(dy).max() * 2 >= _MIN_TICKS * min(ticks.min(), 1024) and (dx * dy).sum() > 0:
         rate = float((dx * dy).sum() / (dx * dx).sum())
         starts = mean_y + rate * dx[:, 0]
         return "ns", rate, starts - starts.min()

@@ -19,7 +19,7 @@ from tilewright.runtime.executors.cuda import Cuda
 from tilewright.timeline.clocks import align
 from tilewright.timeline.spans import Call, Span, Track, pair
 
-_LEAST_ROOM = 8  # with less, it is better to leave whole tracks out
+_MIN_TRACK_MARKS = 8  # with less, it is better to leave whole tracks out
 
 
 class CudaRecorder:
@@ -50,17 +50,17 @@ class CudaRecorder:
         if self._gpu.is_capturing():
             return None
         counts = [max(x.blocks, 0) * self._role_counts[x.function] for x in self._plan(parameters).launches]
-        room = max(capacity // max(sum(counts), 1), _LEAST_ROOM)
-        tracks = min(sum(counts), max(capacity // room, 1))
-        records = self.zeros(HEADER_WORDS + tracks * (TRACK_WORDS + 2 * room))
-        records[1:3].copy_(torch.tensor([tracks, room]))
+        per_track = max(capacity // max(sum(counts), 1), _MIN_TRACK_MARKS)
+        tracks = min(sum(counts), max(capacity // per_track, 1))
+        records = self.zeros(HEADER_WORDS + tracks * (TRACK_WORDS + 2 * per_track))
+        records[1:3].copy_(torch.tensor([tracks, per_track]))
         pointers = [array.pointer for array in arrays[: self._records_at]]
         self._program.prepare(parameters)([*pointers, records.data_ptr()])
-        words = records.cpu().numpy()[HEADER_WORDS:].reshape(tracks, TRACK_WORDS + 2 * room)
+        words = records.cpu().numpy()[HEADER_WORDS:].reshape(tracks, TRACK_WORDS + 2 * per_track)
         # Launches run one after another, so each claims its tracks after the last one's.
         launches = np.searchsorted(np.cumsum(counts), np.arange(tracks), side="right")
         unit, found = self._tracks(words, launches)
-        dropped = int(np.maximum(words[:, 6] - room, 0).sum()) + 2 * (sum(counts) - tracks)
+        dropped = int(np.maximum(words[:, 6] - per_track, 0).sum()) + 2 * (sum(counts) - tracks)
         return Call(self._name, self._gpu.architecture, unit, "SM", found, dropped)
 
     def _tracks(self, words: np.ndarray, launches: np.ndarray) -> tuple[str, list[Track]]:

@@ -27,7 +27,7 @@ from tilewright.timeline.on_cuda import CudaRecorder
 from tilewright.timeline.on_sim import SimRecorder
 from tilewright.timeline.spans import Call
 
-_MOST_MARKS = 1 << 26
+_MAX_MARKS = 1 << 26
 _lock = fork_safe_lock()
 _Key = tuple[executors.Executor, Specialization, str]  # what repeats of a call share
 
@@ -52,7 +52,7 @@ class Recording:
         self.level = level
         self.calls: list[Call] = []
         self.notes: list[str] = []
-        self._repeats, self._capacity, self._room = repeats, capacity, capacity
+        self._repeats, self._capacity, self._marks_left = repeats, capacity, capacity
         self._counts: Counter[_Key] = Counter()
         self._recorders: dict[Any, Recorder] = {}
 
@@ -68,7 +68,7 @@ class Recording:
         key = executor, specialization, repr(parameters)
         if self._counts[key] >= self._repeats:
             self._note(f"Later calls with the same sizes were not recorded (repeats={self._repeats}).")
-        elif self._room <= 0:
+        elif self._marks_left <= 0:
             self._note(f"The timeline was full at {self._capacity:,} marks: later calls are missing.")
         else:
             return launch.run(functools.partial(self._run, key, parameters, launch.call.arrays))
@@ -82,12 +82,12 @@ class Recording:
             if built not in self._recorders:
                 with compiling(kernel.location):
                     self._recorders[built] = RECORDERS[type(executor)](executor, kernel, self.level)
-            call = self._recorders[built].run(parameters, arrays, max(self._room, 2))
+            call = self._recorders[built].run(parameters, arrays, max(self._marks_left, 2))
             if call is None:
                 self._note("Calls that a CUDA graph captured were not recorded.")
                 return specialization.program(executor)(parameters, arrays)(pointers)
             self._counts[key] += 1
-            self._room -= 2 * sum(max(len(track.spans), 1) for track in call.tracks)
+            self._marks_left -= 2 * sum(max(len(track.spans), 1) for track in call.tracks)
             if call.dropped:
                 self._note(f"The timeline was full: {call.dropped:,} marks of {call.kernel} found no room.")
             self.calls.append(call if self.level >= ROLES else _tiles_only(call))
@@ -111,8 +111,8 @@ def record(
     `timeline.json` in `directory`. Calls of one kernel with the same sizes are recorded `repeats` times,
     and the whole timeline holds about `capacity` marks, two for each span.
     """
-    ranges = ("level", level, 0, TRANSFERS), ("repeats", repeats, 1, _MOST_MARKS)
-    for name, given, least, most in (*ranges, ("capacity", capacity, 2, _MOST_MARKS)):
+    ranges = ("level", level, 0, TRANSFERS), ("repeats", repeats, 1, _MAX_MARKS)
+    for name, given, least, most in (*ranges, ("capacity", capacity, 2, _MAX_MARKS)):
         if type(given) is not int or not least <= given <= most:
             raise ir.ArgumentError(
                 f"a timeline's {name} is an integer from {least} to {most:,}, not {given!r}"

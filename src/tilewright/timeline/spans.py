@@ -16,7 +16,7 @@ class Span(NamedTuple):
     site: Site
     start: float
     end: float
-    number: int  # a tile's turn or an event's index; -1 for anything else
+    number: int  # a tile's id or an event's index; -1 for anything else
 
 
 @dataclass(frozen=True)

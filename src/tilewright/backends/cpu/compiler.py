@@ -16,15 +16,15 @@ from pathlib import Path
 
 from tilewright import ir
 
-# Without contraction a formula rounds alike wherever it is inlined, and as NumPy rounds it. Scratch memory
-# holds tiles of one type after another, hence no strict aliasing.
+# Without contraction an expression rounds alike wherever it is inlined, and as NumPy rounds it. Scratch
+# memory holds tiles of one type after another, hence no strict aliasing.
 _FLAGS = (
     "-std=gnu11", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno",
     "-fno-trapping-math", "-fno-strict-aliasing", "-Werror=implicit-function-declaration", "-fPIC", "-shared",
     "-pipe",
 )  # fmt: skip
 # One of gcc's passes moves loads between a loop's rounds, which keeps it from vectorising; the other, on Arm,
-# moves them so far up that a product's sums spill. clang's warnings would bury a native block's errors.
+# moves them so far up that a GEMM's accumulators spill. clang's warnings would bury a native block's errors.
 _GCC_FLAGS = ("-fno-tree-pre", "-fno-schedule-insns")
 _CLANG_FLAGS = ("-Wno-tautological-compare", "-Wno-pass-failed")
 _NAMES = ("cc", "gcc", "clang")

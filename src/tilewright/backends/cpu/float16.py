@@ -6,7 +6,7 @@ from tilewright import ir
 from tilewright.backends.cpu.function import Function, Tile, place_of
 from tilewright.ir import dtypes
 
-_MOST_BYTES = 128 << 10  # a larger copy costs more than converting by hand inside the loop that uses it
+_MAX_BYTES = 128 << 10  # a larger copy costs more than converting by hand inside the loop that uses it
 _X86 = '"vcvtph2ps %1, %0" : "=v"(wide) : "v"(narrow)'
 _ASSEMBLY = {"avx512": _X86, "avx2": _X86, "neon": '"fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(narrow)'}
 _HELPER = """INLINE void widen_vector(float *to, const f16 *from) {{
@@ -28,7 +28,7 @@ def widened(f: Function, op: ir.Op) -> Tile | None:
     if (
         not place
         or not is_in_vectors
-        or result.type.nbytes > _MOST_BYTES
+        or result.type.nbytes > _MAX_BYTES
         or instructions.family not in _ASSEMBLY
     ):
         return None

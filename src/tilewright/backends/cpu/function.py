@@ -1,7 +1,7 @@
 """The state of one C function as it is written: its names, its arguments, and how each tile is read.
 
-A tile is an array in memory, or a formula that is worked out inside the loop of whatever uses it. Formulas
-stay valid because an array changes only at the end of a loop's round, or under its one and only user.
+A tile is an array in memory, or an expression that is fused into the loop of whatever uses it. Expressions
+stay valid because an array changes only at the end of a loop's iteration, or under its one and only user.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from tilewright.ir.signals import tensors_changing
 Index = Sequence[str]
 Reader = Callable[[Index], str]
 
-_CHEAP = 1  # a formula of this cost is repeated for each use
+_CHEAP = 1  # an expression of this cost is rematerialised at each use
 COSTLY = 12  # that of a function such as exp
-_MOST_COST = 100
+_MAX_COST = 100
 _MAX_DEPTH = 100
 _UNROLLED = 128  # elements; the C compiler can then keep a tile in registers
 _UNROLLED_PIECES = 8
@@ -155,13 +155,13 @@ class Function:
         return tile if tile.place and tile.place.type == type else self.copied(value, tile.read, type)
 
     def define(self, value: ir.Value, tile: Tile) -> None:
-        """Keeps a formula if that repeats no real work, and otherwise works it out now."""
+        """Keeps an expression if that repeats no real work, and otherwise materialises it now."""
         if not value.shape:
             return self.define_scalar(value, tile.read([]))
-        is_cheap = tile.cost <= _CHEAP or (tile.cost <= _MOST_COST and self._is_read_once(value))
-        self.tiles[value] = tile if is_cheap and tile.depth < _MAX_DEPTH else self._worked_out(value, tile)
+        is_cheap = tile.cost <= _CHEAP or (tile.cost <= _MAX_COST and self._is_read_once(value))
+        self.tiles[value] = tile if is_cheap and tile.depth < _MAX_DEPTH else self._materialised(value, tile)
 
-    def _worked_out(self, value: ir.Value, tile: Tile) -> Tile:
+    def _materialised(self, value: ir.Value, tile: Tile) -> Tile:
         streams = [stream for stream in self._streams if stream.view.shape == value.shape]
         if not streams or tile.cost < COSTLY or value.block is not self._loop.body:
             return self.copied(value, tile.read)

@@ -1,4 +1,4 @@
-// The matrix product, as a template. Operands are packed as words, each of which holds as many consecutive
+// A packed GEMM, as a template. Operands are packed as words, each of which holds as many consecutive
 // elements along K as one lane of the multiplying instruction takes. "Lines" are A's rows and B's columns.
 
 typedef $word ${name}_vector __attribute__((vector_size($vector_bytes), aligned(4)));
@@ -66,35 +66,35 @@ static __attribute__((noinline)) void ${name}_panel($sum *c, i64 c_stride, const
 }
 
 // c[:m, :n] += a[:m, :k] @ b[:k, :n], where the rows of `c` are dense and have $columns elements.
-static void $name($sum *c, const $a_type *a, i64 a_m, i64 a_k, const $b_type *b, i64 b_k, i64 b_n, i64 m, i64 n, i64 k, char *room) {
-  $word *const packed_a = ($word *)room, *const packed_b = packed_a + $most_rows * $words;
-  $word *const spare = packed_b + $most_columns * $words;
+static void $name($sum *c, const $a_type *a, i64 a_m, i64 a_k, const $b_type *b, i64 b_k, i64 b_n, i64 m, i64 n, i64 k, char *scratch) {
+  $word *const packed_a = ($word *)scratch, *const packed_b = packed_a + $max_rows * $words;
+  $word *const spare = packed_b + $max_columns * $words;
   for (i64 k0 = 0; k0 < k; k0 += $words * $group) {
-    const i64 depth = lesser_i64(k - k0, $words * $group), words = (depth + $group - 1) / $group;
-    for (i64 n0 = 0; n0 < n; n0 += $most_columns) {
-      const i64 columns = lesser_i64(n - n0, $most_columns);
+    const i64 kc = lesser_i64(k - k0, $words * $group), words = (kc + $group - 1) / $group;
+    for (i64 n0 = 0; n0 < n; n0 += $max_columns) {
+      const i64 columns = lesser_i64(n - n0, $max_columns);
       const $b_type *const from_b = b + k0 * b_k + n0 * b_n;
-      if (b_n == 1) ${name}_b_across(packed_b, from_b, b_k, columns, depth);
+      if (b_n == 1) ${name}_b_across(packed_b, from_b, b_k, columns, kc);
       else for (i64 j = 0; j < columns; j += $width) {
         const i64 lines = lesser_i64(columns - j, $width);
-        ${name}_b_along(spare, from_b + j * b_n, b_n, b_k, lines, depth);
+        ${name}_b_along(spare, from_b + j * b_n, b_n, b_k, lines, kc);
         memset(spare + lines * $words, 0, ($width - lines) * $words * sizeof *spare);
         ${name}_transpose(packed_b + j * $words, $width, spare, $words, $width, words);
       }
-      for (i64 m0 = 0; m0 < m; m0 += $most_rows) {
-        const i64 rows = lesser_i64(m - m0, $most_rows);
+      for (i64 m0 = 0; m0 < m; m0 += $max_rows) {
+        const i64 rows = lesser_i64(m - m0, $max_rows);
         const $a_type *const from_a = a + m0 * a_m + k0 * a_k;
-        if (a_k == 1 || a_m != 1) ${name}_a_along(packed_a, from_a, a_m, a_k, rows, depth);
+        if (a_k == 1 || a_m != 1) ${name}_a_along(packed_a, from_a, a_m, a_k, rows, kc);
         else for (i64 i = 0; i < rows; i += $width) {
           const i64 lines = lesser_i64(rows - i, $width);
-          ${name}_a_across(spare, from_a + i, a_k, lines, depth);
+          ${name}_a_across(spare, from_a + i, a_k, lines, kc);
           ${name}_transpose(packed_a + i * $words, $words, spare, $width, words, lines);
         }
         // What follows along K is most likely wanted next, by this call or the one after it.
         const i64 blocks = rows / $height * ((columns + $width - 1) / $width);
         Ahead ahead[] = {
-            ahead_of(from_a, sizeof *a, a_m, a_k, rows, depth, blocks),
-            ahead_of(from_b, sizeof *b, b_n, b_k, m0 ? 0 : columns, depth, blocks)};
+            ahead_of(from_a, sizeof *a, a_m, a_k, rows, kc, blocks),
+            ahead_of(from_b, sizeof *b, b_n, b_k, m0 ? 0 : columns, kc, blocks)};
         for (i64 j = 0; j < columns; j += $width) {
           $sum *const to = c + m0 * $columns + n0 + j, *const edge = ($sum *)spare;
           const bool fits = $columns % $width == 0 || n0 + j + $width <= $columns;

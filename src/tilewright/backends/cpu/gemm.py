@@ -1,4 +1,4 @@
-"""Matrix products: chooses the instruction and the blocking, and fills in the templates."""
+"""`dot` as a packed GEMM: chooses the instruction and the blocking, and fills in the templates."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tilewright.backends.expressions import C_TYPES, bare, convert
 from tilewright.ir import dtypes
 from tilewright.ir.integers import ceil_div, round_up
 
-_PANEL_BYTES = 32 << 10  # a panel of B stays in the first cache while the rows of A pass
-_MOST_LINES = 512  # packed at once, so that both operands stay in the second
+_PANEL_BYTES = 32 << 10  # a panel of B stays in the L1 cache while the rows of A pass
+_MAX_LINES = 512  # packed at once, so that both operands stay in the L2 cache
 MACROS = {
     "UNROLL": """#ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -31,7 +31,7 @@ MACROS = {
 
 
 @dataclass(frozen=True)
-class _Multiplier:
+class _DotInstruction:
     """A statement that adds to each lane of `sums` the `group` products of that lane of `a` and `b`."""
 
     step: str
@@ -39,7 +39,7 @@ class _Multiplier:
     flips_sign: bool = False
 
 
-def _multiplier(instructions: InstructionSet, source: ir.DType, result: ir.DType) -> _Multiplier:
+def _dot_instruction(instructions: InstructionSet, source: ir.DType, result: ir.DType) -> _DotInstruction:
     family, extensions = instructions.family, instructions.extensions
     is_byte, is_signed = source.is_integer and source.itemsize == 1, source.kind == "int"
 
@@ -51,24 +51,24 @@ def _multiplier(instructions: InstructionSet, source: ir.DType, result: ir.DType
 
     if family == "neon":
         if source is dtypes.bfloat16 and "bf16" in extensions:
-            return _Multiplier(arm("bfdot %0.4s, %1.8h, %2.8h"), 2)
+            return _DotInstruction(arm("bfdot %0.4s, %1.8h, %2.8h"), 2)
         if is_byte and "dotprod" in extensions:
-            return _Multiplier(arm(f"{'s' if is_signed else 'u'}dot %0.4s, %1.16b, %2.16b"), 4)
+            return _DotInstruction(arm(f"{'s' if is_signed else 'u'}dot %0.4s, %1.16b, %2.16b"), 4)
         if result.is_float:
-            return _Multiplier(
+            return _DotInstruction(
                 arm("fmla %0.{0}, %1.{0}, %2.{0}".format("4s" if result.itemsize == 4 else "2d"))
             )
     elif family != "portable":
         if source is dtypes.bfloat16 and "bf16" in extensions:
-            return _Multiplier(x86("vdpbf16ps"), 2)
+            return _DotInstruction(x86("vdpbf16ps"), 2)
         if is_byte and "vnni" in extensions:
             name = "%{vex%} " * (family == "avx2") + "vpdpbusd"
-            return _Multiplier(x86(name, *("ab" if is_signed else "ba")), 4, flips_sign=True)
+            return _DotInstruction(x86(name, *("ab" if is_signed else "ba")), 4, flips_sign=True)
         if is_byte or source is dtypes.int16:
-            return _Multiplier('__asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); sums += a', 2)
+            return _DotInstruction('__asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); sums += a', 2)
         if result.is_float:
-            return _Multiplier(x86("vfmadd231ps" if result.itemsize == 4 else "vfmadd231pd"))
-    return _Multiplier("sums += a * b")
+            return _DotInstruction(x86("vfmadd231ps" if result.itemsize == 4 else "vfmadd231pd"))
+    return _DotInstruction("sums += a * b")
 
 
 def template(file: str) -> Template:
@@ -87,31 +87,31 @@ def _packer(source: ir.DType, result: ir.DType, group: int, flip: str, **fields:
 
 
 def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> tuple[str, int]:
-    """The function for products like this one, and the bytes that it needs for packing."""
+    """The function for a `dot` like this one, and the bytes that it needs for packing."""
     (a, b), result = op.operands[:2], op.result.dtype
     (m, k), n = a.shape, b.shape[1]
-    multiplier, itemsize = _multiplier(instructions, a.dtype, result), result.itemsize
+    instruction, itemsize = _dot_instruction(instructions, a.dtype, result), result.itemsize
     lanes = instructions.vector_bytes // itemsize
     across = ceil_div(n, lanes)
     vectors = ceil_div(across, ceil_div(across, instructions.registers // 8))
     width, height = vectors * lanes, 6 if vectors > 2 or instructions.registers < 32 else 8
-    words = min(round_up(ceil_div(k, multiplier.group), lanes), _PANEL_BYTES // (64 * itemsize))
-    rows, columns = (round_up(min(size, _MOST_LINES), width) for size in (m, n))
-    name = f"product_{C_TYPES[a.dtype]}_{C_TYPES[b.dtype]}_{m}x{n}x{k}"
+    words = min(round_up(ceil_div(k, instruction.group), lanes), _PANEL_BYTES // (64 * itemsize))
+    rows, columns = (round_up(min(size, _MAX_LINES), width) for size in (m, n))
+    name = f"gemm_{C_TYPES[a.dtype]}_{C_TYPES[b.dtype]}_{m}x{n}x{k}"
     sum = C_TYPES[result] if result.is_float else f"u{8 * itemsize}"
-    common = {"word": sum if multiplier.group == 1 else "u32", "words": words, "width": width}
-    flip = "0x80808080u" if multiplier.flips_sign else ""
+    common = {"word": sum if instruction.group == 1 else "u32", "words": words, "width": width}
+    flip = "0x80808080u" if instruction.flips_sign else ""
     packers = [
-        _packer(a.dtype, result, multiplier.group, flip and f" ^ {flip}", name=f"{name}_a", **common),
-        _packer(b.dtype, result, multiplier.group, "", name=f"{name}_b", **common),
+        _packer(a.dtype, result, instruction.group, flip and f" ^ {flip}", name=f"{name}_a", **common),
+        _packer(b.dtype, result, instruction.group, "", name=f"{name}_b", **common),
     ]
     low, high = (
         ", ".join(f"{i}, {i + lanes}" for i in range(first, first + lanes // 2)) for first in (0, lanes // 2)
     )
     text = template("gemm.h").substitute(
-        common, name=name, sum=sum, a_type=C_TYPES[a.dtype], b_type=C_TYPES[b.dtype], step=multiplier.step,
-        group=multiplier.group, flip=flip or "0", vector_bytes=instructions.vector_bytes, lanes=lanes,
-        vectors=vectors, height=height, columns=n, most_rows=rows, most_columns=columns,
+        common, name=name, sum=sum, a_type=C_TYPES[a.dtype], b_type=C_TYPES[b.dtype], step=instruction.step,
+        group=instruction.group, flip=flip or "0", vector_bytes=instructions.vector_bytes, lanes=lanes,
+        vectors=vectors, height=height, columns=n, max_rows=rows, max_columns=columns,
         index=f"u{8 * itemsize}", low_halves=low, high_halves=high, packers="\n\n".join(packers),
     )  # fmt: skip
     for macro in MACROS.items():
@@ -128,15 +128,15 @@ def _dot(f: Function, op: ir.Op) -> None:
     else:
         sums = f.copied(op.result, f.reader(acc[0]) if acc else lambda _: "0")
     f.tiles[op.result] = sums
-    (m, a_depth), (b_depth, n) = left.extents or map(str, a.shape), right.extents or map(str, b.shape)
-    depth = f.scalar(extent)
-    for bound in dict.fromkeys([a_depth, b_depth]):
+    (m, a_k), (b_k, n) = left.extents or map(str, a.shape), right.extents or map(str, b.shape)
+    k = f.scalar(extent)
+    for bound in dict.fromkeys([a_k, b_k]):
         if bound not in (f.scalar(extent), str(a.shape[1])):
-            depth = f"lesser_i64({depth}, {bound})"
+            k = f"lesser_i64({k}, {bound})"
     name, nbytes = _define(op, f.unit.instructions, f.unit.helpers)
-    room = f.array(f.names.fresh("packed"), "char", nbytes)
+    scratch = f.array(f.names.fresh("packed"), "char", nbytes)
     operands = [bare(x) for tile in (left, right) for x in (place_of(tile).pointer, *place_of(tile).strides)]
-    f.line(f"{name}((void *){place_of(sums).pointer}, {', '.join(operands)}, {m}, {n}, {depth}, {room});")
+    f.line(f"{name}((void *){place_of(sums).pointer}, {', '.join(operands)}, {m}, {n}, {k}, {scratch});")
 
 
 RULES: dict[str, Rule] = {"dot": _dot}

@@ -1,4 +1,4 @@
-// Packs one operand of a product, as a template. K is padded with zeros to whole words.
+// Packs one operand of a GEMM, as a template. K is padded with zeros to whole words.
 
 INLINE $word ${name}_word(const $type *from, i64 stride, i64 count) {
   $word word = 0;

@@ -1,4 +1,4 @@
-"""Products of bytes and packed numbers, which are unpacked in registers."""
+"""`packed_dot`: int8 times low-bit numbers, which are unpacked in registers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.expressions import bare
 
 _IN_FLIGHT = 8  # independent sums that keep the multipliers busy
-_MOST_CHAINS = 4
+_MAX_CHAINS = 4
 
 
 def _step(instructions: InstructionSet) -> tuple[str, bool]:
@@ -32,8 +32,8 @@ def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> str:
     (rows, columns), words, bits = op.result.shape, op.operands[1].shape[0], op.attrs["bits"]
     step, has_short_sums = _step(instructions)
     height = min(rows, instructions.registers // 2)
-    chains = 1 if has_short_sums else min(1 << ((_IN_FLIGHT - 1) // height).bit_length(), _MOST_CHAINS)
-    name = f"packed_product_{bits}_{rows}x{columns}x{words}"
+    chains = 1 if has_short_sums else min(1 << ((_IN_FLIGHT - 1) // height).bit_length(), _MAX_CHAINS)
+    name = f"packed_dot_{bits}_{rows}x{columns}x{words}"
     text = template("lowbit_dot.h").substitute(
         name=name, step=step, has_short_sums=int(has_short_sums), bits=bits, rows=rows, columns=columns,
         words=words, height=height, chains=chains, unshifted=min(chains, 4 // bits),

@@ -159,7 +159,7 @@ def _wide(text: str) -> str:
     return text if text == "0" else f"(i64){text}"
 
 
-def _only_multiplied(f: Function, value: ir.Value) -> bool:
+def _feeds_only_dots(f: Function, value: ir.Value) -> bool:
     return all(user.name == "dot" and value not in user.operands[2:] for user in f.users[value])
 
 
@@ -172,7 +172,7 @@ def _load(f: Function, op: ir.Op) -> None:
         return access.copy(place_of(f.tiles[result]), result.type.nbytes)
     place, inner = access.place, innermost(result.shape)
     can_stay = access.is_unchanging and not access.view.is_gather
-    if can_stay and _only_multiplied(f, result):  # a product packs its operands, within their extents
+    if can_stay and _feeds_only_dots(f, result):  # a dot packs its operands, within their extents
         tile = Tile(place.read, place)
     elif can_stay and (inner < 0 or place.strides[inner] == "1"):
         tile = _borrowed(f, access, result)

@@ -1,4 +1,4 @@
-// Prefetches the next operands of a product, a little before each of its blocks. A prefetch cannot fault,
+// Prefetches the next operands of a GEMM, a little before each of its blocks. A prefetch cannot fault,
 // so it may pass a tensor's end.
 
 typedef struct { uintptr_t at; i64 stride, bytes, runs, runs_a_block; } Ahead;

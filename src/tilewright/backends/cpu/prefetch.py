@@ -15,10 +15,10 @@ from tilewright.backends.expressions import times, total
 
 CHUNK = 64  # elements that are computed between two rounds of prefetches
 LINE_BYTES = 64
-_MOST_BYTES = 128 << 10  # a larger tile would leave the cache before its use
-_MOST_LINES = 128  # of a tile that is fetched rounds ahead; more requests at once would only queue
+_MAX_BYTES = 128 << 10  # a larger tile would leave the cache before its use
+_MAX_LINES = 128  # of a tile that is fetched rounds ahead; more requests at once would only queue
 _LEAD_BYTES = 8 << 10  # far enough to hide a walk of the page tables too
-_MOST_ROUNDS = 32
+_MAX_ROUNDS = 32
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,7 @@ def streams_of(loop: ir.Op) -> list[Stream]:
             not view.is_shared and base is not None and ir.is_const(ir.strides_of(view.base)[base], step)
         )
         is_known = variables[-1] in view.starts and all(x.host or x in variables for x in view.starts)
-        if (
-            is_dense
-            and is_known
-            and view.shape[-1] >= 4 * CHUNK
-            and op.operands[0].type.nbytes <= _MOST_BYTES
-        ):
+        if is_dense and is_known and view.shape[-1] >= 4 * CHUNK and op.operands[0].type.nbytes <= _MAX_BYTES:
             advances = {variables[-1]: loop.attrs["steps"][-1]} if op.name == "load" else {}
             streams.append(Stream(view, op.name == "store", advances))
     return streams
@@ -69,9 +64,9 @@ def lead_of(load: ir.Op, loop: ir.Op, scalar: Callable[[ir.Value], str]) -> str 
     lines = math.prod(view.shape[:-1]) * -(-view.shape[-1] * view.base.dtype.itemsize // LINE_BYTES)
     is_argument = view.base.definition.attrs["index"] is not None  # workspace was written just now
     slopes = [_slope(x, loop) for x in view.starts]
-    if not is_argument or lines > _MOST_LINES or None in slopes or not any(slopes):
+    if not is_argument or lines > _MAX_LINES or None in slopes or not any(slopes):
         return None
-    rounds = min(_LEAD_BYTES // (lines * LINE_BYTES), _MOST_ROUNDS)
+    rounds = min(_LEAD_BYTES // (lines * LINE_BYTES), _MAX_ROUNDS)
     moving = zip(slopes, ir.strides_of(view.base), strict=True)
     per_step = total([f"(u64){scalar(stride)} * {slope * rounds}" for slope, stride in moving if slope])
     return f"{per_step} * {scalar(loop.operands[2])}"
@@ -83,10 +78,10 @@ def _slope(x: ir.Value, loop: ir.Op, depth: int = 4) -> int | None:
         return int(x is loop.body.args[0])
     if not depth or not (op := x.made_by("add", "mul")):
         return None
-    (a, b), (of_a, of_b) = op.operands, (_slope(y, loop, depth - 1) for y in op.operands)
-    if of_a is None or of_b is None:
+    (a, b), (slope_a, slope_b) = op.operands, (_slope(y, loop, depth - 1) for y in op.operands)
+    if slope_a is None or slope_b is None:
         return None
-    if op.name == "add" or of_a == of_b == 0:
-        return of_a + of_b
+    if op.name == "add" or slope_a == slope_b == 0:
+        return slope_a + slope_b
     factor = next((y.value for y in (a, b) if isinstance(y, ir.Const)), None)
-    return (of_a + of_b) * int(factor) if factor is not None and abs(factor) <= 256 else None
+    return (slope_a + slope_b) * int(factor) if factor is not None and abs(factor) <= 256 else None

@@ -26,9 +26,9 @@ from tilewright.ir.integers import round_up
 POOL_FLAGS = ("-pthread",)
 _REPORT = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 _NO_MEMORY = 2
-_MOST_ITERATIONS = 1 << 62
+_MAX_ITERATIONS = 1 << 62
 _WORTH_SHARING = 1 << 17  # elements; less is done before another thread has woken
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _PAGE = 4096
 _KEPT_WORKSPACE = 1 << 20  # each thread keeps this much between calls
 
@@ -44,7 +44,7 @@ def pool_source() -> str:
 def thread_count() -> int:
     """torch's, if it is imported; else OMP_NUM_THREADS, or the cores that this process may use."""
     ask = getattr(sys.modules.get("torch"), "get_num_threads", None)
-    return min(ask() if ask else _default_thread_count(), _MOST_THREADS)
+    return min(ask() if ask else _default_thread_count(), _MAX_THREADS)
 
 
 @functools.cache
@@ -97,9 +97,9 @@ class Program:
 
     def _launcher(self, launch: host.Launch) -> Launcher:
         body, start, reports = self._module.bodies[launch.function], self._run, self._reports
-        if launch.blocks > _MOST_ITERATIONS:
+        if launch.blocks > _MAX_ITERATIONS:
             raise ir.ArgumentError(
-                f"this loop has {launch.blocks:,} iterations, and may have {_MOST_ITERATIONS:,}",
+                f"this loop has {launch.blocks:,} iterations, and may have {_MAX_ITERATIONS:,}",
                 self._module.kernel.location,
             )
         functions = [

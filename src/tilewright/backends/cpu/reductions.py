@@ -12,9 +12,9 @@ from tilewright.backends.expressions import C_TYPES, bare, times, total
 from tilewright.ir import scalars
 
 _VECTORS = 4  # partial results in flight, to hide an addition's latency
-_LEAST_LANES = 4
+_MIN_LANES = 4
 _SHORT_LINE = 8  # vectors; one result in a register serves these, while the next line hides the latency
-_SHORT_COLUMN = 64  # elements; the lines that a walk down it touches stay in the first cache
+_SHORT_COLUMN = 64  # elements; the lines that a walk down it touches stay in the L1 cache
 
 
 def _along(index: Index, axis: int, position: str) -> Index:
@@ -51,7 +51,7 @@ class _Reduction:
 
     def write(self) -> None:
         shape, axis = self._x.shape, self._axis
-        if axis == innermost(shape) and shape[axis] >= 2 * _LEAST_LANES:
+        if axis == innermost(shape) and shape[axis] >= 2 * _MIN_LANES:
             self._along_vectors()
         elif (
             axis < len(shape) - 1
@@ -62,7 +62,7 @@ class _Reduction:
         else:
             self._in_memory()
 
-    def _fold(self, into: str, index: Index, position: str) -> None:
+    def _accumulate(self, into: str, index: Index, position: str) -> None:
         item = self._read(_along(index, self._axis, position))
         self._f.line(f"{into} = {combined(self._kind, self._result.dtype, into, item)};")
 
@@ -70,7 +70,7 @@ class _Reduction:
         f, shape = self._f, self._result.shape
         f.fill(self._tile, shape, lambda _: self._identity)
         with f.loop("j", self._count), f.loops(shape) as index:
-            self._fold(place_of(self._tile).at(index), index, "j")
+            self._accumulate(place_of(self._tile).at(index), index, "j")
 
     def _in_registers(self) -> None:
         """A few vectors' columns at a time, all the way down."""
@@ -82,7 +82,7 @@ class _Reduction:
             with _vectors(f, width):
                 f.line(f"lanes[part][lane] = {self._identity};")
             with f.loop("j", self._count), _vectors(f, width):
-                self._fold("lanes[part][lane]", index, "j")
+                self._accumulate("lanes[part][lane]", index, "j")
             with _vectors(f, width):
                 f.line(f"{place_of(self._tile).at(index)} = lanes[part][lane];")
 
@@ -101,12 +101,12 @@ class _Reduction:
                 f.out.braces(f"for (; j + {lanes} <= {count}; j += {lanes})"),
                 f.loop("lane", str(lanes), True),
             ):
-                self._fold("lanes[lane]", line, "(j + lane)")
+                self._accumulate("lanes[lane]", line, "(j + lane)")
             if self._extent.facts.multiple % lanes:
                 with f.loop("lane", f"{count} - j", True):
-                    self._fold("lanes[lane]", line, "(j + lane)")
+                    self._accumulate("lanes[lane]", line, "(j + lane)")
             while lanes := lanes // 2:
-                with f.loop("lane", str(lanes), lanes >= _LEAST_LANES):
+                with f.loop("lane", str(lanes), lanes >= _MIN_LANES):
                     halved = combined(self._kind, dtype, "lanes[lane]", f"lanes[lane + {lanes}]")
                     f.line(f"lanes[lane] = {halved};")
             f.line(f"{place_of(self._tile).at(line)} = lanes[0];")
@@ -134,13 +134,15 @@ def _sort(f: Function, op: ir.Op) -> None:
     f.tiles.update(zip(op.results, tiles, strict=True))
     wanted, descending = op.results[0].shape[axis], int(op.attrs["descending"])
     keys = f.array(f.names.fresh("keys"), type, 2 * size * x.dtype.itemsize)
-    room = f.array(f.names.fresh("order"), "int", 8 * size)
+    permutation = f.array(f.names.fresh("order"), "int", 8 * size)
     with _lines(f, x.shape, axis) as line:
         index = _along(line, axis, "j")
         with f.loop("j", count, True):
             f.line(f"{keys}[j] = {bare(f.reader(x)(index))};")
-        f.line(f"const i64 found = contenders_{type}({keys}, {room}, {count}, {wanted}, {descending});")
-        f.line(f"const int *order = sorted_order_{type}({keys}, {room}, found, {descending});")
+        f.line(
+            f"const i64 found = contenders_{type}({keys}, {permutation}, {count}, {wanted}, {descending});"
+        )
+        f.line(f"const int *order = sorted_order_{type}({keys}, {permutation}, found, {descending});")
         with f.loop("j", f"(found < {wanted} ? found : {wanted})"):
             f.line(
                 f"{place_of(values).at(index)} = {keys}[order[j]], {place_of(indices).at(index)} = order[j];"

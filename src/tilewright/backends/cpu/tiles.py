@@ -1,4 +1,4 @@
-"""Operations that compute and rearrange tiles. Most only make a formula."""
+"""Operations that compute and rearrange tiles. Most only build an expression, which its user fuses."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _cost(op: ir.Op) -> int:
     return COSTLY if op.name in _FUNCTIONS else 1 if op.result.dtype.is_integer else 2
 
 
-def _formula(f: Function, op: ir.Op, read: Reader, cost: int) -> None:
+def _expression(f: Function, op: ir.Op, read: Reader, cost: int) -> None:
     tiles = [(x, f.tile(x)) for x in op.operands]
     tile = Tile(
         read,
@@ -57,7 +57,7 @@ def _elementwise(f: Function, op: ir.Op) -> None:
             return f"{f.unit.helpers.native(op)}({', '.join(map(bare, texts))})"
         return elementwise(op.name, op.operands, texts, op.result)
 
-    _formula(f, op, read, _cost(op))
+    _expression(f, op, read, _cost(op))
 
 
 def _cast(f: Function, op: ir.Op) -> None:
@@ -76,7 +76,7 @@ def _mask(f: Function, op: ir.Op) -> None:
         inside = " & ".join(f"({i} < {f.scalar(n)})" for i, n, size in cut if not ir.is_const(n, size))
         return f"({c_type(op.result)})({inside or 'true'} ? {read(index)} : {f.scalar(fill)})"
 
-    _formula(f, op, masked, 2)
+    _expression(f, op, masked, 2)
 
 
 def _extent(f: Function, op: ir.Op) -> None:
