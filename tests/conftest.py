@@ -8,6 +8,7 @@ import torch
 from targets import NAMES, Target, has_hopper
 from tilewright.runtime.executors import cpu
 
+os.environ.setdefault("TILEWRIGHT_VERIFY", "1")  # the IR is verified after every pass
 # The tensors are small, and test processes run side by side.
 torch.set_num_threads(min(torch.get_num_threads(), 8 if has_hopper() else 1))
 # With torch loaded, a full collection takes 0.2 s, and building IR sets one off every second or so.

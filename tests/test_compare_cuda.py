@@ -44,6 +44,16 @@ def test_names_and_labels_do_not_count():
     assert differences.compare({"a": old, "b": old}, {"a": new, "c": new}) == (["a", "b"], [], [], [])
 
 
+def test_kernels_of_one_call_need_not_go_on_sharing_names():
+    old, new = source_of(difference), source_of(renamed)
+    assert differences.compare({"a": old + old}, {"a": old + new}).same == ["a"]
+
+
+def test_keywords_count():
+    source = source_of(difference)
+    assert differences.compare({"a": source}, {"a": source.replace("__global__", "__host__")}).changed
+
+
 @pytest.mark.parametrize("other", [reversed_difference, wider])
 def test_other_code_counts(other):
     old, new = source_of(difference), source_of(other)

@@ -42,7 +42,8 @@ class Handmade(ir.Builder):
             yield
         self.add(op_name, operands, [], [body], **attrs)
 
-    def run(self):
+    def run(self, verified=True):
         kernel = ir.Kernel("handmade", self.root)
-        ir.verify(kernel)
+        if verified:
+            ir.verify(kernel)
         interpreter.run(kernel, [interpreter.SM_COUNT], self.arrays)

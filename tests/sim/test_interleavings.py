@@ -92,7 +92,7 @@ def simulate(roles, arrivals, ready):
                             b.add("mma_wait", pending=0)
                         case _:
                             b.add(action, [events[event], 0], cluster=False)
-    b.run()
+    b.run(verified=False)  # no language could fill the cells before the roles start
 
 
 def damaged_pipeline(rng):

@@ -56,7 +56,7 @@ def mutants(gemm, names, mutate):
             return
         if mutate(*places[number]) is False:
             continue
-        ir.verify(copy)
+        ir.verify(copy, ir.Level.EXPLICIT, mma_waits=False)
         out[...], verdict = np.nan, None
         try:
             interpreter.run(copy, scalars, [a, b, out])

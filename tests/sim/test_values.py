@@ -42,7 +42,7 @@ def operations(dtype):
 
 
 def test_every_operation_has_a_rule():
-    assert set(RULES) == set(ops.OPS)
+    assert set(RULES) == {name for name, info in ops.OPS.items() if info.since < ops.Level.LOWERED}
 
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)

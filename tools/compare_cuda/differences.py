@@ -7,14 +7,19 @@ import re
 from typing import NamedTuple
 
 _COMMENT = re.compile(r"\s*//.*")
-_HELPER = re.compile(r"\bDEVICE [^(){};]*?(\w+)\(")
+_HELPER = re.compile(r"\bDEVICE .*?[ *](\w+)\(")
+_HOST_PROGRAM = re.compile(r"^(?=def run\()", re.MULTILINE)  # it follows each module's source
 _WORD = re.compile(r"\b[A-Za-z_]\w*")
 # The emitter ends each of the author's names with `_`, and starts each function's with `tw_`.
-_GENERATED = re.compile(r"tw_\w+|\w+_(parity|parities)?")
+_GENERATED = re.compile(r"tw_\w+|[A-Za-z]\w*_(parity|parities)?")
 
 
 def normalised(source: str) -> str:
-    """Without comments, and with values, helpers and functions numbered in the order that they appear."""
+    """Without comments, and with each module's values, helpers and functions numbered as they appear."""
+    return "\n".join(map(_normalised_module, re.split(_HOST_PROGRAM, source)))
+
+
+def _normalised_module(source: str) -> str:
     source = _COMMENT.sub("", source)
     helpers, numbers = set(_HELPER.findall(source)), dict[str, int]()
 

@@ -73,5 +73,5 @@ def build(
             body.run(arguments)
     kernel = ir.Kernel(function.function.__name__, context.b.root, options, location, context.early)
     ir.remove_dead_code(kernel)
-    ir.verify(kernel)
+    ir.verify(kernel, mma_waits=False)
     return kernel, session.reads.finish()

@@ -20,6 +20,7 @@ from tilewright.ir.nodes import (
     is_const,
     tile_type,
 )
+from tilewright.ir.ops import Level
 from tilewright.ir.printer import Names, format_kernel, format_shape
 from tilewright.ir.remaps import Digit, Fence, Merge, Remap
 from tilewright.ir.rewrite import (
@@ -31,7 +32,7 @@ from tilewright.ir.rewrite import (
     tensors_touched,
     users_of,
 )
-from tilewright.ir.verify import verify
+from tilewright.ir.verify import MalformedIR, unawaited_reads, verify
 from tilewright.ir.views import Axis, View, sizes_of, strides_of
 
 __all__ = [
@@ -51,7 +52,9 @@ __all__ = [
     "Facts",
     "Fence",
     "Kernel",
+    "Level",
     "Location",
+    "MalformedIR",
     "Merge",
     "Names",
     "Native",
@@ -78,6 +81,7 @@ __all__ = [
     "strides_of",
     "tensors_touched",
     "tile_type",
+    "unawaited_reads",
     "users_of",
     "verify",
 ]  # fmt: skip

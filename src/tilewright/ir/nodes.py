@@ -203,7 +203,7 @@ class Options:
 class EarlyStart:
     """How a kernel overlaps with its neighbours in the stream; see `tw.start_early`."""
 
-    settled: tuple[int, ...]  # the numbers of the tensors that no earlier kernel writes
+    ready: tuple[int, ...]  # the numbers of the tensors that no earlier kernel writes
     registers: int | None
     shared_bytes: int | None
 

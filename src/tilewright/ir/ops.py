@@ -1,4 +1,4 @@
-"""Every operation of the IR, and what it means.
+"""Every operation of the IR: its operands and attributes, where it may stand, and what it means.
 
 A tile always holds its full capacity. What lies past an extent is unspecified, unless an operation
 below says otherwise; operations that must ignore it take the extent as an operand. Indices, extents
@@ -7,19 +7,60 @@ and loop bounds are int64 scalars.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Flag, IntEnum, auto
+from types import UnionType
+from typing import Literal, NamedTuple
+
+from tilewright.ir.native import Native
+
+
+class Level(IntEnum):
+    """How far the passes have taken a kernel."""
+
+    PLAIN = auto()  # as it was written, which may include launches of the author's own
+    OUTLINED = auto()  # outside `parallel` and `launch` there is only arithmetic on scalars
+    EXPLICIT = auto()  # each `parallel` has become a launch, and each `dot` MMAs or a loop
+    LOWERED = auto()  # for the GPU emitters, and no longer for the simulator
+
+
+class Place(Flag):
+    HOST = auto()  # outside every `parallel` and `launch`
+    PARALLEL = auto()
+    LAUNCH = auto()  # in a launch's own block, outside its roles
+    ROLE = auto()
+    DEVICE = PARALLEL | ROLE  # at the plain level the host too, until outlining moves the work
+    FLOW = HOST | DEVICE
+
 
 Effect = Literal["pure", "read", "write", "region"]
+Values = type | UnionType | frozenset[str]  # an attribute's type, or the words that it can be
+
+
+class Option(NamedTuple):
+    """An attribute that may be absent."""
+
+    values: Values
+    since: Level
+    meaning: str
 
 
 @dataclass(frozen=True, slots=True)
 class OpInfo:
-    """`pure` depends on its operands alone; `read` may be dropped if unused; `write` must stay."""
+    """`pure` depends on its operands alone; `read` may be dropped if unused; `write` must stay.
+
+    Among `operands`, `[x]` is optional and `*x` is any number. Pure arithmetic on scalars may stand anywhere.
+    """
 
     effect: Effect
-    signature: str
+    operands: str
     meaning: str
+    attrs: Mapping[str, Values] = field(default_factory=dict)
+    options: Mapping[str, Option] = field(default_factory=dict)
+    places: Place = Place.DEVICE
+    since: Level = Level.PLAIN
+    until: Level = Level.LOWERED
 
 
 # Elementwise operations take scalars, and tiles of the result's rank whose axes have the result's
@@ -40,74 +81,124 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 FMAS = frozenset({"fma", "fma_odd"})
 ELEMENTWISE = UNARY | BINARY | COMPARISONS | FMAS | {"select", "cast", "bitcast", "broadcast", "native"}
 
+_FOLDS = frozenset({"add", "mul", "min", "max"})
+_ATOMICS = frozenset({"add", "min", "max", "and", "or", "xor", "exchange", "cas"})
+
+
+def _scheduled(values: Values, meaning: str) -> Option:
+    """An attribute that only the scheduler gives."""
+    return Option(values, Level.EXPLICIT, meaning)
+
+
+def _lowered(values: Values, meaning: str) -> Option:
+    """A pass's instruction to the emitter. It changes nothing of the meaning."""
+    return Option(values, Level.LOWERED, meaning)
+
+
+def _elementwise(operands: str, meaning: str = "Elementwise.", **attrs: Values) -> OpInfo:
+    remat = _lowered(bool, "The result takes no registers: each use computes it again.")
+    return OpInfo("pure", operands, meaning, attrs, {"remat": remat})
+
+
+_ACQUIRED = _scheduled(bool, "Events have ordered it for each of the role's threads, so it needs no barrier.")
+_BY_LANES = _lowered(bool, "Every lane arrives, and not one for each warp.")
+_NAMED_BARRIER = _lowered(
+    tuple, "The number and thread count of the named barrier that stands for the event."
+)
+
 OPS: dict[str, OpInfo] = {
-    **{name: OpInfo("pure", "x", "Elementwise.") for name in UNARY},
-    **{name: OpInfo("pure", "x, y", "Elementwise.") for name in BINARY | COMPARISONS},
-    "fma": OpInfo("pure", "x, y, z", "Elementwise `x * y + z` on float32 or float64, rounded once."),
-    "fma_odd": OpInfo("pure", "x, y, z", "The same on float32, rounded to odd; see `ir.rounding`."),
-    "select": OpInfo("pure", "condition, x, y", "Elementwise `x if condition else y`."),
-    "cast": OpInfo(
-        "pure",
+    **{name: _elementwise("x") for name in UNARY},
+    **{name: _elementwise("x, y") for name in BINARY | COMPARISONS},
+    "fma": _elementwise("x, y, z", "Elementwise `x * y + z` on float32 or float64, rounded once."),
+    "fma_odd": _elementwise("x, y, z", "The same on float32, rounded to odd; see `ir.rounding`."),
+    "select": _elementwise("condition, x, y", "Elementwise `x if condition else y`."),
+    "cast": _elementwise(
         "x",
         """Elementwise conversion. To a float it rounds once, to nearest even, and for the 8-bit floats
         saturates at the largest finite value. On the device, float32 must hold what becomes a narrow
         float; `Builder.cast` sees to that. A float becomes an integer by truncation to int64 (or uint64),
         saturating and with 0 for NaN, and then wraps.""",
     ),
-    "bitcast": OpInfo("pure", "x", "The same bits as another type of the same width."),
-    "broadcast": OpInfo("pure", "x", "`x` repeated to fill the result's shape."),
-    "native": OpInfo(
-        "pure",
-        "*arguments; function",
-        "Elementwise call of an `ir.Native`: foreign code, or its Python twin in the simulator.",
+    "bitcast": _elementwise("x", "The same bits as another type of the same width."),
+    "broadcast": _elementwise("x", "`x` repeated to fill the result's shape."),
+    "native": _elementwise(
+        "*arguments",
+        "Elementwise call of foreign code, or of its Python twin in the simulator.",
+        function=Native,
     ),
     # Arguments
-    "param": OpInfo("pure", "; slot", "Entry `slot` of the launch's scalars. Slot 0 is the number of SMs."),
+    "param": OpInfo(
+        "pure",
+        "",
+        "Entry `slot` of the launch's scalars. Slot 0 is the number of SMs.",
+        {"slot": int},
+        places=Place.HOST,
+    ),
     "tensor": OpInfo(
         "pure",
-        "*sizes, *strides; index, alignment, group",
+        "*sizes, *strides",
         """The launch's tensor number `index`, whose address is a multiple of `alignment` bytes. Strides
         count elements. Tensors of different groups do not overlap where either is written. With index
         None it is workspace: contiguous, unwritten memory that lasts for one call of the kernel.""",
+        {"index": int | None, "alignment": int, "group": int},
+        places=Place.HOST,
     ),
     "require": OpInfo(
         "write",
-        "condition, *values; message",
+        "condition, *values",
         """Checked before launch, on host values. `message` holds the texts around `values`. With message
         None it is an assumption of this specialisation: arguments that break it need another.""",
+        {"message": tuple | None},
+        places=Place.HOST,
     ),
     # Tiles
-    "extent": OpInfo("pure", "start, limit; capacity", "`limit - start`, clamped to 0..capacity."),
+    "extent": OpInfo("pure", "start, limit", "`limit - start`, clamped to 0..capacity.", {"capacity": int}),
     "undefined": OpInfo("read", "", "A scalar or tile whose elements nobody will look at."),
-    "iota": OpInfo("pure", "; axis", "A tile in which each element is its own index along `axis`."),
+    "iota": OpInfo("pure", "", "A tile in which each element is its own index along `axis`.", {"axis": int}),
     "reshape": OpInfo("pure", "x", "The same elements in row-major order, in the result's shape."),
-    "transpose": OpInfo("pure", "x; order", "Axis i of the result is axis `order[i]` of `x`."),
-    "slice": OpInfo("pure", "x; starts", "The box of `x` at `starts` that has the result's shape."),
+    "transpose": OpInfo("pure", "x", "Axis i of the result is axis `order[i]` of `x`.", {"order": tuple}),
+    "slice": OpInfo(
+        "pure", "x", "The box of `x` at `starts` that has the result's shape.", {"starts": tuple}
+    ),
     "mask": OpInfo("pure", "x, fill, *extents", "`x`, with the scalar `fill` past the extent of any axis."),
     "reduce": OpInfo(
         "pure",
-        "x, extent; kind, axis",
-        """Folds the first `extent` elements along `axis`, which keeps capacity 1. `kind` is add, mul, min
-        or max; no element gives its identity. Never on narrow floats or booleans.""",
+        "x, extent",
+        """Folds the first `extent` elements along `axis`, which keeps capacity 1. No element gives the
+        identity of `kind`. Never on narrow floats or booleans.""",
+        {"kind": _FOLDS, "axis": int},
+        {"vote": _lowered(bool, "It is one axis of an `any` over a whole tile, which ends in a vote.")},
     ),
-    "scan": OpInfo("pure", "x; kind, axis", "The inclusive running fold along `axis`; kinds as in reduce."),
+    "scan": OpInfo(
+        "pure",
+        "x",
+        "The inclusive running fold along `axis`.",
+        {"kind": _FOLDS, "axis": int},
+        until=Level.EXPLICIT,
+    ),
     "sort": OpInfo(
         "pure",
-        "x, extent; axis, descending",
+        "x, extent",
         """Two tiles: the first `extent` elements along `axis` in order, and the int64 index that each had;
         or as many of those as the results have room for. Equal elements keep their order, and NaN is the
         greatest. Never on narrow floats or booleans.""",
+        {"axis": int, "descending": bool},
+        until=Level.EXPLICIT,
     ),
     "exchange": OpInfo(
         "pure",
-        "x; axis, bit",
+        "x",
         "Element i along `axis` is element `i ^ bit` of `x`. Scans and sorts become these after scheduling.",
+        {"axis": int, "bit": int},
+        since=Level.EXPLICIT,
     ),
     "dot": OpInfo(
         "pure",
-        "a, b, extent, [acc]; tf32",
+        "a, b, extent, [acc]",
         """`acc + a[:, :extent] @ b[:extent]` on matrices, accumulated in the result's type. With `tf32`,
         float32 operands may first lose their low 13 bits.""",
+        {"tf32": bool},
+        until=Level.OUTLINED,
     ),
     "bit_dot": OpInfo(
         "pure", "a, b", "`a @ b` on int32 words, with `popcount(x & y)` for `x * y`. Leading axes broadcast."
@@ -117,36 +208,53 @@ OPS: dict[str, OpInfo] = {
     ),
     "packed_dot": OpInfo(
         "pure",
-        "a, b; bits",
+        "a, b",
         """`a @ b` as int32, for an int8 `a`. Each int32 of `b` holds `32 / bits` unsigned numbers along K:
         number j is in byte `j % 4`, from bit `j // 4 * bits` up.""",
+        {"bits": int},
+        until=Level.OUTLINED,
     ),
     # Memory
     "shared": OpInfo(
         "read",
-        "; swizzle, padding",
+        "",
         """A new, unwritten array. In a launch's own block all its roles see it; elsewhere it is private
         scratch. `swizzle` (bytes; 0 for none, None to choose) and `padding` only change its layout.""",
+        {"swizzle": int | None, "padding": int},
+        places=Place.LAUNCH | Place.DEVICE,
     ),
-    "view": OpInfo("pure", "base, *starts, *extents, *remap; axes", "See `ir.View` and `ir.Remap`."),
+    "view": OpInfo(
+        "pure",
+        "base, *starts, *extents, *remap",
+        "See `ir.View` and `ir.Remap`.",
+        {"axes": tuple},
+        {
+            "merges": Option(tuple, Level.PLAIN, "For each merged axis, its digits' axes, steps and spares."),
+            "fences": Option(tuple, Level.PLAIN, "The axis of each `ir.Fence`."),
+        },
+    ),
     "load": OpInfo(
         "read",
         "view",
-        """The view's elements, with zeros past its extents. After scheduling, an attribute `thread_axis`
-        may name an axis along which each index goes to the thread of that number.""",
+        "The view's elements, with zeros past its extents.",
+        options={
+            "thread_axis": _lowered(int, "Along this axis, each index goes to the thread of that number."),
+            "interleaved": _lowered(bool, "It is made a few vectors at a time, during the next store."),
+        },
     ),
     "store": OpInfo(
         "write",
         "view, x",
         """Writes `x`, which has the view's shape and dtype, within the view's extents. Where a scatter
-        names an element twice, one of the values lands. An `acquired` store gets no barriers, because
-        events order it.""",
+        names an element twice, one of the values lands.""",
+        options={"acquired": _ACQUIRED},
     ),
     "atomic": OpInfo(
         "write",
-        "view, x, [expected]; kind",
-        """Combines each element with `x` in one step and gives what it held. `kind` is add, min, max, and,
-        or, xor, exchange or cas (which writes `x` where it finds `expected`). Atomics order nothing else.""",
+        "view, x, [expected]",
+        """Combines each element with `x` in one step and gives what it held. `cas` writes `x` where it finds
+        `expected`. Atomics order nothing else.""",
+        {"kind": _ATOMICS},
     ),
     "notify": OpInfo(
         "write",
@@ -155,112 +263,228 @@ OPS: dict[str, OpInfo] = {
     ),
     "wait_until": OpInfo(
         "write",
-        "flag, value; timeout",
+        "flag, value",
         """Returns once the flag is at least `value`, as an acquire; or fails after `timeout` seconds. In a
         loop that has either operation, other ranks may write any tensor.""",
+        {"timeout": float},
     ),
     # Control. Loops hand `inits` to their block after its own arguments, and give what it last yielded.
-    "if": OpInfo("region", "condition", "Runs the first block or the second, and gives what it yields."),
-    "for": OpInfo("region", "start, stop, step, *inits", "The block takes each value of the range."),
+    "if": OpInfo(
+        "region",
+        "condition",
+        "Runs the first block or the second, and gives what it yields.",
+        places=Place.FLOW,
+    ),
+    "for": OpInfo(
+        "region",
+        "start, stop, step, *inits",
+        "The block takes each value of the range.",
+        options={"unroll": _lowered(bool, "If false, the C++ compiler may not unroll it.")},
+        places=Place.FLOW,
+    ),
     "while": OpInfo(
         "region",
         "condition, *inits",
         "Runs while the condition holds. The block yields the next condition, then the carried values.",
+        places=Place.FLOW,
     ),
     "parallel": OpInfo(
         "region",
-        "*sizes; steps",
-        """The block takes each point of the product of `range(0, size, step)`, in no order. Only outside
-        other `parallel` and `launch` operations, which run one after another.""",
+        "*sizes",
+        """The block takes each point of the Cartesian product of `range(0, size, step)`, in no order.
+        `parallel` and `launch` operations run one after another.""",
+        {"steps": tuple},
+        places=Place.HOST,
+        until=Level.OUTLINED,
     ),
     # Debugging
     "check": OpInfo(
-        "write", "condition, *values; message", "A run-time assert, for the simulator and debug mode."
+        "write",
+        "condition, *values",
+        "A run-time assert, for the simulator and debug mode.",
+        {"message": tuple},
     ),
     "print": OpInfo(
         "write",
-        "*items; texts, formats",
+        "*items",
         """Prints a line. An item is a scalar, or a tile followed by its extents. `texts` go around the
         items, and `formats` holds a Python format specification for each.""",
+        {"texts": tuple, "formats": tuple},
     ),
     "breakpoint": OpInfo(
         "write",
-        "*items; names, constants",
+        "*items",
         "Opens the debugger in the simulator, with the items (as in print) and constants as variables.",
+        {"names": tuple, "constants": dict},
     ),
     "mark": OpInfo(
         "write",
-        "number, [records]; code, kind, kept",
-        """Notes the time for a timeline. An even code begins a span and the next ends
-        it. A wait that is not `kept` only adds to its role's total.""",
+        "number, [records]",
+        """Notes the time for a timeline. An even code begins a span and the next ends it. A wait that is not
+        `kept` only adds to its role's total.""",
+        {"code": int, "kind": str, "kept": bool},
     ),
     # The explicit level
     "launch": OpInfo(
         "region",
-        "blocks; cluster, exit_sync",
+        "blocks",
         """Runs its block on `blocks` blocks, in clusters of consecutive ones. That block holds scalar
         arithmetic, shared arrays, events, cursors and roles, which all run at once. With `exit_sync`, no
         block leaves before its whole cluster has finished.""",
+        {"cluster": int, "exit_sync": bool},
+        {
+            "min_blocks": _lowered(int, "How many blocks must fit on an SM; it limits their registers."),
+            "pdl": _lowered(bool, "It may start before the kernel ahead of it in the stream has ended."),
+            "reserved_registers": _lowered(int, "Each thread takes this many, whether or not it needs them."),
+            "reserved_bytes": _lowered(int, "Each block takes at least this much shared memory."),
+        },
+        Place.HOST,
     ),
     "role": OpInfo(
         "region",
-        "; name, warps, registers",
+        "",
         """Warps that act as one: their operations happen in order. On leaving, a role waits for its own
-        MMAs and its copies out of shared memory. With the attribute `spread`, which only the scheduler
-        gives, and only to a launch's one role, each of the launch's blocks is really a cluster of that many
-        with `warps` warps each. That changes where tiles are kept, and nothing of the meaning.""",
+        MMAs and its copies out of shared memory.""",
+        {"name": str, "warps": int, "registers": int | None},
+        {
+            "spread": _scheduled(
+                int,
+                """Each block of the launch, whose only role this is, is really a cluster of so many blocks of
+                `warps` warps. That changes where tiles are kept, and nothing of the meaning.""",
+            ),
+            "one_thread": _lowered(bool, "It holds no tiles, so its first thread does all of its work."),
+        },
+        Place.LAUNCH,
     ),
-    "block_index": OpInfo("read", "", "This block's number in the launch."),
+    "block_index": OpInfo("read", "", "This block's number in the launch.", places=Place.LAUNCH),
     "events": OpInfo(
         "read",
-        "; arrivals, ready",
+        "",
         """An array of events. An event completes a phase each time it has had `arrivals` arrivals, and the
         copies among them have landed. If `ready`, one phase is complete from the start.""",
+        {"arrivals": int, "ready": bool},
+        {
+            "weight": _lowered(int, "What one arrival adds to the mbarrier's count; 1 if it is absent."),
+            "cluster_scope": _lowered(bool, "They release and acquire global memory for the whole cluster."),
+        },
+        Place.LAUNCH,
     ),
     "wait": OpInfo(
         "write",
         "events, index",
         """A role's nth wait on an event returns once its nth phase is complete. The hardware keeps one bit
         of the count, so phase n + 1 must not be able to complete first.""",
+        options={"named_barrier": _NAMED_BARRIER},
+        places=Place.ROLE,
     ),
     "arrive": OpInfo(
         "write",
-        "events, index; cluster",
+        "events, index",
         "One arrival on this block's event or, with `cluster`, on that of every block in the cluster.",
+        {"cluster": bool},
+        {"named_barrier": _NAMED_BARRIER, "by_lanes": _BY_LANES},
+        Place.ROLE,
     ),
-    "cursor": OpInfo("read", "; count", "A counter modulo `count`. Each role has its own, starting at 0."),
-    "advance": OpInfo("write", "cursor", "The cursor's value, which then grows by one."),
+    "cursor": OpInfo(
+        "read",
+        "",
+        "A counter modulo `count`. Each role has its own, starting at 0.",
+        {"count": int},
+        places=Place.LAUNCH,
+    ),
+    "advance": OpInfo("write", "cursor", "The cursor's value, which then grows by one.", places=Place.ROLE),
     "copy_in": OpInfo(
         "write",
-        "source, destination, events, index; multicast",
+        "source, destination, events, index",
         """Starts a copy from a tensor view to a whole shared view of the same shape, with zeros past the
         source's extents. It is one arrival on the event. With `multicast`, every block of the cluster
-        must start the same copy: each writes a share, we do not say which, into all of them.
-        With `once`, caches should give up the source first.
-        An `acquired` copy is made by all of a role's threads, after events have ordered it for each.
-        Past the extent of its `loose` axis, if it has one, it may leave anything in place of the zeros.""",
+        must start the same copy: each writes a share, we do not say which, into all of them.""",
+        {"multicast": bool},
+        {
+            "once": Option(bool, Level.PLAIN, "Caches should give up the source first."),
+            "acquired": _ACQUIRED,
+            "loose": _scheduled(
+                int | None, "Past this axis's extent it may leave anything in place of zeros."
+            ),
+            "stops_at_edge": _lowered(bool, "TMA fetches nothing past the extent of the loose axis."),
+            "arrives_with_next": _lowered(
+                bool, "The threads' arrival after the next cp.async covers it too."
+            ),
+            "by_lanes": _BY_LANES,
+        },
+        Place.ROLE,
     ),
     "copy_out": OpInfo(
         "write",
         "source, destination",
         "Starts a copy from a shared view to a tensor view of the same shape, within the latter's extents.",
+        places=Place.ROLE,
     ),
-    "copy_wait": OpInfo("write", "; pending", "Waits for all but the role's newest `pending` copy_outs."),
-    "proxy_fence": OpInfo(
+    "copy_wait": OpInfo(
         "write",
-        "; shared_only",
-        "Orders each thread's earlier accesses before later ones of TMA and `wgmma`; see `proxy_fences`.",
+        "",
+        "Waits for all but the role's newest `pending` copy_outs.",
+        {"pending": int},
+        {"source_only": _lowered(bool, "Nothing uses their destinations, so they need only have been read.")},
+        Place.ROLE,
     ),
     "mma": OpInfo(
         "write",
         "a, b, acc, accumulate, [positions]",
         """Starts `acc + a @ b`, or `a @ b` if `accumulate` is false. `b` is a shared view, and `a` a shared
         view or a tile. Until it is waited for, the result may only be handed on or be another mma's `acc`.
-        float32 operands are read as TF32, unless the scheduler has marked it `exact`. With a uint32 tile
-        of `positions`, `a` holds only two of each four elements along K; see `ir.sparsity`. The
-        scheduler marks it `unpacked` if `a` is best computed part by part, between the instructions.""",
+        float32 operands are read as TF32. With a uint32 tile of `positions`, `a` holds only two of each
+        four elements along K; see `ir.sparsity`.""",
+        options={
+            "exact": _scheduled(bool, "float32 operands keep all their bits."),
+            "unpacked": _scheduled(bool, "`a` is best computed part by part, between the instructions."),
+        },
+        places=Place.ROLE,
     ),
-    "mma_wait": OpInfo("write", "; pending", "Waits for all but the role's newest `pending` mmas."),
+    "mma_wait": OpInfo(
+        "write",
+        "",
+        "Waits for all but the role's newest `pending` mmas.",
+        {"pending": int},
+        places=Place.ROLE,
+    ),
+    # What the hardware needs, to give the explicit level its meaning
+    "barrier": OpInfo(
+        "write",
+        "",
+        "The role's threads wait for each other, and see each other's stores.",
+        places=Place.ROLE,
+        since=Level.LOWERED,
+    ),
+    "proxy_fence": OpInfo(
+        "write",
+        "",
+        "Orders each thread's earlier accesses before later ones of TMA and `wgmma`.",
+        {"shared_only": bool},
+        places=Place.ROLE,
+        since=Level.LOWERED,
+    ),
+    "pdl_wait": OpInfo(
+        "write",
+        "",
+        "Waits until the kernel ahead in the stream has ended.",
+        places=Place.LAUNCH | Place.ROLE,
+        since=Level.LOWERED,
+    ),
+    "pdl_launch": OpInfo(
+        "write",
+        "",
+        "Lets the next kernel in the stream start.",
+        places=Place.LAUNCH | Place.ROLE,
+        since=Level.LOWERED,
+    ),
+    "opaque": OpInfo(
+        "write",
+        "x",
+        "Leaves a packed tile as it is, in a way that keeps `ptxas` from reusing what it computed from it.",
+        places=Place.ROLE,
+        since=Level.LOWERED,
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tilewright.ir import dtypes
 from tilewright.ir.nodes import Block, Const, Kernel, Op, Options, Value
@@ -40,17 +40,18 @@ def format_shape(shape: Iterable[int]) -> str:
     return " x ".join(f"{size:,}" for size in shape)
 
 
-def format_kernel(kernel: Kernel) -> str:
+def format_kernel(kernel: Kernel, notes: Callable[[Op], list[str]] = lambda _: []) -> str:
+    """`notes` gives comments for an operation's line."""
     options = "" if kernel.options == Options() else f" {kernel.options}"
     options += "" if kernel.early is None else f" {kernel.early}"
-    printer = _Printer()
+    printer = _Printer(notes)
     printer.block(kernel.body, 1)
     return "\n".join([f"kernel {kernel.name}{options}:", *printer.lines, ""])
 
 
 class _Printer:
-    def __init__(self) -> None:
-        self.names = Names()
+    def __init__(self, notes: Callable[[Op], list[str]]) -> None:
+        self.names, self._notes = Names(), notes
         self.lines: list[str] = []
 
     def use(self, value: Value) -> str:
@@ -69,8 +70,9 @@ class _Printer:
         for op in block.ops:
             results = f"{self.declare(op.results)} = " if op.results else ""
             takes = f" as {self.declare(op.blocks[0].args)}" if op.blocks and op.blocks[0].args else ""
-            line = f"  # line {op.location.line}" if op.location else ""
-            self.lines.append(f"{indent}{results}{self.call(op)}{takes}{':' * bool(op.blocks)}{line}")
+            notes = [f"line {op.location.line}", *self._notes(op)] if op.location else self._notes(op)
+            comment = f"  # {'; '.join(notes)}" if notes else ""
+            self.lines.append(f"{indent}{results}{self.call(op)}{takes}{':' * bool(op.blocks)}{comment}")
             for i, inner in enumerate(op.blocks):
                 if i and (inner.ops or inner.yields):
                     self.lines.append(f"{indent}else:")

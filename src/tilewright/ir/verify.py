@@ -1,46 +1,132 @@
-"""Checks that IR is well formed. A failure is a fault of the compiler, not of the kernel."""
+"""Checks that IR is well formed at a level. A failure is a fault of the compiler, not of the kernel."""
 
 from __future__ import annotations
+
+import functools
+import math
+from typing import NoReturn
 
 from tilewright.ir import dtypes
 from tilewright.ir.errors import CompileError
 from tilewright.ir.nodes import Block, Const, Kernel, Op, Value
-from tilewright.ir.ops import BINARY, COMPARISONS, ELEMENTWISE, FMAS, OPS, UNARY
+from tilewright.ir.ops import BINARY, COMPARISONS, ELEMENTWISE, FMAS, OPS, UNARY, Level, OpInfo, Place
 from tilewright.ir.rewrite import carried
 from tilewright.ir.views import View
 
+_PLACES = {"parallel": Place.PARALLEL, "launch": Place.LAUNCH, "role": Place.ROLE}
+InFlight = dict[Value, int]  # the results of MMAs that may be running, and how many MMAs surely follow each
 
-def verify(kernel: Kernel) -> None:
-    _verify_block(kernel.body, set(), None)
+
+class MalformedIR(CompileError):
+    pass
 
 
-def _verify_block(block: Block, outer: set[Value], owner: Op | None) -> None:
+def verify(kernel: Kernel, level: Level = Level.PLAIN, *, mma_waits: bool = True) -> None:
+    """Without `mma_waits`, the result of an MMA may be read early: the simulator tells an author of that."""
+    _verify_block(kernel.body, set(), Place.HOST, level)
+    if mma_waits and (early := unawaited_reads(kernel)):
+        _refuse(early[0], "reads the result of an mma that no mma_wait has covered")
+
+
+def _refuse(op: Op, complaint: str) -> NoReturn:
+    raise MalformedIR(f"internal error: operation '{op.name}' {complaint}", op.location)
+
+
+def _verify_block(block: Block, outer: set[Value], place: Place, level: Level) -> set[Value]:
+    """Gives the values that are visible at the block's end."""
     visible = outer | set(block.args)
     for op in block.ops:
-        _expect(op, op.name in OPS, "is unknown")
-        _expect(op, all(isinstance(x, Const) or x in visible for x in op.operands), "uses an unseen value")
-        _expect(op, _has_right_arity(op), f"takes ({OPS[op.name].signature})")
-        _expect(op, _has_right_types(op), f"has wrong types: {op.operands} -> {op.results}")
+        info = OPS.get(op.name) or _refuse(op, "is unknown")
+        if not info.since <= level <= info.until:
+            _refuse(op, f"does not exist at the {level.name.lower()} level")
+        if not _may_stand(op, info, place, level):
+            _refuse(op, f"cannot stand in {str(place.name).lower()} code at the {level.name.lower()} level")
+        if not all(isinstance(x, Const) or x in visible for x in op.operands):
+            _refuse(op, "uses an unseen value")
+        fewest, most = _arity(info.operands)
+        if not fewest <= len(op.operands) <= most:
+            _refuse(op, f"takes ({info.operands})")
+        if op.attrs or info.attrs:
+            _verify_attributes(op, info, level)
+        if not _has_right_types(op):
+            _refuse(op, f"has wrong types: {op.operands} -> {op.results}")
         for inner in op.blocks:
-            _verify_block(inner, visible, op)
+            seen = _verify_block(inner, visible, _PLACES.get(op.name, place), level)
+            if not all(isinstance(x, Const) or x in seen for x in inner.yields):
+                _refuse(op, "yields an unseen value")
         visible.update(op.results)
-    if owner is not None:
-        _expect(
-            owner, all(isinstance(x, Const) or x in visible for x in block.yields), "yields an unseen value"
-        )
+    return visible
 
 
-def _expect(op: Op, holds: bool, complaint: str) -> None:
-    if not holds:
-        raise CompileError(f"internal error: operation '{op.name}' {complaint}", op.location)
+def _may_stand(op: Op, info: OpInfo, place: Place, level: Level) -> bool:
+    if place in info.places or Place.DEVICE not in info.places:
+        return place in info.places
+    is_arithmetic = info.effect == "pure" and all(x.is_scalar for x in (*op.operands, *op.results))
+    return is_arithmetic or (place is Place.HOST and level is Level.PLAIN)
 
 
-def _has_right_arity(op: Op) -> bool:
-    operands, _, attrs = OPS[op.name].signature.partition(";")
+@functools.cache
+def _arity(operands: str) -> tuple[int, float]:
     names = operands.replace(",", " ").split()
-    least = sum(name[0] not in "*[" for name in names)
-    most = len(op.operands) if "*" in operands else len(names)
-    return least <= len(op.operands) <= most and set(attrs.replace(",", " ").split()) <= set(op.attrs)
+    return sum(name[0] not in "*[" for name in names), math.inf if "*" in operands else len(names)
+
+
+def _verify_attributes(op: Op, info: OpInfo, level: Level) -> None:
+    for name, given in op.attrs.items():
+        option = info.options.get(name)
+        values = option.values if option else info.attrs.get(name)
+        if values is None:
+            _refuse(op, f"has no attribute '{name}'")
+        if option and level < option.since:
+            _refuse(op, f"has no attribute '{name}' at the {level.name.lower()} level")
+        if not (given in values if isinstance(values, frozenset) else isinstance(given, values)):
+            _refuse(op, f"cannot have {name}={given!r}")
+    for name in info.attrs.keys() - op.attrs.keys():
+        _refuse(op, f"needs the attribute '{name}'")
+
+
+def unawaited_reads(kernel: Kernel) -> list[Op]:
+    """The operations that may read the result of an MMA while it is still running."""
+    found: list[Op] = []
+    for launch in (op for op in kernel.body.walk() if op.name == "launch"):
+        for role in (op for op in launch.body.ops if op.name == "role"):
+            _in_flight_after(role.body, {}, found)
+    return found
+
+
+def _in_flight_after(block: Block, state: InFlight, found: list[Op]) -> InFlight:
+    for op in block.ops:
+        if op.blocks:
+            state = _in_flight_after_region(op, state, found)
+            continue
+        read = [x for i, x in enumerate(op.operands) if (op.name, i) != ("mma", 2)] if state else []
+        if any(x in state for x in read):
+            found.append(op)
+        if op.name == "mma":
+            state = {x: newer + 1 for x, newer in state.items()} | {op.result: 0}
+        elif op.name == "mma_wait":
+            state = {x: newer for x, newer in state.items() if newer < op.attrs["pending"]}
+    return state
+
+
+def _in_flight_after_region(op: Op, entry: InFlight, found: list[Op]) -> InFlight:
+    def handed(state: InFlight, values: list[Value], to: list[Value]) -> InFlight:
+        moved = {y: state[x] for x, y in zip(values[::-1], to[::-1], strict=False) if x in state}
+        return {x: newer for x, newer in state.items() if x not in to} | moved
+
+    def either(a: InFlight, b: InFlight) -> InFlight:
+        return a | b | {x: min(a[x], b[x]) for x in a.keys() & b.keys()}
+
+    if op.name == "if":
+        ends = [handed(_in_flight_after(side, entry, found), side.yields, op.results) for side in op.blocks]
+        return either(*ends)
+    args = op.body.args[len(op.body.args) - len(op.results) :]
+    state = handed(entry, op.operands, args)
+    while True:
+        again = either(state, handed(_in_flight_after(op.body, state, found), op.body.yields, args))
+        if again == state:
+            return handed(state, args, op.results)
+        state = again
 
 
 def _broadcasts(x: Value, shape: tuple[int, ...]) -> bool:

@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tilewright import ir
-from tilewright.passes.analysis import resources, tma
+from tilewright.passes.analysis import tma
 from tilewright.passes.layout import tma_boxes, vectors
 from tilewright.passes.layout.cluster_tiles import spread_in
-from tilewright.passes.layout.fma import ScalarCores
+from tilewright.passes.layout.fma import FmaCores
 from tilewright.passes.layout.mma import EXACT_FLOAT32
+from tilewright.passes.layout.plan import roles_of
 from tilewright.passes.layout.register_layouts import WARP
 from tilewright.passes.pipeline import Lowered
 from tilewright.passes.remarks import Kind, Miss, Remark, dot_sizes, remark, tensor_name
@@ -67,7 +68,7 @@ class _Launch:
         self._launch, self._source, self._plan = launch, source, lowered.plans[launch]
         self._debug, self._why = lowered.debug, lowered.misses.why
         self._cores, self._has_copies = lowered.chip.tensor_cores, lowered.chip.max_stages > 0
-        self._roles = {op: role for role in resources.roles_of(launch) for op in role.body.walk()}
+        self._roles = {op: role for role in roles_of(launch) for op in role.body.walk()}
         self._copied = {ir.View.of(op.operands[1]).base for op in self._roles if op.name == "copy_in"}
         # The loops in which an MMA stays in flight past a wait, and all that runs beside it there.
         self._overlapping = [
@@ -112,14 +113,14 @@ class _Launch:
             miss = self._cores.refusal(dot, self._roles[op].attrs["warps"])
             text = f"{dot_sizes(dot)}, as a loop of FMAs on operands in shared memory, without tensor cores"
             return remark(op.location, "dot", "fma", text, miss) if miss else None
-        if op.name == "shared" and op.result in self._plan.placement.transfers:
+        if op.name == "shared" and op.result in self._plan.transfers:
             return self._trip(op)
-        if op.name == "reduce" and op in self._plan.placement.scratch and op.result.dtype.is_float:
+        if op.name == "reduce" and op in self._plan.scratch and op.result.dtype.is_float:
             return remark(op.location, "shared", "reduce", "warps combine a reduction through shared memory")
         return None
 
     def _grid(self, grid: ir.Op) -> Remark:
-        roles = sorted(resources.roles_of(self._launch), key=self._launch.body.ops.index)
+        roles = sorted(roles_of(self._launch), key=self._launch.body.ops.index)
         if roles[1:]:
             parts = [f"{role.attrs['name']} ({_count(role.attrs['warps'], 'warp')})" for role in roles]
             how, text = "warp-specialised", f"warp-specialised as {', '.join(parts)}"
@@ -152,18 +153,14 @@ class _Launch:
     def _copy(self, op: ir.Op) -> Remark:
         is_in, (tensor, _) = op.name == "copy_in", tma_boxes.sides(op)
         is_hopper, nbytes, miss = self._plan.chip.is_hopper, None, None
-        warps, itemsize = self._roles[op].attrs["warps"], tensor.base.dtype.itemsize
+        itemsize = tensor.base.dtype.itemsize
         if boxes := self._plan.tma_copies.get(op):
             how, text = "tma", "TMA" + (" with multicast" if op.attrs.get("multicast") else "")
             text += " for whole tiles, and threads for partial ones" if boxes.window.only_whole_rows else ""
-        elif (
-            is_in
-            and not is_hopper
-            and (found := vectors.cp_async(op, warps, self._plan.shared, checks_bounds=self._debug))
-        ):
-            nbytes = found[1] * itemsize
+        elif width := self._plan.cp_async.get(op):
+            nbytes = width * itemsize
             how, text = "cp.async", f"cp.async, {nbytes} bytes at a time"
-            miss = self._narrow(op, tensor, found[1])
+            miss = self._narrow(op, tensor, width)
         else:
             how, text, nbytes = "synchronous", "synchronous, element by element", itemsize
             if is_hopper and isinstance(why := tma_boxes.boxes_of(op, self._launch, self._plan.shared), Miss):
@@ -182,7 +179,7 @@ class _Launch:
         return remark(op.location, kind, how, text, miss, tensor=tensor_name(op), **fields)
 
     def _access(self, op: ir.Op) -> Remark:
-        view, layouts = ir.View.of(op.operands[0]), self._plan.placement.layouts
+        view, layouts = ir.View.of(op.operands[0]), self._plan.layouts
         layout, itemsize = layouts.get(op) or layouts[op.result], view.base.dtype.itemsize
         axis, width = vectors.vector(view, layout, self._plan.shared, checks_bounds=self._debug)
         miss = self._why(op, "async") if self._has_copies else None
@@ -216,7 +213,7 @@ class _Launch:
 
     def _mma(self, op: ir.Op) -> Remark:
         miss = None
-        if isinstance(self._cores, ScalarCores):
+        if isinstance(self._cores, FmaCores):
             how, parts, miss = "fma", [f"{dot_sizes(op)}, as FMAs, without tensor cores"], EXACT_FLOAT32
         elif self._cores.is_exact:
             how, parts = "simdgroup", [f"{dot_sizes(op)}, on SIMD-group matrices"]
@@ -243,7 +240,7 @@ class _Launch:
         return remark(op.location, "dot", how, "; ".join(parts), miss)
 
     def _trip(self, op: ir.Op) -> Remark:
-        array, cause = op.result, self._plan.placement.transfers[op.result]
+        array, cause = op.result, self._plan.transfers[op.result]
         purpose, advice = _TRIPS.get(cause.name, ("to meet another layout", ""))
         text = f"a {ir.format_shape(array.shape)} {array.dtype} tile goes through shared memory {purpose}"
         is_costly = advice and self._is_large(op, array.shape, array.dtype)

@@ -1,108 +1,284 @@
-"""Runs the passes in order."""
+"""The list of passes, from which every target takes its own, and the loop that runs them.
+
+A pass that runs before layouts are chosen returns a new kernel. A later one takes a launch's plan, and
+changes that and the launch in place.
+
+With TILEWRIGHT_VERIFY=1, the IR is verified after every pass. TILEWRIGHT_DUMP_IR=1 prints it after every
+pass, and a list such as TILEWRIGHT_DUMP_IR=schedule,barriers after those.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Flag, auto
+from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.passes.analysis import resources
+from tilewright.passes.analysis.resources import check_registers, check_roles, check_tiles
+from tilewright.passes.cuda.copies import select_copies
+from tilewright.passes.cuda.events import lower_events
+from tilewright.passes.cuda.occupancy import choose_launch_bounds
+from tilewright.passes.cuda.packing import pack_halves
+from tilewright.passes.cuda.pdl import place_pdl
+from tilewright.passes.cuda.proxy_fences import insert_proxy_fences
+from tilewright.passes.cuda.remat import rematerialize_held_tiles
+from tilewright.passes.cuda.votes import find_votes
+from tilewright.passes.cuda.wgmma import retire_register_operands, skip_zeroing
 from tilewright.passes.expand.bits import expand_bits
-from tilewright.passes.expand.lower_scan_sort import expand_networks
-from tilewright.passes.layout import shared_layouts, smem_alloc, tma_boxes
-from tilewright.passes.layout.assignment import Placement
-from tilewright.passes.layout.barriers import Barriers
+from tilewright.passes.expand.lower_scan_sort import expand_scans_and_sorts
+from tilewright.passes.layout.barriers import insert_barriers
 from tilewright.passes.layout.convert import insert_conversions
-from tilewright.passes.layout.fma import ScalarCores
+from tilewright.passes.layout.fma import FmaCores
 from tilewright.passes.layout.infer import infer_layouts
-from tilewright.passes.layout.proxy_fences import insert_proxy_fences
-from tilewright.passes.layout.wgmma_waits import retire_register_operands
-from tilewright.passes.plain.exponentials import shorten_exponentials
-from tilewright.passes.plain.licm import hoist
-from tilewright.passes.plain.loop_collapse import flatten_nests
-from tilewright.passes.plain.mask_elision import skip_idle_masks
+from tilewright.passes.layout.plan import LaunchPlan
+from tilewright.passes.layout.shared_layouts import choose_shared_layouts
+from tilewright.passes.layout.smem_alloc import SharedMemoryFull, allocate_shared_memory
+from tilewright.passes.plain.demote_f64 import demote_float64
+from tilewright.passes.plain.exponentials import lower_exp
+from tilewright.passes.plain.licm import hoist_invariants
+from tilewright.passes.plain.loop_collapse import collapse_loops
+from tilewright.passes.plain.mask_elision import elide_masks
 from tilewright.passes.plain.outline import outline
-from tilewright.passes.plain.simplify import simplify, skip_zeroing
-from tilewright.passes.plain.swap_operands import swap_sides
+from tilewright.passes.plain.simplify import simplify, strip_checks
+from tilewright.passes.plain.split_dot import split_dots
+from tilewright.passes.plain.swap_operands import swap_operands
 from tilewright.passes.remarks import Misses
 from tilewright.passes.schedule.scheduler import schedule
 from tilewright.passes.target import Chip
 
 
-@dataclass(frozen=True)
-class LaunchPlan:
-    """Where everything of one launch is kept."""
+class Has(Flag):
+    """What a pass can need of those before it, and give to those after it."""
 
-    chip: Chip
-    placement: Placement
-    shared: dict[ir.Value, shared_layouts.SharedLayout]
-    memory: smem_alloc.SharedPlan
-    barriers: set[ir.Op]
-    tma_copies: dict[ir.Op, tma_boxes.Boxes]
+    NOTHING = 0
+    SIMPLIFIED = auto()  # a `dot` has its accumulator, and a transposed load is a load of a transposed view
+    OUTLINED = auto()  # `ir.Level.OUTLINED`
+    CORES = auto()  # the chip's `tensor_cores` are those that this kernel will use
+    EXPLICIT = auto()  # `ir.Level.EXPLICIT`
+    LOWERED = auto()  # `ir.Level.LOWERED`, and each launch has a plan
+    LAYOUTS = auto()  # each tile has a register layout
+    CONVERSIONS = auto()  # each operation finds its operands in layouts that it can use
+    SHARED_LAYOUTS = auto()
+    OFFSETS = auto()  # each shared array has its place
+    COPIES = auto()  # each copy is known to be made by TMA, by cp.async or element by element
+    BARRIERS = auto()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lowered:
-    """`scheduled` is the explicit program; `kernel` is the same with layout conversions, ready to emit."""
+    """A kernel on its way through the passes, and at their end."""
 
+    kernel: ir.Kernel
     chip: Chip
     debug: bool
-    scheduled: ir.Kernel
-    kernel: ir.Kernel
-    plans: dict[ir.Op, LaunchPlan]
+    instrument: Callable[[ir.Kernel], object] | None
     plain: ir.Kernel  # as the scheduler got it
-    misses: Misses
+    scheduled: ir.Kernel  # the last form that the simulator can run
+    has: Has = Has.NOTHING
+    max_stages: int = 0  # that the scheduler may give a ring
+    misses: Misses = field(default_factory=Misses)
+    plans: dict[ir.Op, LaunchPlan] = field(default_factory=dict)
+
+    @property
+    def level(self) -> ir.Level:
+        return max(x for x in ir.Level if x is ir.Level.PLAIN or Has[x.name] in self.has)
+
+    def __str__(self) -> str:
+        plans = {op: plan for launch, plan in self.plans.items() for op in launch.walk()}
+        return ir.format_kernel(self.kernel, lambda op: plans[op].notes(op) if op in plans else [])
 
 
-def lower(kernel: ir.Kernel, chip: Chip, debug: bool = False) -> Lowered:
-    resources.check_tiles(kernel, chip)
-    plain = expand_bits(outline(flatten_nests(simplify(kernel))), has_binary_mma=chip.name.startswith("sm_"))
-    cores = chip.tensor_cores
-    if chip.max_stages:
-        plain = swap_sides(plain, cores)
-    if not cores.is_exact:
-        cores = ScalarCores.of(plain) or cores
-    plain = skip_idle_masks(hoist(shorten_exponentials(plain)), cores)
-    chip = replace(chip, tensor_cores=cores.for_kernel(plain))
-    # Conversions need shared memory too, and how much is known only once the loop is scheduled.
-    for max_stages in range(chip.max_stages, -1, -1):
-        scheduled = schedule(plain, chip, max_stages, misses := Misses())
-        if chip.tensor_cores.is_asynchronous:
-            skip_zeroing(scheduled)
-        ir.verify(scheduled)
-        final = expand_networks(scheduled if debug else _WithoutChecks().run(scheduled))
+Step = Callable[[Lowered], None]
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Step
+    is_for: Callable[[Chip], bool]
+    needs: Has = Has.NOTHING
+    gives: Has = Has.NOTHING
+
+
+def rewrite(function: Callable[[ir.Kernel], ir.Kernel]) -> Step:
+    return rewrite_for_chip(lambda kernel, _: function(kernel))
+
+
+def rewrite_for_chip(function: Callable[[ir.Kernel, Chip], ir.Kernel]) -> Step:
+    def run(state: Lowered) -> None:
+        state.kernel = function(state.kernel, state.chip)
+
+    return run
+
+
+def each_launch(function: Callable[[LaunchPlan], None]) -> Step:
+    def run(state: Lowered) -> None:
+        for plan in state.plans.values():
+            function(plan)
+
+    return run
+
+
+def _choose_cores(state: Lowered) -> None:
+    cores = state.chip.tensor_cores
+    cores = cores if cores.is_exact else FmaCores.of(state.kernel) or cores
+    state.chip = replace(state.chip, tensor_cores=cores.for_kernel(state.kernel))
+
+
+def _schedule(state: Lowered) -> None:
+    state.plain, state.misses = state.kernel, Misses()
+    state.kernel = schedule(state.kernel, state.chip, state.max_stages, state.misses)
+
+
+def _strip_checks(state: Lowered) -> None:
+    state.scheduled = state.kernel
+    state.kernel = state.kernel if state.debug else strip_checks(state.kernel)
+
+
+def _expand_scans_and_sorts(state: Lowered) -> None:
+    state.kernel = kernel = expand_scans_and_sorts(state.kernel)
+    early = kernel.early if state.chip.is_hopper and not state.debug else None
+    launches = (op for op in kernel.body.walk() if op.name == "launch")
+    state.plans = {launch: LaunchPlan(launch, state.chip, state.debug, early) for launch in launches}
+
+
+def _instrument(state: Lowered) -> None:
+    if state.instrument:
+        state.instrument(state.kernel)
+
+
+def _place_pdl(state: Lowered) -> None:
+    place_pdl(state.plans.values())
+
+
+def _all(chip: Chip) -> bool:
+    return True
+
+
+def _gpus(chip: Chip) -> bool:
+    return chip.backend != "cpu"
+
+
+def _metal(chip: Chip) -> bool:
+    return chip.backend == "metal"
+
+
+def _cuda(chip: Chip) -> bool:
+    return chip.backend == "cuda"
+
+
+def _hopper(chip: Chip) -> bool:
+    return chip.is_hopper
+
+
+def _wgmma(chip: Chip) -> bool:
+    return chip.tensor_cores.is_asynchronous
+
+
+PASSES = [
+    # Plain to plain
+    Pass("simplify", rewrite(simplify), _all, gives=Has.SIMPLIFIED),
+    Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
+    Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),
+    Pass("demote_float64", rewrite(demote_float64), _metal, needs=Has.OUTLINED),
+    Pass("split_dots", rewrite_for_chip(split_dots), _metal, needs=Has.SIMPLIFIED | Has.OUTLINED),
+    Pass("check_tiles", rewrite_for_chip(check_tiles), _gpus),
+    Pass("expand_bits", rewrite_for_chip(expand_bits), _all),
+    Pass("swap_operands", rewrite_for_chip(swap_operands), _cuda, needs=Has.SIMPLIFIED | Has.OUTLINED),
+    Pass("lower_exp", rewrite(lower_exp), _gpus),
+    Pass("hoist_invariants", rewrite(hoist_invariants), _gpus, needs=Has.SIMPLIFIED | Has.OUTLINED),
+    Pass("choose_cores", _choose_cores, _gpus, needs=Has.SIMPLIFIED, gives=Has.CORES),
+    Pass("elide_masks", rewrite_for_chip(elide_masks), _gpus, needs=Has.CORES),
+    # Plain to explicit
+    Pass("schedule", _schedule, _gpus, needs=Has.SIMPLIFIED | Has.OUTLINED | Has.CORES, gives=Has.EXPLICIT),
+    Pass("skip_zeroing", rewrite(skip_zeroing), _wgmma, needs=Has.EXPLICIT),
+    # Explicit to lowered
+    Pass("strip_checks", _strip_checks, _gpus, needs=Has.EXPLICIT),
+    Pass("expand_scans_and_sorts", _expand_scans_and_sorts, _gpus, needs=Has.EXPLICIT, gives=Has.LOWERED),
+    Pass("check_roles", each_launch(check_roles), _gpus, needs=Has.LOWERED),
+    Pass("retire_register_operands", each_launch(retire_register_operands), _wgmma, needs=Has.LOWERED),
+    # Registers and shared memory
+    Pass("infer_layouts", each_launch(infer_layouts), _gpus, needs=Has.LOWERED, gives=Has.LAYOUTS),
+    Pass("conversions", each_launch(insert_conversions), _gpus, needs=Has.LAYOUTS, gives=Has.CONVERSIONS),
+    Pass("check_registers", each_launch(check_registers), _gpus, needs=Has.CONVERSIONS),
+    Pass("shared_layouts", each_launch(choose_shared_layouts), _gpus, Has.CONVERSIONS, Has.SHARED_LAYOUTS),
+    Pass("allocate_shared", each_launch(allocate_shared_memory), _gpus, Has.SHARED_LAYOUTS, Has.OFFSETS),
+    # Instructions and synchronisation
+    Pass("select_copies", each_launch(select_copies), _cuda, needs=Has.SHARED_LAYOUTS, gives=Has.COPIES),
+    Pass("proxy_fences", each_launch(insert_proxy_fences), _hopper, needs=Has.COPIES),
+    Pass("events", each_launch(lower_events), _cuda, needs=Has.COPIES),
+    Pass("pack_halves", each_launch(pack_halves), _cuda, needs=Has.CONVERSIONS),
+    Pass("votes", each_launch(find_votes), _cuda, needs=Has.CONVERSIONS),
+    Pass("remat", each_launch(rematerialize_held_tiles), _cuda, needs=Has.SHARED_LAYOUTS),
+    Pass("launch_bounds", each_launch(choose_launch_bounds), _cuda, needs=Has.OFFSETS),
+    Pass("instrument", _instrument, _gpus, needs=Has.OFFSETS),
+    Pass("barriers", each_launch(insert_barriers), _gpus, needs=Has.OFFSETS, gives=Has.BARRIERS),
+    Pass("pdl", _place_pdl, _hopper, needs=Has.COPIES | Has.BARRIERS),
+]
+
+
+def lower(
+    kernel: ir.Kernel,
+    chip: Chip,
+    debug: bool = False,
+    instrument: Callable[[ir.Kernel], object] | None = None,
+) -> Lowered:
+    """Runs the chip's passes. `instrument` may add a timeline's marks in place, too late to change a plan."""
+    watch = _Watcher(kernel)
+    first_explicit = next(i for i, step in enumerate(PASSES) if Has.EXPLICIT in step.gives)
+    plain = _run(PASSES[:first_explicit], Lowered(kernel, chip, debug, instrument, kernel, kernel), watch)
+    # Conversions need shared memory too, and how much is known only once the loops are scheduled.
+    max_stages = chip.max_stages
+    while True:
         try:
-            plans = {op: _plan(op, chip) for op in list(final.body.walk()) if op.name == "launch"}
-        except smem_alloc.SharedMemoryFull:
+            lowered = _run(PASSES[first_explicit:], replace(plain, max_stages=max_stages), watch)
+        except SharedMemoryFull:
             if max_stages == 0 or kernel.options.stages:
                 raise
-            continue
-        ir.verify(final)
-        break
-    return Lowered(chip, debug, scheduled, final, plans, plain, misses)
+            max_stages -= 1
+        else:
+            ir.verify(lowered.kernel, lowered.level, mma_waits=False)
+            return lowered
 
 
-class _WithoutChecks(ir.Rewriter):
-    def visit(self, op: ir.Op) -> None:
-        if op.name not in ("check", "breakpoint"):
-            self.copy(op)
+def _run(steps: Sequence[Pass], state: Lowered, watch: _Watcher) -> Lowered:
+    for step in (step for step in steps if step.is_for(state.chip)):
+        if missing := step.needs & ~state.has:
+            raise ir.CompileError(f"internal error: pass '{step.name}' runs without {missing.name}")
+        step.run(state)
+        state.has |= step.gives
+        watch.after(step, state)
+    return state
 
 
-def _plan(launch: ir.Op, chip: Chip) -> LaunchPlan:
-    resources.check_roles(launch, chip)
-    placement, roles = Placement(), resources.roles_of(launch)
-    for role in roles:
-        if chip.tensor_cores.is_asynchronous:
-            retire_register_operands(role)
-        infer_layouts(role, placement, chip.tensor_cores)
-        insert_conversions(role, placement)
-    resources.check_registers(launch, placement)
-    shared = shared_layouts.choose(launch, chip.tensor_cores)
-    memory = smem_alloc.plan(launch, shared, placement.scratch, chip)
-    ranges = {
-        array: (memory.offsets[array], memory.offsets[array] + shared[array].nbytes) for array in shared
-    }
-    tma_copies = tma_boxes.tma_copies(launch, shared) if chip.is_hopper else {}
-    if chip.is_hopper:
-        insert_proxy_fences(launch, tma_copies, chip.tensor_cores.is_asynchronous)
-    barriers = {op for role in roles for op in Barriers(role, ranges, placement.scratch).before}
-    return LaunchPlan(chip, placement, shared, memory, barriers, tma_copies)
+class _Watcher:
+    """Dumps and verifies the IR after each pass, as the environment asks."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        names, asked = [step.name for step in PASSES], os.environ.get("TILEWRIGHT_DUMP_IR") or "0"
+        self._dumped = {"0": [], "1": names}.get(asked, asked.split(","))
+        if unknown := [name for name in self._dumped if name not in names]:
+            raise ir.ArgumentError(
+                f"TILEWRIGHT_DUMP_IR names {unknown[0]!r}, which is no pass",
+                hint=f"Set it to 1, or to some of {', '.join(names)}.",
+            )
+        self._last_dump = ""
+        self._verifies = os.environ.get("TILEWRIGHT_VERIFY", "") not in ("", "0")
+        # No pass is to blame for a wait that the author left out.
+        self._has_waits = self._verifies and not ir.unawaited_reads(kernel)
+
+    def after(self, step: Pass, state: Lowered) -> None:
+        if step.name in self._dumped:
+            text = str(state)
+            heading = f"# {state.kernel.name} for {state.chip.name}, after {step.name}"
+            print(
+                f"{heading}: no change" if text == self._last_dump else f"{heading}\n{text}", file=sys.stderr
+            )
+            self._last_dump = text
+        if self._verifies:
+            try:
+                ir.verify(state.kernel, state.level, mma_waits=self._has_waits)
+            except ir.MalformedIR as error:
+                raise ir.MalformedIR(f"{error.message}, after pass '{step.name}'", error.location) from None

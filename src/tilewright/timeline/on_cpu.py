@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright import ir
+from tilewright import ir, passes
 from tilewright.backends.cpu.instrument import HEADER_WORDS, MARK_WORDS
 from tilewright.passes.instrument import add_marks, tensor_count
-from tilewright.passes.plain.outline import outline
-from tilewright.passes.plain.simplify import simplify
+from tilewright.passes.target import CPU
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors.cpu import Cpu
 from tilewright.timeline.spans import Call, Track, pair
@@ -19,7 +18,7 @@ from tilewright.timeline.spans import Call, Track, pair
 class CpuRecorder:
     def __init__(self, executor: Cpu, kernel: ir.Kernel, level: int) -> None:
         self._name, self._records_at = kernel.name, tensor_count(kernel)
-        marked = outline(simplify(kernel))
+        marked = passes.lower(kernel, CPU).kernel
         self._sites = add_marks(marked, level, self._records_at)
         self._program = executor.load(marked)
 

@@ -11,7 +11,6 @@ import numpy as np
 from tilewright import ir, passes
 from tilewright.backends import cuda, host
 from tilewright.backends.cuda.instrument import CODE_BITS, HEADER_WORDS, TRACK_WORDS
-from tilewright.passes.analysis import resources
 from tilewright.passes.instrument import add_marks, tensor_count
 from tilewright.runtime import disk_cache, executors
 from tilewright.runtime.arguments import Array
@@ -25,9 +24,12 @@ _MIN_TRACK_MARKS = 8  # with less, it is better to leave whole tracks out
 class CudaRecorder:
     def __init__(self, executor: Cuda, kernel: ir.Kernel, level: int) -> None:
         self._gpu, self._name, self._records_at = executor.gpu, kernel.name, tensor_count(kernel)
-        lowered = passes.lower(kernel, executor.chip, executors.is_debugging())
-        self._sites = add_marks(lowered.kernel, level, self._records_at)
-        self._role_counts = [len(resources.roles_of(launch)) for launch in lowered.plans]
+
+        def instrument(lowered: ir.Kernel) -> None:
+            self._sites = add_marks(lowered, level, self._records_at)
+
+        lowered = passes.lower(kernel, executor.chip, executors.is_debugging(), instrument)
+        self._role_counts = [len(plan.roles) for plan in lowered.plans.values()]
         module = replace(cuda.emit(lowered), architecture=self._gpu.architecture)
         self._plan = host.load(module.host)
         self._program = cuda.Program(module, self.assemble(module), self._gpu)

@@ -7,6 +7,7 @@ import torch
 
 import tilewright as tw
 from data import Output, laid_out, random
+from passes.lowering import lowered
 from shim.chips import most_shared_bytes
 from targets import Target
 from tilewright.kernels import matmul
@@ -240,10 +241,10 @@ def through_shared(x, out):
             out[k] = held[: len(k)]
 
 
-@pytest.mark.parametrize(("length", "widths"), [(300, {"16"}), (299, {"4"})])
-def test_no_piece_of_a_copy_reaches_past_a_vector(length, widths):
+@pytest.mark.parametrize(("length", "width"), [(300, 4), (299, 1)])
+def test_no_piece_of_a_copy_reaches_past_a_vector(length, width):
     x, out = torch.randn(length), torch.full((length,), torch.nan)
-    source = through_shared.compile(x, out, target="sm_80").source
-    assert set(re.findall(r"copy_bytes<(\d+)>", source)) == widths
+    (plan,) = lowered(through_shared, x, out, chip="sm_80").plans.values()
+    assert list(plan.cp_async.values()) == [width]
     Target("shim:sm_80").run(through_shared, x, out)
     assert torch.equal(out, x)

@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 from data import random
+from passes.lowering import find, lowered
 
 
 @tw.jit
@@ -80,7 +81,9 @@ def test_any_finds_one_element_and_ignores_the_padding(target, rows, columns):
     target.run(has_large, x, out, rows=rows)
     assert out.tolist() == [1, 0, 2, 0, 1, 0]
     if target.name == "shim" and rows == 1:  # the other tiles might be empty, and are folded in the usual way
-        assert "shuffle" not in has_large.compile(x, out, rows=rows, target="sm_90a").source
+        (plan,) = lowered(has_large, x, out, rows=rows).plans.values()
+        assert [op.attrs.get("vote") for op in plan.scratch] == [True, True]
+        assert "shfl.sync.bfly" not in has_large.compile(x, out, rows=rows, target="sm_90a").ptx
 
 
 @tw.jit
@@ -109,5 +112,6 @@ def test_events_between_two_roles_are_named_barriers(target):
     target.run(rally, x, 5)
     assert torch.equal(x, expected)
     if target.name == "shim":
-        source = rally.compile(x, 5, target="sm_90a").source
-        assert "signal_role(3, 192)" in source and "event_wait" not in source
+        barriers = {op.attrs["named_barrier"] for op in find(lowered(rally, x, 5), "wait", "arrive")}
+        assert [threads for _, threads in barriers] == [192, 192]
+        assert "mbarrier.try_wait" not in rally.compile(x, 5, target="sm_90a").ptx

@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 from data import Output, laid_out, random
+from passes.lowering import lowered, tensors_by_tma
 
 
 @tw.jit
@@ -42,7 +43,7 @@ def test_rows_that_the_data_chooses(target, dtype, transposed):
 
 def test_whole_tiles_leave_by_the_copy_engine():
     a, b, bounds = random(200, 40), random(40, 72), torch.zeros(4, 2, dtype=torch.int32)
-    assert "TensorMap out_map" in some_rows.compile(a, b, bounds, random(200, 72), target="sm_90a").source
+    assert "out" in tensors_by_tma(lowered(some_rows, a, b, bounds, random(200, 72)))
 
 
 @pytest.mark.parametrize("count", [0, 5, 16])

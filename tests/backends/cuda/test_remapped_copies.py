@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from passes.lowering import find, lowered
 from targets import Target
 
 conv2d = runpy.run_path(str(Path(__file__).parents[3] / "examples/applied/conv2d.py"))["conv2d"]
@@ -116,8 +117,8 @@ def test_a_padded_matrix(name, is_computed):
 
 def test_one_pipeline_runs_through_all_the_taps():
     x, filters = normal(2, 8, 8, 128), normal(128, 3, 3, 128)
-    scheduled = conv2d.compile(x, filters, x.clone(), target="sm_90a").scheduled_ir
-    assert scheduled.partition("name='consumer'")[2].count(" for ") == 2  # over tiles, and over all of K
+    (consumer,) = (role for role in find(lowered(conv2d, x, filters, x.clone()), "role") if find(role, "mma"))
+    assert len(find(consumer, "for")) == 2  # over tiles, and over all of K
 
 
 def test_three_consumers_take_256_columns():

@@ -5,6 +5,8 @@ import torch
 
 import tilewright as tw
 from data import Output, laid_out, random
+from passes.lowering import lowered, tensors_by_tma
+from tilewright.backends import cuda
 from tilewright.kernels.matmul import matmul
 
 ROWS, WIDTH = 75, 64
@@ -71,8 +73,7 @@ def poisoned(batch):
 def test_the_engine_is_used_at_both_levels(make, batch):
     x, y, out = make(batch, ROWS), make(batch, WIDTH), poisoned(batch)
     for kernel, tensors in ((relay, (x, out)), (product, (x, y, out))):
-        source = kernel.compile(*tensors, target="sm_90a").source
-        assert all(f"TensorMap {name}_map" in source for name in ["x", "out", "y"][: len(tensors)])
+        assert tensors_by_tma(lowered(kernel, *tensors)) == set(["x", "out", "y"][: len(tensors)])
 
 
 @CASES
@@ -99,5 +100,5 @@ def test_a_feed_that_stops_at_the_last_row_or_panel(target, layout, rows):
 
 def test_the_last_tile_has_a_map_of_its_own():
     a, b, out = (torch.empty(200, 200, dtype=torch.float16, device="meta") for _ in range(3))
-    source = matmul.compile(a, b, out).source
-    assert "a_last_map" in source and "b_last_map" not in source
+    (function,) = cuda.emit(lowered(matmul, a, b, out)).functions
+    assert [map.pointer for map in function.maps if map.is_last] == [0]

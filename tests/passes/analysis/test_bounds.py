@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from passes.lowering import find, lowered
 
 
 @tw.jit
@@ -29,7 +30,5 @@ def test_a_span_is_still_cut_at_the_end_of_a_shorter_tensor(target, length):
 
 def test_an_assert_makes_the_extents_one():
     x, ends = torch.empty(21), torch.empty(4, dtype=torch.int64)
-    built = [
-        prefix_sums.compile(x, x, ends, torch.empty(4), same=same, target="sm_90a") for same in (True, False)
-    ]
-    assert [kernel.scheduled_ir.count("= extent") for kernel in built] == [1, 2]
+    built = [lowered(prefix_sums, x, x, ends, torch.empty(4), same=same) for same in (True, False)]
+    assert [len(find(kernel.scheduled, "extent")) for kernel in built] == [1, 2]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright import ir
+from tilewright import ir, passes
 from tilewright.backends import host
 from tilewright.backends.cpu import control, scratch
 from tilewright.backends.cpu.function import Function, Unit, storage
@@ -13,9 +13,7 @@ from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, c_type
 from tilewright.backends.writer import Writer, function_name
-from tilewright.passes.expand.bits import expand_bits
-from tilewright.passes.plain.outline import outline
-from tilewright.passes.plain.simplify import simplify
+from tilewright.passes.target import CPU
 
 _ENDLESS = 1 << 40
 
@@ -57,7 +55,7 @@ def emit(kernel: ir.Kernel, instructions: InstructionSet) -> Module:
             launch.location,
             hint=f'Run it on a GPU, or in the simulator with {kernel.name}.on("sim")(...).',
         )
-    kernel = expand_bits(outline(simplify(kernel)), has_binary_mma=False, has_packed_dot=True)
+    kernel = passes.lower(kernel, CPU).kernel
     unit, places, stem = Unit(instructions), host.pointer_places(kernel), function_name(kernel)
     loops = [op for op in kernel.body.walk() if op.name == "parallel"]
     out, bodies, scalars = Writer(), [], []

@@ -10,11 +10,9 @@ from tilewright import ir
 from tilewright.backends import remaps
 from tilewright.backends.cuda import events, thread_copies
 from tilewright.backends.cuda.role import Role, Rule
-from tilewright.backends.expressions import bare, digit, times, total
+from tilewright.backends.expressions import bare, digit, guarded, times, total
 from tilewright.backends.simt import addresses
-from tilewright.ir.signals import has_signals
 from tilewright.passes.analysis import tma
-from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.layout.tma_boxes import Boxes, sides
 
 _OUTSIDE = 1 << 30  # a coordinate past the end of every tensor map
@@ -69,15 +67,15 @@ def _in_map(role: Role, tensor: ir.View, window: tma.Window, indices: Sequence[s
 
 def _copy_in(role: Role, op: ir.Op) -> None:
     array, index = op.operands[2:]
-    if vectors := thread_copies.vectors(role, op):
-        thread_copies.by_vectors(role, op, *vectors)
+    if op in role.plan.cp_async:
+        thread_copies.by_cp_async(role, op)
         return
     cut = role.plan.tma_copies.get(op)
     if cut is None:
         thread_copies.by_elements(role, op)
         if role.plan.chip.is_hopper:
             role.line("fence_async_shared();")
-        events.arrive(role, array, index)
+        events.arrive(role, op)
         return
     event = events.address(role, array, index)
     sharers = role.launch.attrs["cluster"] if op.attrs["multicast"] else 1
@@ -88,17 +86,18 @@ def _copy_in(role: Role, op: ir.Op) -> None:
 
     def fetch(cut: Boxes, nbytes: str, guards: Sequence[str] = ()) -> None:
         role.line(f"event_expect({event}, {nbytes});")
-        if role.event_weights[array] > 1:
-            role.line(f"event_arrive({event}, {role.event_weights[array] - 1});")
+        if events.weight(array) > 1:
+            role.line(f"event_arrive({event}, {events.weight(array) - 1});")
         for i, (address, map, coordinates) in enumerate(_each_box(role, op, cut, sharers)):
             with role.only_if(*guards[i : i + 1]):
                 role.line(f"{load}({address}, {map}, {event}, {coordinates}{ranks});")
 
     tensor, nbytes = sides(op)[0], op.operands[1].type.nbytes
     with role.only_if(*role.elected):
-        if (axis := _axis_to_cut_short(op, cut)) is None:
+        if "stops_at_edge" not in op.attrs:
             fetch(cut, str(nbytes))
             return
+        axis = op.attrs["loose"]
         extent, capacity, (width, _) = role.scalar(tensor.extents[axis]), tensor.shape[axis], cut.sizes
         if axis == cut.window.inner:
             panels = [f"{extent} > {start}" for start in range(0, capacity, width)]
@@ -108,23 +107,6 @@ def _copy_in(role: Role, op: ir.Op) -> None:
             fetch(replace(cut, is_last=True), f"{extent} * {nbytes // capacity}")
         with role.out.braces("else"):
             fetch(cut, str(nbytes))
-
-
-def _axis_to_cut_short(op: ir.Op, cut: Boxes) -> int | None:
-    """The axis along which a copy can stop at the tensor's edge, and leave the rest of its stage as it was.
-
-    That pays, since the engine takes about three times as long to make a row of zeros as to fetch a real one.
-    """
-    tensor, axis = sides(op)[0], op.attrs.get("loose")
-    if axis is None or op.attrs["multicast"] or tensor.is_full(axis) or cut.counts[1] > 1:
-        return None
-    if tensor.remap:  # its rows do not end with the tensor's
-        return None
-    if axis == cut.window.inner:
-        return axis if cut.counts[0] > 1 else None
-    # The last tile has a box of its own, whose height follows from the tensor's if tiles are evenly spaced.
-    start = tensor.starts[cut.window.order[1]]
-    return axis if start.facts.multiple % tensor.shape[axis] == 0 else None
 
 
 def _copy_out(role: Role, op: ir.Op) -> None:
@@ -149,13 +131,9 @@ def _copy_out(role: Role, op: ir.Op) -> None:
 
 
 def _copy_wait(role: Role, op: ir.Op) -> None:
-    # It is enough that the source has been read, unless the kernel may go on to use the destination.
-    copies = [other for other in role.op.walk() if other.name == "copy_out"]
-    later = [other for other in role.launch.walk() if other.name in ("load", "store", "atomic", "copy_in")]
-    is_used = groups_touched(copies) & groups_touched(later) or has_signals([role.launch])
-    wait = "bulk_wait" if is_used else "bulk_wait_read"
     if role.plan.chip.is_hopper:
-        role.line(f"{'if (thread == 0) ' * (not role.is_solo)}{wait}<{op.attrs['pending']}>();")
+        wait = "bulk_wait_read" if op.attrs["source_only"] else "bulk_wait"
+        role.line(guarded(role.elected, f"{wait}<{op.attrs['pending']}>();"))
 
 
 RULES: dict[str, Rule] = {"copy_in": _copy_in, "copy_out": _copy_out, "copy_wait": _copy_wait}

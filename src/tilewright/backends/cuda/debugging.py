@@ -39,7 +39,7 @@ def wait(role: Role, op: ir.Op, arguments: str) -> None:
         role.line("gave_up = true;")
         with role.only_if(f"first_failure({report}, {site})"):
             role.line(f"{report}[1] = blockIdx.x, {report}[2] = {role.scalar(index)};")
-    if not role.is_solo:
+    if not role.is_one_thread:
         role.line("gave_up = in_any_lane(gave_up);")
 
 
@@ -64,7 +64,7 @@ def _print(role: Role, op: ir.Op) -> None:
     ]
     site = role.unit.site(op.location, list(op.attrs["texts"]), described)
     length = 1 + sum(len(x.shape) + x.type.size for x, *_ in items)
-    mailbox = role.shared_pointer(role.plan.placement.scratch[op], "0", "i64 *")
+    mailbox = role.shared_pointer(role.plan.scratch[op], "0", "i64 *")
     with role.only_if(*role.elected), role.out.braces():
         role.line(f"i64 *const record = reserve_print({role.arguments.report()}, {length});")
         role.line(role.shared_store(mailbox, lambda at: f"*{at} = record;"))

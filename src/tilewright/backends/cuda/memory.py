@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from tilewright import ir
@@ -11,6 +12,8 @@ from tilewright.backends.simt import addresses, memory
 from tilewright.backends.simt.memory import Access
 from tilewright.backends.simt.role import along, split_at_warps
 from tilewright.passes.layout.register_layouts import Mode
+
+_AHEAD = 2  # pieces whose interleaved loads are under way while one is stored
 
 
 def _matrix_rows(role: Role, access: Access) -> tuple[str, Callable[[str], str]] | None:
@@ -69,7 +72,9 @@ def _matrix_rows(role: Role, access: Access) -> tuple[str, Callable[[str], str]]
 
 def _load(role: Role, op: ir.Op) -> None:
     access = Access(role, op)
-    if op.result.is_tile and (matrices := _matrix_rows(role, access)):
+    if "interleaved" in op.attrs:
+        role.interleaved.append((access, memory.load_statements(access)))
+    elif op.result.is_tile and (matrices := _matrix_rows(role, access)):
         name, (transposed, address) = memory.declare_words(access), matrices
         role.for_each(
             access.layout.count, lambda i: f"load_matrices<{transposed}>({name} + {i} / 2, {address(i)});", 8
@@ -80,7 +85,9 @@ def _load(role: Role, op: ir.Op) -> None:
 
 def _store(role: Role, op: ir.Op) -> None:
     access = Access(role, op)
-    if role.plan.chip.is_hopper and role.blocks == 1 and (matrices := _matrix_rows(role, access)):
+    if role.interleaved:
+        _store_between_loads(role, access)
+    elif role.plan.chip.is_hopper and role.blocks == 1 and (matrices := _matrix_rows(role, access)):
         (transposed, address), word = matrices, role.word_reader(op.operands[1], access.layout)
 
         def statement(i: str) -> str:
@@ -91,6 +98,32 @@ def _store(role: Role, op: ir.Op) -> None:
             role.for_each(access.layout.count, statement, 8)
     else:
         memory.store(access)
+
+
+def _store_between_loads(role: Role, access: Access) -> None:
+    loads, role.interleaved = role.interleaved, []
+    stores, count = [(access, memory.store_statements(access))], access.layout.count
+    piece = math.lcm(*(x.width for x, _ in stores + loads))
+
+    def write(accesses: list[tuple[Access, memory.Statements]], first: str) -> None:
+        for x, statements in accesses:
+            for i in (total([first, str(j)]) for j in range(0, piece, x.width)):
+                role.line(x.guarded(i, statements.whole(i)))
+
+    ahead = min(_AHEAD * piece, count)
+    with role.only_if(*role.is_first_holder(access.layout)):
+        with role.each(ahead, piece) as i:
+            write(loads, i)
+        with role.each(count, piece) as i:
+            write(stores, i)
+            with role.only_if(f"{i} + {ahead} < {count}"):
+                write(loads, total([i, str(ahead)]))
+
+
+def _opaque(role: Role, op: ir.Op) -> None:
+    if (x := op.operands[0]) in role.words:
+        with role.each(role.layouts[x].count * x.dtype.itemsize // 4) as i:
+            role.line(f"renew({role.words[x]}[{i}]);")
 
 
 def _proxy_fence(role: Role, op: ir.Op) -> None:
@@ -116,4 +149,10 @@ def _atomic(role: Role, op: ir.Op) -> None:
     memory.atomic(access, update)
 
 
-RULES: dict[str, Rule] = {"load": _load, "store": _store, "atomic": _atomic, "proxy_fence": _proxy_fence}
+RULES: dict[str, Rule] = {
+    "load": _load,
+    "store": _store,
+    "atomic": _atomic,
+    "opaque": _opaque,
+    "proxy_fence": _proxy_fence,
+}

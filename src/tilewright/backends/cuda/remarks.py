@@ -54,7 +54,7 @@ def _largest_tile(lowered: passes.Lowered) -> str:
     words = {
         tile: layout.count * min(tile.dtype.itemsize, 4) // 4
         for plan in lowered.plans.values()
-        for tile, layout in plan.placement.layouts.items()
+        for tile, layout in plan.layouts.items()
         if isinstance(tile, ir.Value) and tile.op and tile.op.location
     }
     if not words:

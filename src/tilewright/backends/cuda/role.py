@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from tilewright import ir
@@ -11,9 +10,10 @@ from tilewright.backends.cuda.arguments import Arguments, Unit
 from tilewright.backends.cuda.natives import native_helper
 from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import role
+from tilewright.backends.simt.memory import Access, Statements
 from tilewright.passes.layout.cluster_tiles import blocks_of
+from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.register_layouts import Layout
-from tilewright.passes.pipeline import LaunchPlan
 from tilewright.passes.target import WARP
 
 Rule = Callable[["Role", ir.Op], None]
@@ -25,29 +25,19 @@ class Role(role.Role):
     arguments: Arguments
 
     def __init__(
-        self,
-        launch: ir.Op,
-        op: ir.Op,
-        plan: LaunchPlan,
-        arguments: Arguments,
-        unit: Unit,
-        rules: Mapping[str, Rule],
+        self, op: ir.Op, plan: LaunchPlan, arguments: Arguments, unit: Unit, rules: Mapping[str, Rule]
     ) -> None:
-        super().__init__(launch, op, plan, arguments)
-        self.unit, self._rules, self.checks_bounds = unit, rules, unit.debug
+        super().__init__(op, plan, arguments)
+        self.unit, self._rules = unit, rules
         self.blocks = blocks_of(op)  # that its warps lie in
+        self.barrier_id = (
+            plan.roles.index(op) + 1 if op in plan.roles and plan.roles[1:] else 0
+        )  # 0: the block's
         self.awaited: dict[ir.Value, Callable[[], None]] = {}  # sent round the cluster; how to receive it
-        self.barrier_id = 0  # 0 if the role is the whole block
-        self.handoffs: dict[ir.Op, tuple[int, int]] = {}  # see `handoffs.find`
-        self.exceptions: dict[ir.Op, Rule] = {}  # see `held.rules`
-        self.event_weights: dict[ir.Value, int] = {}
-        self.lane_arrivals: set[ir.Value] = set()  # see `lane_arrivals.find`
-        self.first_dependent: ir.Op | None = None  # it needs the previous kernel to have ended
+        self.interleaved: list[tuple[Access, Statements]] = []  # loads that the next store is to make
 
     def write(self, op: ir.Op) -> None:
-        if op is self.first_dependent:
-            self.line("wait_for_previous_kernel();")
-        self.exceptions.get(op, self._rules[op.name])(self, op)
+        self._rules[op.name](self, op)
 
     def sync(self) -> None:
         if self.blocks > 1:
@@ -56,7 +46,7 @@ class Role(role.Role):
             self.line(
                 f"sync_role({self.barrier_id}, {WARP * self.warps});" if self.barrier_id else "sync_block();"
             )
-        elif not self.is_solo:
+        elif not self.is_one_thread:
             self.line("sync_warp();")
 
     def shared_store(self, pointer: str, statement: Callable[[str], str]) -> str:
@@ -75,26 +65,10 @@ class Role(role.Role):
     def leave_undefined(self, value: ir.Value) -> None:
         self.line(f"leave_undefined({self.arrays[value]});")
 
-    def is_kept_in_pairs(self, value: ir.Value) -> bool:
-        """An MMA takes pairs, and packing them just before it would keep the tensor cores waiting."""
-        is_pairs = value.dtype.is_float and value.dtype.itemsize == 2 and self.layouts[value].count % 2 == 0
-        return is_pairs and (value in self._left_operands or value in self._held_beside_mmas)
-
     def word_reader(self, value: ir.Value, layout: Layout) -> role.Reader:
-        is_wanted = value in self._left_operands and value not in self.words and value not in self.arrays
+        is_wanted = value in self.plan.half2 and value not in self.words and value not in self.arrays
         packed = half2.arithmetic(self, value, layout) if is_wanted else None
         return packed or super().word_reader(value, layout)
-
-    @functools.cached_property
-    def _held_beside_mmas(self) -> set[ir.Value]:
-        """What loops with MMAs carry. Registers are scarce there, and the assembler would not pack them."""
-        loops = [op for op in self.op.walk() if op.name == "for" and any(x.name == "mma" for x in op.walk())]
-        return ir.flowing_into([x for loop in loops for x in loop.results], self.op)
-
-    @functools.cached_property
-    def _left_operands(self) -> set[ir.Value]:
-        lefts = [op.operands[0] for op in self.op.walk() if op.name == "mma" and op.operands[0].is_tile]
-        return ir.flowing_into(lefts, self.op)
 
     def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
         is_widening = op.name == "cast" and op.result.dtype is ir.dtypes.float32
@@ -119,4 +93,4 @@ class Role(role.Role):
         return conditions
 
     def shared_address(self, array: ir.Value, offset: str) -> str:
-        return bare(total(["shared", str(self.plan.memory.offsets[array]), offset]))
+        return bare(total(["shared", str(self.plan.offsets[array]), offset]))

@@ -31,7 +31,7 @@ def _notify(role: Role, op: ir.Op) -> None:
     role.sync()
     with role.only_if(*conditions):
         role.line(f"raise_flag({arguments}, {role.arguments.report()});")
-    if not role.is_solo:
+    if not role.is_one_thread:
         role.line("sync_warp();")
 
 

@@ -19,7 +19,7 @@ class Positions:
         self.ratio = 1 if words is None else 2  # of K to those columns
         self._step, self._lines, self._name = STEP_BYTES // left.dtype.itemsize, left.shape[1] // _KEPT, ""
         if words is not None:
-            layout, self._name = role.plan.placement.positions[op], role.names.fresh("positions")
+            layout, self._name = role.plan.positions[op], role.names.fresh("positions")
             read = role.exact_reader(words, layout)
             role.line(f"u32 {self._name}[{layout.count}];")
             # Zeros are undefined to the hardware, and every valid word is at least this one.

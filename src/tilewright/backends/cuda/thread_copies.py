@@ -11,11 +11,10 @@ from tilewright.backends.cuda.role import Role
 from tilewright.backends.expressions import C_TYPES, bare, digit
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.memory import Access
-from tilewright.ir.ops import is_pure
 from tilewright.passes.analysis import tma
-from tilewright.passes.layout.register_layouts import WARP, Layout
+from tilewright.passes.layout.register_layouts import WARP
 from tilewright.passes.layout.tma_boxes import sides
-from tilewright.passes.layout.vectors import axes_inward_first, cp_async
+from tilewright.passes.layout.vectors import axes_inward_first
 
 
 def _locate(role: Role, view: ir.View, indices: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -63,15 +62,8 @@ def aligned_rows_out(role: Role, op: ir.Op, inner: int) -> None:
         role.line(role.store_vector(4, "u32", bare(_pointer(role, tensor, indices)), "words[j]"))
 
 
-def vectors(role: Role, op: ir.Op) -> tuple[Layout, int] | None:
-    """The layout in which cp.async can make a copy, and the elements that each instruction takes."""
-    if op.name != "copy_in" or role.plan.chip.is_hopper:
-        return None
-    return cp_async(op, role.op.attrs["warps"], role.plan.shared, checks_bounds=role.checks_bounds)
-
-
-def by_vectors(role: Role, op: ir.Op, layout: Layout, width: int) -> None:
-    role.layouts[op] = layout
+def by_cp_async(role: Role, op: ir.Op) -> None:
+    layout, width = role.layouts[op], role.plan.cp_async[op]
     source, (tensor, shared) = Access(role, op), sides(op)
     nbytes, capacities = width * source.itemsize, [ir.Const(size) for size in shared.shape]
 
@@ -104,18 +96,9 @@ def by_vectors(role: Role, op: ir.Op, layout: Layout, width: int) -> None:
             with role.out.braces("else"):
                 role.for_each(layout.count, lambda i: copy(i, present(i)), width)
 
-    # A thread's arrival covers its earlier copies, so only an event's last copy needs one from each thread.
-    event, own = (
-        events.address(role, op.operands[2], op.operands[3]),
-        0 if _is_followed(role, op) else WARP * role.warps,
-    )
-    if rest := role.event_weights[op.operands[2]] - own:
+    event = events.address(role, *op.operands[2:])
+    own = 0 if "arrives_with_next" in op.attrs else WARP * role.warps
+    if rest := events.weight(op.operands[2]) - own:
         role.line(f"if (thread == 0) event_arrive_early({event}, {rest});")
     if own:
         role.line(f"event_arrive_after_copies({event});")
-
-
-def _is_followed(role: Role, copy: ir.Op) -> bool:
-    ops = role.op.ops_beside(copy)
-    following = next((op for op in ops[ops.index(copy) + 1 :] if not is_pure(op.name)), None)
-    return bool(following and following.operands[2:] == copy.operands[2:] and vectors(role, following))

@@ -51,7 +51,7 @@ def standard_helpers() -> Helpers:
 def emit(lowered: Lowered) -> Module:
     kernel, helpers = lowered.kernel, standard_helpers()
     places, stem = host.pointer_places(kernel), function_name(kernel)
-    roles = {launch: Role(launch, plan, helpers, RULES) for launch, plan in lowered.plans.items()}
+    roles = {launch: Role(plan, helpers, RULES) for launch, plan in lowered.plans.items()}
     functions, texts = [], []
     for i, role in enumerate(roles.values()):
         control.write_ops(
@@ -79,7 +79,7 @@ def _describe(role: Role, name: str, places: dict[ir.Value, int]) -> Function:
             message = f"this loop uses {count} {what}, and a Metal function can take {most}"
             raise ir.CompileError(message, role.launch.location)
     codes = "".join("f" if x.dtype.is_float else "i" for x in scalars)
-    scratch_bytes = round_up(role.plan.memory.nbytes, 16)
+    scratch_bytes = round_up(role.plan.shared_bytes, 16)
     return Function(name, WARP * role.warps, scratch_bytes, [places[x] for x in tensors], codes)
 
 

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-from dataclasses import replace
-
 from tilewright import ir, passes
-from tilewright.backends.metal.demote_f64 import without_float64
-from tilewright.backends.metal.split_dot import cut_products
 from tilewright.ir import dtypes
 from tilewright.ir.signals import SIGNALS
-from tilewright.passes.plain.outline import outline
-from tilewright.passes.plain.simplify import simplify
 from tilewright.passes.target import METAL
 
 
 def lower(kernel: ir.Kernel) -> passes.Lowered:
     _check(kernel)
-    plain = cut_products(without_float64(outline(simplify(kernel))), METAL)
-    # A function whose scratch does not fit in threadgroup memory keeps it in device memory.
-    return passes.lower(plain, replace(METAL, shared_bytes=sys.maxsize))
+    return passes.lower(kernel, METAL)
 
 
 def _check(kernel: ir.Kernel) -> None:

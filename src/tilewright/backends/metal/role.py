@@ -8,7 +8,7 @@ from tilewright import ir
 from tilewright.backends.expressions import c_type
 from tilewright.backends.simt import arguments, role
 from tilewright.backends.simt.helpers import Helpers
-from tilewright.passes.pipeline import LaunchPlan
+from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.target import METAL
 
 Rule = Callable[["Role", ir.Op], None]
@@ -38,11 +38,11 @@ class Arguments(arguments.Arguments):
 class Role(role.Role):
     arguments: Arguments
 
-    def __init__(self, launch: ir.Op, plan: LaunchPlan, helpers: Helpers, rules: Mapping[str, Rule]) -> None:
-        (op,) = (op for op in launch.body.ops if op.name == "role")
-        super().__init__(launch, op, plan, Arguments(launch))
+    def __init__(self, plan: LaunchPlan, helpers: Helpers, rules: Mapping[str, Rule]) -> None:
+        (op,) = plan.roles
+        super().__init__(op, plan, Arguments(plan.launch))
         self.helpers, self._rules = helpers, rules
-        self.shared_space = "device " if plan.memory.nbytes > METAL.shared_bytes else "threadgroup "
+        self.shared_space = "device " if plan.shared_bytes > METAL.shared_bytes else "threadgroup "
 
     def write(self, op: ir.Op) -> None:
         self._rules[op.name](self, op)

@@ -16,9 +16,7 @@ _SILENT = ("view", "shared", "events", "cursor", "breakpoint")
 def write_ops(role: Role, ops: Sequence[ir.Op]) -> None:
     quoted = None
     for op in ops:
-        if op in role.plan.barriers and op not in role.votes:
-            role.sync()
-        if op.name in _SILENT or role.plan.placement.formulas.intersection(op.results):
+        if op.name in _SILENT or role.plan.rematerialized.intersection(op.results):
             continue
         is_minor = op.name in tiles.RULES and op.result.is_scalar
         if op.location and not is_minor and quoted != (quoted := (op.location.file, op.location.line)):
@@ -45,7 +43,7 @@ def _block(role: Role, block: ir.Block, variables: Sequence[ir.Value], names: Se
     targets = {role.arrays[variable] for variable, _ in moving}
     for i, (variable, x) in enumerate(moving):
         # A tile that may be read from one of the variables is saved before any of them changes.
-        if x not in role.plan.placement.formulas and (x not in role.arrays or role.arrays[x] in targets):
+        if x not in role.plan.rematerialized and (x not in role.arrays or role.arrays[x] in targets):
             saved = ir.Value(variable.type, name="saved")
             role.layouts[saved] = role.layouts[variable]
             role.define(saved, readers[i])
@@ -87,7 +85,7 @@ def _declare_variables(role: Role, op: ir.Op) -> None:
             start = f" = {role.scalar(first)}" if arg else ""
             role.line(f"{C_TYPES[result.dtype] if arg else c_type(result)} {role.names[result]}{start};")
             continue
-        if role.is_kept_in_pairs(result):
+        if result in role.plan.packed:
             role.declare_pairs(result)
             if arg:
                 role.assign_pairs(result, role.word_reader(first, role.layouts[result]))
@@ -144,9 +142,7 @@ def _for(role: Role, op: ir.Op) -> None:
         test = f"{name} {'<' if facts[2].low > 0 else '>'} {stop}"
     else:
         test = f"{step} > 0 ? {name} < {stop} : {step} < 0 && {name} > {stop}"
-    if any(
-        inner.name in ("mma", "copy_in", "wait") or inner in role.plan.barriers for inner in op.body.walk()
-    ):
+    if not op.attrs.get("unroll", True):
         role.line("#pragma unroll 1")
     with role.out.braces(f"for ({type} {name} = {start}; {test}; {name} += {step})"):
         if type != c_type(variable):
@@ -161,4 +157,4 @@ def _while(role: Role, op: ir.Op) -> None:
         _iteration(role, op, [again])
 
 
-RULES: dict[str, Rule] = {"if": _if, "for": _for, "while": _while}
+RULES: dict[str, Rule] = {"if": _if, "for": _for, "while": _while, "barrier": lambda role, _: role.sync()}

@@ -38,7 +38,7 @@ class Reduction:
     def write(self) -> None:
         self._fold_own()
         self._fold_lanes(self.lanes)
-        if self.op in self.role.plan.placement.scratch:
+        if self.op in self.role.plan.scratch:
             self.combine_warps()
 
     def combine_warps(self) -> None:
@@ -66,7 +66,7 @@ class Reduction:
         return self.role.within(self.layout, list(map(ir.Const, self.value.shape)), register)
 
     def _partial(self, register: str, warp: str) -> str:
-        partials = self.role.shared_pointer(self.role.plan.placement.scratch[self.op], "0")
+        partials = self.role.shared_pointer(self.role.plan.scratch[self.op], "0")
         return f"({partials})[{bare(self.slot(register, warp))}]"
 
     def _fold(self, register: str, other: str) -> str:

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from tilewright import ir
 from tilewright.backends.expressions import C_TYPES, bare, c_type, digit, elementwise, exact, times, total
 from tilewright.backends.simt.arguments import Arguments
-from tilewright.backends.simt.formulas import Formulas
+from tilewright.backends.simt.remat import Rematerializer
 from tilewright.backends.writer import Writer
 from tilewright.passes.layout.cluster_tiles import all_warps
+from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.register_layouts import Layout, Mode, weighted
-from tilewright.passes.pipeline import LaunchPlan
 from tilewright.passes.target import WARP
 
 Reader = Callable[[str], str]  # from a register's number to its element
@@ -44,23 +44,22 @@ class Role(ABC):
 
     shared_space = ""  # the qualifier of a pointer to shared memory
 
-    def __init__(self, launch: ir.Op, op: ir.Op, plan: LaunchPlan, arguments: Arguments) -> None:
-        self.launch, self.op, self.plan, self.arguments = launch, op, plan, arguments
-        self.names, self.scalar, self.layouts = arguments.names, arguments.scalar, plan.placement.layouts
+    def __init__(self, op: ir.Op, plan: LaunchPlan, arguments: Arguments) -> None:
+        self.launch, self.op, self.plan, self.arguments = plan.launch, op, plan, arguments
+        self.names, self.scalar, self.layouts = arguments.names, arguments.scalar, plan.layouts
         self.users = ir.users_of(op.body)
         self.out = Writer()
         self.line = self.out.line
         self.prologue: dict[str, str] = {}  # constants of the thread, by their definition
-        self.warps = all_warps(op) if op.name == "role" else 1
-        self.is_solo = False  # one thread does it all
-        self.checks_bounds = False  # then every element is accessed by itself
+        self.is_one_thread = "one_thread" in op.attrs
+        self.warps = all_warps(op) if op.name == "role" and not self.is_one_thread else 1
+        self.checks_bounds = plan.debug  # then every element is accessed by itself
         self.readers: dict[ir.Value, Reader] = {}
         self.depths: dict[ir.Value, int] = {}  # of the expressions of tiles that have no array
         self.arrays: dict[ir.Value, str] = {}  # tiles that own an array of their elements
         self.words: dict[ir.Value, str] = {}  # tiles that own an array of packed elements
         self.accumulators: list[ir.Value] = []  # in scope, and written by MMAs
-        self.votes: set[ir.Op] = set()  # reductions that touch no memory; one between warps is a barrier
-        self.formulas = Formulas(self.scalar, self.expression)
+        self.remat = Rematerializer(self.scalar, self.expression)
 
     # What each dialect says in its own way
 
@@ -83,10 +82,6 @@ class Role(ABC):
     def in_bounds(self, op: ir.Op, indices: Sequence[str]) -> list[str]:
         """With `checks_bounds`, the conditions that report an access outside its array."""
         return []
-
-    def is_kept_in_pairs(self, value: ir.Value) -> bool:
-        """Whether a tile of 16-bit floats is best held two to a register."""
-        return False
 
     def warp_fold(self, kind: str, dtype: ir.DType) -> str | None:
         """The helper that folds a value of each of a warp's lanes in one step, if there is one."""
@@ -115,7 +110,7 @@ class Role(ABC):
     @property
     def elected(self) -> list[str]:
         """The condition for what one thread does on the role's behalf."""
-        return [] if self.is_solo else ["thread == 0"]
+        return [] if self.is_one_thread else ["thread == 0"]
 
     @contextmanager
     def each(self, count: int, step: int = 1, index: str = "i") -> Iterator[str]:
@@ -152,7 +147,7 @@ class Role(ABC):
         return self.prologue[text]
 
     def index(self, layout: Layout, axis: int, register: str) -> str:
-        return self.formulas.index(self.origin(layout, axis), along(register, layout.registers, axis))
+        return self.remat.index(self.origin(layout, axis), along(register, layout.registers, axis))
 
     def indices(self, layout: Layout, rank: int, register: str) -> list[str]:
         return [self.index(layout, axis, register) for axis in range(rank)]
@@ -165,7 +160,7 @@ class Role(ABC):
             conditions += [
                 f"{digit(number, w, m.size, bound)} == 0" for w, m in weighted(modes) if m.axis is None
             ]
-        return [] if self.is_solo else conditions
+        return [] if self.is_one_thread else conditions
 
     def within(self, layout: Layout, extents: Sequence[ir.Value | None], register: str) -> list[str]:
         """The conditions for a register's element to lie within the extents."""
@@ -187,8 +182,8 @@ class Role(ABC):
         """Reads `value`, broadcast as needed, in the register order of `layout`."""
         if value.is_scalar:
             return lambda _: self.scalar(value)
-        if value in self.plan.placement.formulas:
-            return lambda i: self.formulas.element(value, self.indices(layout, len(value.shape), i))
+        if value in self.plan.rematerialized:
+            return lambda i: self.remat.element(value, self.indices(layout, len(value.shape), i))
         read, register = self.readers[value], self.renumbering(layout, self.layouts[value], value.shape)
         return lambda i: read(register(i))
 
@@ -264,5 +259,5 @@ class Role(ABC):
         return value in self.arrays and self.users[value] == [op] and is_here
 
     def shared_pointer(self, array: ir.Value, offset: str, type: str = "") -> str:
-        start = total([str(self.plan.memory.offsets[array]), offset])
+        start = total([str(self.plan.offsets[array]), offset])
         return f"({self.shared_space}{type or C_TYPES[array.dtype]} *)(shared_memory + {bare(start)})"

@@ -8,7 +8,7 @@ from tilewright import ir
 from tilewright.backends.expressions import bare, c_type, times, total
 from tilewright.backends.simt.role import Reader, Role, Rule
 from tilewright.ir.ops import ELEMENTWISE
-from tilewright.passes.layout.assignment import exchange_partner
+from tilewright.passes.layout.queries import exchange_partner
 from tilewright.passes.layout.register_layouts import Layout
 
 _MAX_DEPTH = 48  # of one expression; writing and parsing it both recurse
@@ -23,13 +23,15 @@ def _define(role: Role, op: ir.Op, element: Reader) -> None:
     value, users = op.result, role.users[op.result]
     is_near = len(users) == 1 and value.block is not None and users[0] in value.block.ops
     depth = 1 + max(role.depths.get(x, 0) for x in op.operands)
-    if (
+    if "remat" in op.attrs:
+        role.readers[value] = element
+    elif (
         is_near
         and depth < _MAX_DEPTH
         and (users[0].name in ("store", "reduce") or _is_fusing(users[0], value))
     ):
         role.readers[value], role.depths[value] = element, depth
-    elif role.is_kept_in_pairs(value):
+    elif value in role.plan.packed:
         role.readers[value] = element
         word = role.word_reader(value, role.layouts[value])
         role.declare_pairs(value)
@@ -68,8 +70,8 @@ def _move(role: Role, op: ir.Op) -> None:
         define_scalar(role, value, role.readers[op.operands[0]]("0") if op.operands else f"{c_type(value)}()")
         return
     layout = role.layouts[value]
-    if not op.operands or op.operands[0] in role.plan.placement.formulas:
-        role.define(value, lambda i: role.formulas.element(value, role.indices(layout, len(value.shape), i)))
+    if not op.operands or op.operands[0] in role.plan.rematerialized:
+        role.define(value, lambda i: role.remat.element(value, role.indices(layout, len(value.shape), i)))
         return
     source = op.operands[0]
     read = role.readers[source]

@@ -1,23 +1,44 @@
-"""Refuses what cannot fit in a block, at the line that asks for it."""
+"""How many warps and registers a block has. What cannot fit is refused, at the line that asks for it."""
 
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.ir.integers import round_up
-from tilewright.passes.layout.assignment import Placement
+from tilewright.ir.integers import ceil_div, power_of_two, round_up
+from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import spread_of
+from tilewright.passes.layout.plan import LaunchPlan, roles_of
 from tilewright.passes.target import BLOCK_REGISTERS, MAX_REGISTERS, WARP, WARPGROUP, Chip
 
-_TILE_BYTES = 232_000  # of a block's registers, after what addresses and counters take
+_MAX_TILE_BYTES = 232_000  # of a block's registers, after what addresses and counters take
 _OVERHEAD = 20  # registers that a thread needs beside an accumulator
+_ELEMENTS_PER_THREAD = 32
+_MAX_PER_THREAD = 128
 _HINT = "Use a smaller tile, or walk a long axis with tw.tiles(N, 1024)."
+
+
+def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
+    dots = [op for op in loop.walk() if op.name == "dot"]
+    tiles = [x for op in loop.walk() for x in op.results if x.is_tile]
+    largest = max((x.type.size for x in tiles), default=1) // spread
+    if accumulators := [dot.result for dot in dots if cores.suit(dot)]:
+        warps = cores.warps_for(max(accumulators, key=lambda value: value.type.size).shape)
+        # A small dot may stand beside larger tiles, which must fit too.
+        while warps < 8 and largest > _MAX_PER_THREAD * WARP * warps:
+            warps *= 2
+        return warps
+    for op in (op for op in loop.walk() if op.name == "sort"):
+        # A network is unrolled, and its length grows with the keys that a thread holds: four are plenty.
+        keys = min(op.operands[0].type.size, 4 * op.results[0].type.size) // spread
+        largest = max(largest, keys * _ELEMENTS_PER_THREAD // 4)
+    wanted = max(ceil_div(largest, WARP * _ELEMENTS_PER_THREAD), min(largest // (4 * WARP), 4), 1)
+    return min(power_of_two(wanted), 8 if dots and largest <= 1 << 15 else 32)
 
 
 def _describe(tile: ir.Value) -> str:
     return f"{ir.format_shape(tile.shape)} {tile.dtype}"
 
 
-def check_tiles(kernel: ir.Kernel, chip: Chip) -> None:
+def check_tiles(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     users = ir.users_of(kernel.body)
     spreads: dict[ir.Op, int] = {}
     for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
@@ -29,22 +50,16 @@ def check_tiles(kernel: ir.Kernel, chip: Chip) -> None:
         for tile in (x for x in op.results if x.is_tile):
             # Indices that are known to be small are kept in 32 bits.
             is_narrowed = tile.dtype is ir.dtypes.int64 and tile.facts.fits(ir.dtypes.int32)
-            if (nbytes := tile.type.nbytes // (1 + is_narrowed)) > blocks * _TILE_BYTES:
+            if (nbytes := tile.type.nbytes // (1 + is_narrowed)) > blocks * _MAX_TILE_BYTES:
                 holder = f"a cluster of {blocks}" if blocks > 1 else "a block"
                 raise ir.CompileError(
                     f"this tile needs {nbytes:,} bytes of registers; {holder} on {chip.name} "
-                    f"has {blocks * _TILE_BYTES:,} free",
+                    f"has {blocks * _MAX_TILE_BYTES:,} free",
                     op.location,
                     note=_describe(tile),
                     hint=_HINT,
                 )
-
-
-def roles_of(launch: ir.Op) -> list[ir.Op]:
-    """The roles in the order of their warps. Whole warpgroups come first, which aligns them."""
-    return sorted(
-        (op for op in launch.body.ops if op.name == "role"), key=lambda op: op.attrs["warps"] % WARPGROUP > 0
-    )
+    return kernel
 
 
 def registers_at_launch(launch: ir.Op) -> int:
@@ -52,9 +67,13 @@ def registers_at_launch(launch: ir.Op) -> int:
     return min(BLOCK_REGISTERS // (WARP * warps) // 8 * 8, MAX_REGISTERS)
 
 
-def check_roles(launch: ir.Op, chip: Chip) -> None:
-    cores = chip.tensor_cores
-    roles = roles_of(launch)
+def growing_roles(launch: ir.Op) -> list[ir.Op]:
+    """Those whose budget is above the block's even share. They get it from the others, by `setmaxnreg`."""
+    return [x for x in roles_of(launch) if (x.attrs["registers"] or 0) > registers_at_launch(launch) + 1]
+
+
+def check_roles(plan: LaunchPlan) -> None:
+    launch, roles, chip, cores = plan.launch, plan.roles, plan.chip, plan.chip.tensor_cores
     warps = sum(role.attrs["warps"] for role in roles)
     if warps > 32 or len(roles) > 15:
         raise ir.CompileError(
@@ -102,9 +121,7 @@ def check_roles(launch: ir.Op, chip: Chip) -> None:
 
 
 def _refuse_hopper_features(launch: ir.Op, chip: Chip) -> None:
-    greedy = [
-        role for role in roles_of(launch) if (role.attrs["registers"] or 0) > registers_at_launch(launch) + 1
-    ]
+    greedy = growing_roles(launch)
     if launch.attrs["cluster"] > 1 or greedy:
         feature, op = (
             ("a register budget above the block's even share", greedy[0])
@@ -114,12 +131,12 @@ def _refuse_hopper_features(launch: ir.Op, chip: Chip) -> None:
         raise ir.CompileError(f"{feature} needs sm_90a, and this is compiled for {chip.name}", op.location)
 
 
-def check_registers(launch: ir.Op, placement: Placement) -> None:
-    for role in roles_of(launch):
-        budget = max(role.attrs["registers"] or 0, registers_at_launch(launch))
+def check_registers(plan: LaunchPlan) -> None:
+    for role in plan.roles:
+        budget = max(role.attrs["registers"] or 0, registers_at_launch(plan.launch))
         for op in role.walk():
-            for tile in (x for x in op.results if x in placement.layouts):
-                words = placement.layouts[tile].count * min(tile.dtype.itemsize, 4) // 4
+            for tile in (x for x in op.results if x in plan.layouts):
+                words = plan.layouts[tile].count * min(tile.dtype.itemsize, 4) // 4
                 # Other tiles can spill, or never exist all at once; an MMA's result must be in registers.
                 if words > (budget - _OVERHEAD if op.name == "mma" else 2 * MAX_REGISTERS):
                     raise ir.CompileError(

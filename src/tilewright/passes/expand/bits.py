@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.ir import dtypes
 from tilewright.passes.layout.register_layouts import Layout, Mode
+from tilewright.passes.target import Chip
 
 BIT_OPS = ("bit_dot", "bit_planes")
 ROWS, WORDS, COLUMNS = 16, 4, 8  # of one instruction
 
 
-def expand_bits(kernel: ir.Kernel, *, has_binary_mma: bool, has_packed_dot: bool = False) -> ir.Kernel:
+def expand_bits(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     """Spells out the operations that the target, or their shapes, keep off the tensor cores."""
+    has_binary_mma, has_packed_dot = chip.backend == "cuda", chip.backend == "cpu"
     expanded = {op for op in kernel.body.walk() if op.name in BIT_OPS and not (has_binary_mma and _suits(op))}
     expanded |= {op for op in kernel.body.walk() if op.name == "packed_dot" and not has_packed_dot}
     return _Expander(expanded).run(kernel) if expanded else kernel

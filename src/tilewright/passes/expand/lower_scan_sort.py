@@ -11,7 +11,7 @@ from tilewright.passes.expand.lower_topk import Selection
 from tilewright.passes.layout.cluster_tiles import all_warps
 
 
-def expand_networks(kernel: ir.Kernel) -> ir.Kernel:
+def expand_scans_and_sorts(kernel: ir.Kernel) -> ir.Kernel:
     return _Expander().run(kernel)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.passes.analysis.aliasing import walked_axis
 from tilewright.passes.layout.cluster_tiles import blocks_of
+from tilewright.passes.layout.plan import LaunchPlan
 
 _COMMUTING = ("add", "min", "max", "and", "or", "xor")
 
@@ -29,20 +30,34 @@ Pending = frozenset[Touch]
 _WAITED = Touch("events", 0, 1, "read")
 
 
-class Barriers:
+def insert_barriers(plan: LaunchPlan) -> None:
+    for role in plan.roles:
+        before = _Barriers(role, plan).before
+        for loop in (op for op in role.walk() if op.name == "for"):
+            # The compiler would gain nothing by unrolling a loop whose iterations wait for each other.
+            if any(op in before or op.name in ("mma", "copy_in", "wait") for op in loop.body.walk()):
+                loop.attrs["unroll"] = False
+        if "one_thread" in role.attrs:
+            continue
+        for block in [block for op in role.walk() for block in op.blocks]:
+            # A vote touches no memory, and one between warps is a barrier itself.
+            for op in [op for op in block.ops if op in before and "vote" not in op.attrs]:
+                block.ops.insert(block.ops.index(op), ir.Op("barrier", [], location=op.location))
+
+
+class _Barriers:
     """`before` holds the operations that need a barrier first."""
 
-    def __init__(
-        self, role: ir.Op, ranges: dict[ir.Value, tuple[int, int]], scratch: dict[ir.Op, ir.Value]
-    ) -> None:
-        self._role, self._ranges, self._scratch = role, ranges, scratch
+    def __init__(self, role: ir.Op, plan: LaunchPlan) -> None:
+        self._role, self._plan, self._scratch = role, plan, plan.scratch
         self._users = ir.users_of(role.body)
         self.before: set[ir.Op] = set()
         self._block(role.body, frozenset())
 
     def _touch(self, array: ir.Value, mode: str) -> Touch:
         if array.type.kind == "shared":
-            return Touch("shared", *self._ranges[array], mode)
+            start = self._plan.offsets[array]
+            return Touch("shared", start, start + self._plan.shared[array].nbytes, mode)
         group = array.definition.attrs["group"]
         return Touch("global", group, group + 1, mode)
 

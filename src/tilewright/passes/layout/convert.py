@@ -10,30 +10,31 @@ from functools import partial
 from tilewright import ir
 from tilewright.passes.analysis import tma
 from tilewright.passes.expand import bits
-from tilewright.passes.layout.assignment import (
+from tilewright.passes.layout.cluster_tiles import all_warps, blocks_of
+from tilewright.passes.layout.plan import LaunchPlan
+from tilewright.passes.layout.queries import (
     MOVES,
-    Placement,
     exchange_partner,
     index_tiles,
     natural_layout,
     preferred_layout,
     warps_along,
 )
-from tilewright.passes.layout.cluster_tiles import all_warps, blocks_of
 from tilewright.passes.layout.register_layouts import Layout
 
 _WORTH_TRANSPOSING = 16  # elements along each of the two axes
 
 
-def insert_conversions(role: ir.Op, placement: Placement) -> None:
-    """Rewrites a role in place, so that each operation finds its operands in layouts that it can use."""
-    _Conversions(role, placement).block(role.body)
+def insert_conversions(plan: LaunchPlan) -> None:
+    """Afterwards each operation finds its operands in layouts that it can use."""
+    for role in plan.roles:
+        _Conversions(role, plan).block(role.body)
 
 
 class _Conversions:
-    def __init__(self, role: ir.Op, placement: Placement) -> None:
-        self._warps, self._placement = all_warps(role), placement
-        self._layouts, self._users = placement.layouts, ir.users_of(role.body)
+    def __init__(self, role: ir.Op, plan: LaunchPlan) -> None:
+        self._warps, self._plan = all_warps(role), plan
+        self._layouts, self._users = plan.layouts, ir.users_of(role.body)
         self._b, self._is_one_block = ir.Builder(), blocks_of(role) == 1
         self._visiting = role
 
@@ -60,7 +61,7 @@ class _Conversions:
 
     def _transfer(self, dtype: ir.DType, shape: ir.Shape) -> ir.Value:
         array = self._b.shared(dtype, shape, "transfer")
-        self._placement.transfers[array] = self._visiting
+        self._plan.transfers[array] = self._visiting
         return array
 
     def _stash(self, x: ir.Value, layout: Layout) -> ir.View:
@@ -80,7 +81,7 @@ class _Conversions:
         """`x`, in a form from which each thread can take the elements that `layout` gives it."""
         if (
             not x.is_tile
-            or x in self._placement.formulas
+            or x in self._plan.rematerialized
             or layout.source_registers(self._layouts[x], x.shape)
         ):
             return x
@@ -117,16 +118,16 @@ class _Conversions:
                 self._in(op.operands[0], self._layouts[op]) if op in self._layouts else op.operands[0]
             )
             op.operands[2] = self._in(op.operands[2], self._layouts[op.result])
-            op.operands[4:] = [self._in(x, self._placement.positions[op]) for x in op.operands[4:]]
+            op.operands[4:] = [self._in(x, self._plan.positions[op]) for x in op.operands[4:]]
         elif op.name in bits.BIT_OPS:
             return self._bits(op)
         elif op.name in ("copy_in", "copy_out") and index_tiles(op):
             raise ir.CompileError("an asynchronous copy cannot gather or scatter", op.location)
         elif op.name == "print":
-            self._placement.scratch[op] = self._b.shared(ir.dtypes.int64, (1,), "printing")
+            self._plan.scratch[op] = self._b.shared(ir.dtypes.int64, (1,), "printing")
         elif result is None or result not in self._layouts:
             pass
-        elif op.name in (*MOVES, "reduce") and op.operands[0] not in self._placement.formulas:
+        elif op.name in (*MOVES, "reduce") and op.operands[0] not in self._plan.rematerialized:
             return self._move(op)
         elif op.name == "exchange":
             return self._exchange(op)
@@ -171,9 +172,9 @@ class _Conversions:
         if op.name == "reduce" and natural and (warps := warps_along(source, op.attrs["axis"])) > 1:
             # Blocks can send each other nothing narrower than a word.
             dtype = op.result.dtype if op.result.dtype.itemsize >= 4 else ir.dtypes.int32
-            self._placement.scratch[op] = self._b.shared(dtype, (op.result.type.size * warps,), "partial")
+            self._plan.scratch[op] = self._b.shared(dtype, (op.result.type.size * warps,), "partial")
         # Partial results that pass through a block's shared memory can be folded in any layout.
-        if natural == wanted or (op in self._placement.scratch and self._is_one_block):
+        if natural == wanted or (op in self._plan.scratch and self._is_one_block):
             self._b.root.ops.append(op)
         elif natural:
             self._computed_in(op, natural)
@@ -194,7 +195,7 @@ class _Conversions:
             return
         view = self._stash(op.operands[0], self._layouts[op.operands[0]])
         partners = b.apply("xor", own := b.iota(view.shape, axis), op.attrs["bit"])
-        self._placement.formulas.update((own, partners))
+        self._plan.rematerialized.update((own, partners))
         starts = tuple(partners if i == axis else start for i, start in enumerate(view.starts))
         axes = tuple(ir.Axis(None) if i == axis else a for i, a in enumerate(view.axes))
         self._fetch(replace(view, starts=starts, axes=axes), op.result)

@@ -41,7 +41,7 @@ class ThreadSplit(Split):
 
 
 @dataclass(frozen=True)
-class ScalarCores(TensorCores):
+class FmaCores(TensorCores):
     """`across` tells for each operand whether M or N, and not K, is its contiguous axis."""
 
     across: tuple[bool, bool] = (False, True)
@@ -49,13 +49,13 @@ class ScalarCores(TensorCores):
     is_exact = True
 
     @staticmethod
-    def of(kernel: ir.Kernel) -> ScalarCores | None:
+    def of(kernel: ir.Kernel) -> FmaCores | None:
         """Those for a kernel whose products are all exact float32 ones, if it is such a kernel."""
         products = [op for op in kernel.body.walk() if op.name in ("dot", "mma")]
         if not products or not all(op.name == "dot" and _is_exact(op) for op in products):
             return None
         left, right = max(products, key=lambda op: op.result.type.size).operands[:2]
-        return ScalarCores(across=(_contiguous_axis(left) == 0, _contiguous_axis(right) == 1))
+        return FmaCores(across=(_contiguous_axis(left) == 0, _contiguous_axis(right) == 1))
 
     def takes(self, dtype: ir.DType) -> bool:
         return dtype is dtypes.float32

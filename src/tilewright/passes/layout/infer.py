@@ -17,33 +17,33 @@ from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
 from tilewright.ir.sparsity import positions_of
 from tilewright.passes.expand import bits
 from tilewright.passes.layout import mma
-from tilewright.passes.layout.assignment import (
+from tilewright.passes.layout.cluster_tiles import all_warps
+from tilewright.passes.layout.plan import LaunchPlan
+from tilewright.passes.layout.queries import (
     MOVES,
-    Placement,
     index_tiles,
     natural_layout,
     preferred_layout,
     warps_along,
 )
-from tilewright.passes.layout.cluster_tiles import all_warps
 from tilewright.passes.layout.register_layouts import Layout, blocked, by_thread
 from tilewright.passes.layout.sparsity import positions_layout
 from tilewright.passes.target import WARP
 
-_LONGEST_FORMULA = 40
+_MAX_REMAT_OPS = 40
 _WORTH_SHARING_OUT = 16  # partial results that one thread would fold
 
 
-def infer_layouts(role: ir.Op, placement: Placement, cores: mma.TensorCores) -> None:
-    """Adds the role's layouts to `placement`."""
-    _Inference(role, placement).run(cores)
+def infer_layouts(plan: LaunchPlan) -> None:
+    for role in plan.roles:
+        _Inference(role, plan).run(plan.chip.tensor_cores)
 
 
 class _Inference:
-    def __init__(self, role: ir.Op, placement: Placement) -> None:
+    def __init__(self, role: ir.Op, plan: LaunchPlan) -> None:
         self._ops, self._warps = list(role.body.walk()), all_warps(role)
-        self._layouts, self._formulas = placement.layouts, placement.formulas
-        self._positions = placement.positions
+        self._layouts, self._rematerialized = plan.layouts, plan.rematerialized
+        self._positions = plan.positions
         # For each tile, what its layout implies of others: the lower the rank, the sooner.
         self._implies: dict[ir.Value, list[tuple[int, ir.Value, Callable[[Layout], Layout | None]]]] = (
             defaultdict(list)
@@ -51,7 +51,7 @@ class _Inference:
         self._order = itertools.count()
 
     def run(self, cores: mma.TensorCores) -> None:
-        self._find_formulas()
+        self._find_rematerialized()
         for op in self._ops:
             self._relate(op)
         pinned = [op for op in self._ops if "thread_axis" in op.attrs]
@@ -65,15 +65,15 @@ class _Inference:
             if (left := op.operands[0]).is_tile:
                 split = cores.split(op.result.shape, self._warps)
                 self._layouts[op] = split.left_operand(left.shape[1], left.dtype)
-                self._spread([(left, self._layouts[op])] if left not in self._formulas else [])
+                self._spread([(left, self._layouts[op])] if left not in self._rematerialized else [])
             if (words := positions_of(op)) is not None:
                 self._positions[op] = positions_layout(cores.split(op.result.shape, self._warps), words.shape)
-                self._spread([(words, self._positions[op])] if words not in self._formulas else [])
+                self._spread([(words, self._positions[op])] if words not in self._rematerialized else [])
         tiles = [
             x for op in self._ops for x in (*(a for b in op.blocks for a in b.args), *op.results) if x.is_tile
         ]
         for tile in sorted(tiles, key=lambda x: -x.type.size):
-            if tile not in self._layouts and tile not in self._formulas:
+            if tile not in self._layouts and tile not in self._rematerialized:
                 self._spread([(tile, self._seed(tile))])
 
     def _anchor_bits(self) -> None:
@@ -83,9 +83,9 @@ class _Inference:
             for op in ops
             for pair in zip([*op.operands, op.result], bits.layouts_of(op, self._warps), strict=True)
         ]
-        self._spread([(x, layout) for x, layout in wanted if x not in self._formulas])
+        self._spread([(x, layout) for x, layout in wanted if x not in self._rematerialized])
 
-    def _find_formulas(self) -> None:
+    def _find_rematerialized(self) -> None:
         kept = {
             x
             for op in self._ops
@@ -97,14 +97,14 @@ class _Inference:
         costly, in_later_loops = set[ir.Value](), self._read_in_later_loops()
         for op in self._ops:
             if (op.name in ELEMENTWISE or op.name in (*MOVES, "iota", "undefined")) and op.result.is_tile:
-                total = 1 + sum(cost.get(x, _LONGEST_FORMULA) for x in op.operands if x.is_tile)
+                total = 1 + sum(cost.get(x, _MAX_REMAT_OPS) for x in op.operands if x.is_tile)
                 if op.name in FLOAT_UNARY or costly.intersection(op.operands):
                     costly.add(op.result)
                 # A maths function that stands before a loop must not be computed again at each step.
                 is_kept = op.result in kept or (op.result in costly and op.result in in_later_loops)
-                if total <= _LONGEST_FORMULA and not is_kept:
+                if total <= _MAX_REMAT_OPS and not is_kept:
                     cost[op.result] = total
-        self._formulas.update(cost)
+        self._rematerialized.update(cost)
 
     def _read_in_later_loops(self) -> set[ir.Value]:
         found = set()
@@ -114,7 +114,7 @@ class _Inference:
         return found
 
     def _link(self, a: ir.Value, b: ir.Value, rule: Callable[[Layout], Layout | None], rank: int = 0) -> None:
-        if all(x.is_tile and x not in self._formulas for x in (a, b)):
+        if all(x.is_tile and x not in self._rematerialized for x in (a, b)):
             self._implies[a].append((rank, b, rule))
 
     def _follows(self, operand: ir.Value, whole: ir.Value, rank: int = 0) -> None:

@@ -59,6 +59,14 @@ class Layout:
                 assert mode.stride == reach, f"{self} leaves gaps in axis {axis}, or covers it twice"
                 reach *= mode.size
 
+    def __str__(self) -> str:
+        """The example above is `threads(4:1*2 8:0*1) registers(2:1*1 2:0*8)`; `4:-` would replicate."""
+        threads, registers = (
+            " ".join(f"{m.size}:-" if m.axis is None else f"{m.size}:{m.axis}*{m.stride}" for m in modes)
+            for modes in (self.threads, self.registers)
+        )
+        return f"threads({threads}) registers({registers})"
+
     @property
     def modes(self) -> tuple[Mode, ...]:
         return self.threads + self.registers

@@ -11,6 +11,7 @@ from tilewright import ir
 from tilewright.ir.integers import round_up
 from tilewright.passes.analysis import tma
 from tilewright.passes.layout import mma
+from tilewright.passes.layout.plan import LaunchPlan
 
 SWIZZLES = (128, 64, 32)
 Use = tuple[ir.Op, int, mma.Split]  # an MMA, the side on which it reads an array, and how it is split
@@ -72,7 +73,8 @@ class _Needs:
     has_mma: bool = False
 
 
-def choose(launch: ir.Op, cores: mma.TensorCores) -> dict[ir.Value, SharedLayout]:
+def choose_shared_layouts(plan: LaunchPlan) -> None:
+    launch, cores = plan.launch, plan.chip.tensor_cores
     needs: dict[ir.Value, _Needs] = defaultdict(_Needs)
     operands: dict[ir.Value, list[Use]] = defaultdict(list)
     copies: dict[ir.Value, list[ir.View]] = defaultdict(list)
@@ -100,11 +102,10 @@ def choose(launch: ir.Op, cores: mma.TensorCores) -> dict[ir.Value, SharedLayout
                 if not source.is_shared and (axis := tma.unit_axis(source)) is not None:
                     needs[views[0].base].liked = views[0].axes[axis].base
     arrays = [op.result for op in launch.walk() if op.name == "shared"]
-    layouts = {array: _layout(array, needs[array], operands[array], copies[array], cores) for array in arrays}
+    plan.shared = {x: _layout(x, needs[x], operands[x], copies[x], cores) for x in arrays}
     for array, uses in operands.items():
         for use in uses:
-            _check_operand(layouts[array], *use, cores)
-    return layouts
+            _check_operand(plan.shared[array], *use, cores)
 
 
 def _layout(

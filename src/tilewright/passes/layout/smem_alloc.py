@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.ir.integers import round_up
 from tilewright.passes.layout.cluster_tiles import blocks_of, cluster_reductions
-from tilewright.passes.layout.shared_layouts import SharedLayout
-from tilewright.passes.target import Chip
+from tilewright.passes.layout.plan import LaunchPlan
 
 EVENT_BYTES = 8
 _SMALL_BYTES = 2048
@@ -19,26 +17,15 @@ class SharedMemoryFull(ir.CompileError):
     """The scheduler answers this by trying fewer stages."""
 
 
-@dataclass(frozen=True)
-class SharedPlan:
-    offsets: dict[ir.Value, int]  # of shared arrays and events; of a cluster's reduction, its event's
-    nbytes: int
-
-
-def plan(
-    launch: ir.Op,
-    layouts: dict[ir.Value, SharedLayout],
-    scratch: dict[ir.Op, ir.Value],
-    chip: Chip,
-) -> SharedPlan:
-    offsets: dict[ir.Value, int] = {}
+def allocate_shared_memory(plan: LaunchPlan) -> None:
+    launch, chip, layouts, offsets = plan.launch, plan.chip, plan.shared, plan.offsets
     end = 0
     common = [op.result for op in launch.body.ops if op.name == "shared"]
     for array in sorted(common, key=lambda array: -layouts[array].alignment):
         offsets[array] = round_up(end, layouts[array].alignment)
         end = offsets[array] + layouts[array].nbytes
     for role in (op for op in launch.body.ops if op.name == "role"):
-        base, lives = end, _lifetimes(role, scratch)
+        base, lives = end, _lifetimes(role, plan.scratch)
         for array, (born, _) in lives.items():
             busy = [other for other in lives if other in offsets and lives[other][1] >= born]
             at = round_up(base, layouts[array].alignment)
@@ -49,10 +36,11 @@ def plan(
     for events in (op.result for op in launch.body.ops if op.name == "events"):
         offsets[events] = round_up(end, EVENT_BYTES)
         end = offsets[events] + EVENT_BYTES * events.type.size
-    for reduction in cluster_reductions(launch, scratch):
+    for reduction in cluster_reductions(launch, plan.scratch):
         offsets[reduction.result] = round_up(end, EVENT_BYTES)
         end = offsets[reduction.result] + EVENT_BYTES
-    if end > chip.shared_bytes:
+    # Metal keeps in device memory what does not fit in threadgroup memory.
+    if end > chip.shared_bytes and chip.backend != "metal":
         largest = max(layouts, key=lambda array: layouts[array].nbytes)
         shape = ir.format_shape(largest.shape)
         raise SharedMemoryFull(
@@ -62,7 +50,7 @@ def plan(
             note=f"{shape} {largest.dtype}, {layouts[largest].nbytes:,} bytes",
             hint="Use smaller tiles, or fewer stages.",
         )
-    return SharedPlan(offsets, end)
+    plan.shared_bytes = end
 
 
 def _lifetimes(role: ir.Op, scratch: dict[ir.Op, ir.Value]) -> dict[ir.Value, tuple[int, int]]:

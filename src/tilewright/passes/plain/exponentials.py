@@ -12,11 +12,11 @@ import math
 from tilewright import ir
 
 
-def shorten_exponentials(kernel: ir.Kernel) -> ir.Kernel:
+def lower_exp(kernel: ir.Kernel) -> ir.Kernel:
     exps = [op for op in kernel.body.walk() if op.name == "exp" and op.result.dtype is ir.dtypes.float32]
     coarse = _from_narrow_floats(kernel) if exps else set()
     chosen = {op for op in exps if op.operands[0] in coarse}
-    return _Shortener(chosen).run(kernel) if chosen else kernel
+    return _ExpLowering(chosen).run(kernel) if chosen else kernel
 
 
 def _from_narrow_floats(kernel: ir.Kernel) -> set[ir.Value]:
@@ -36,7 +36,7 @@ def _from_narrow_floats(kernel: ir.Kernel) -> set[ir.Value]:
     return found
 
 
-class _Shortener(ir.Rewriter):
+class _ExpLowering(ir.Rewriter):
     def __init__(self, chosen: set[ir.Op]) -> None:
         super().__init__()
         self._chosen = chosen

@@ -5,12 +5,12 @@ from __future__ import annotations
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
 from tilewright.passes.analysis.aliasing import groups_touched
-from tilewright.passes.layout.assignment import MOVES
+from tilewright.passes.layout.queries import MOVES
 
 _MOST_HELD = 5000  # elements of a loop's tables, which hold registers throughout: 64 x 64, and some rows
 
 
-def hoist(kernel: ir.Kernel) -> ir.Kernel:
+def hoist_invariants(kernel: ir.Kernel) -> ir.Kernel:
     users = ir.users_of(kernel.body)
     hoisted = {
         loop: ops

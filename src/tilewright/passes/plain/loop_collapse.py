@@ -8,8 +8,8 @@ from tilewright.ir.ops import is_pure
 _MOST_TURNS = 256  # of an outer loop; counting through a longer one would take 64-bit divisions
 
 
-def flatten_nests(kernel: ir.Kernel) -> ir.Kernel:
-    return _Flattener().run(kernel) if any(_nest(op)[1:] for op in kernel.body.walk()) else kernel
+def collapse_loops(kernel: ir.Kernel) -> ir.Kernel:
+    return _Collapser().run(kernel) if any(_nest(op)[1:] for op in kernel.body.walk()) else kernel
 
 
 def _nest(loop: ir.Op) -> list[ir.Op]:
@@ -41,7 +41,7 @@ def _is_short(loop: ir.Op) -> bool:
     return stop.high - start.low <= _MOST_TURNS * step.low
 
 
-class _Flattener(ir.Rewriter):
+class _Collapser(ir.Rewriter):
     def visit(self, op: ir.Op) -> None:
         if len(nest := _nest(op)) < 2:
             self.copy(op)

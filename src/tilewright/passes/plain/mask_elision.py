@@ -6,7 +6,7 @@ A causal or windowed mask compares indices. A tile's corners tell whether it hid
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.passes.layout import mma
+from tilewright.passes.target import Chip
 
 _MOVES = ("reshape", "transpose", "broadcast")
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "and": "or", "or": "and"}
@@ -14,7 +14,8 @@ _NO = ir.Const(False, ir.dtypes.bool_)
 _FARTHEST = 1 << 62  # within this, sums of indices cannot have wrapped
 
 
-def skip_idle_masks(kernel: ir.Kernel, cores: mma.TensorCores) -> ir.Kernel:
+def elide_masks(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
+    cores = chip.tensor_cores
     bodies = [op.body for op in kernel.body.walk() if op.name == "for"]
     masks = {
         op: sides[0]
@@ -24,10 +25,10 @@ def skip_idle_masks(kernel: ir.Kernel, cores: mma.TensorCores) -> ir.Kernel:
         if len(sides := [side for side in (1, 2) if cores.lay_out(op.operands[side])]) == 1
         if op.operands[sides[0]].type == op.result.type
     }
-    return _Skipper(masks).run(kernel) if masks else kernel
+    return _Elider(masks).run(kernel) if masks else kernel
 
 
-class _Skipper(ir.Rewriter):
+class _Elider(ir.Rewriter):
     def __init__(self, masks: dict[ir.Op, int]) -> None:
         """`masks` tells which operand of each is the product."""
         super().__init__()

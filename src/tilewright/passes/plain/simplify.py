@@ -85,29 +85,12 @@ def _unit_reshape(view: ir.View, shape: ir.Shape) -> list[int | None] | None:
     return [kept.pop(0) if size > 1 else None for size in shape]
 
 
-def skip_zeroing(kernel: ir.Kernel) -> None:
-    """Lets a loop's first MMA overwrite its accumulator, in place of filling that with zeros."""
-    users = ir.users_of(kernel.body)
-    for block in [block for op in kernel.body.walk() for block in op.blocks]:
-        for loop in [op for op in block.ops if op.name == "for"]:
-            start, stop, step = loop.operands[:3]
-            if not (start.facts.high < stop.facts.low and step.facts.low > 0):
-                continue
-            for i, arg in enumerate(loop.body.args[1:]):
-                fill, uses = loop.operands[3 + i].made_by("broadcast"), users[arg]
-                if not (
-                    fill and ir.is_const(fill.operands[0], 0) and len(uses) == 1 and uses[0] in loop.body.ops
-                ):
-                    continue
-                if (
-                    uses[0].name == "mma"
-                    and uses[0].operands[2] is arg
-                    and ir.is_const(uses[0].operands[3], True)
-                ):
-                    b, flag = ir.Builder(), ir.tile_type(ir.dtypes.bool_)
-                    b.location = uses[0].location
-                    loop.operands[3 + i] = b.add("undefined", [], [arg.type]).result
-                    uses[0].operands[3] = b.add("ne", [loop.body.args[0], start], [flag]).result
-                    block.ops.insert(block.ops.index(loop), b.root.ops[0])
-                    loop.body.ops.insert(0, b.root.ops[1])
-    ir.remove_dead_code(kernel)
+def strip_checks(kernel: ir.Kernel) -> ir.Kernel:
+    """Drops what only the simulator and debug mode act on."""
+    return _WithoutChecks().run(kernel)
+
+
+class _WithoutChecks(ir.Rewriter):
+    def visit(self, op: ir.Op) -> None:
+        if op.name not in ("check", "breakpoint"):
+            self.copy(op)

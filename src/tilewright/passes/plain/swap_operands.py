@@ -13,14 +13,15 @@ from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis.operand_prologue import Users, unpacking
 from tilewright.passes.layout import mma
 from tilewright.passes.plain.simplify import simplify
+from tilewright.passes.target import Chip
 
 
-def swap_sides(kernel: ir.Kernel, cores: mma.TensorCores) -> ir.Kernel:
+def swap_operands(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     users, turned = ir.users_of(kernel.body), set[ir.Value]()
     for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
         dots = [op for op in loop.walk() if op.name == "dot"]
         # All or none, since products that meet in a sum or a gate must keep one layout.
-        if dots and all(dot not in loop.body.ops and _gains(dot, users, cores) for dot in dots):
+        if dots and all(dot not in loop.body.ops and _gains(dot, users, chip.tensor_cores) for dot in dots):
             turned |= _sums(dots, loop, users)
     return simplify(_Swapper(turned, users).run(kernel)) if turned else kernel
 

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilewright import ir
-from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import BAND, TileOrder
 from tilewright.passes.analysis.aliasing import groups_touched
+from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.expand.lower_dot import DotLowering
-from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.remarks import Miss, Misses
 from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, LoadPlan
@@ -21,10 +20,8 @@ from tilewright.passes.schedule.epilogue_overlap import EpilogueOverlap, Overlap
 from tilewright.passes.schedule.multistage import MultistagePipeline
 from tilewright.passes.schedule.tile_scheduler import MAX_TILES, CausalOrder, causal_axis, snake_order
 from tilewright.passes.schedule.warp_specialize import Consumer, Producer, Ring
-from tilewright.passes.target import MAX_REGISTERS, WARP, WARPGROUP, Chip
+from tilewright.passes.target import MAX_REGISTERS, WARPGROUP, Chip
 
-_ELEMENTS_PER_THREAD = 32
-_MAX_PER_THREAD = 128
 # Registers for the producer and the consumers, where an even share would leave the consumers short.
 _REGISTER_BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (24, 112)}
 _SHARED = Miss(
@@ -39,24 +36,6 @@ def schedule(kernel: ir.Kernel, chip: Chip, max_stages: int, misses: Misses) -> 
     for body in scheduler.overlapping:  # only now is its dead code gone
         start_mmas_first(body)
     return scheduled
-
-
-def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
-    dots = [op for op in loop.walk() if op.name == "dot"]
-    tiles = [x for op in loop.walk() for x in op.results if x.is_tile]
-    largest = max((x.type.size for x in tiles), default=1) // spread
-    if accumulators := [dot.result for dot in dots if cores.suit(dot)]:
-        warps = cores.warps_for(max(accumulators, key=lambda value: value.type.size).shape)
-        # A small dot may stand beside larger tiles, which must fit too.
-        while warps < 8 and largest > _MAX_PER_THREAD * WARP * warps:
-            warps *= 2
-        return warps
-    for op in (op for op in loop.walk() if op.name == "sort"):
-        # A network is unrolled, and its length grows with the keys that a thread holds: four are plenty.
-        keys = min(op.operands[0].type.size, 4 * op.results[0].type.size) // spread
-        largest = max(largest, keys * _ELEMENTS_PER_THREAD // 4)
-    wanted = max(ceil_div(largest, WARP * _ELEMENTS_PER_THREAD), min(largest // (4 * WARP), 4), 1)
-    return min(power_of_two(wanted), 8 if dots and largest <= 1 << 15 else 32)
 
 
 class _Scheduler(ir.Rewriter):

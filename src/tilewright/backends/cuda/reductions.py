@@ -1,6 +1,6 @@
-"""A role whose warps lie in all the blocks of a cluster.
+"""CUDA's own reductions: votes, and those of a role whose warps lie in all the blocks of a cluster.
 
-In a reduction each warp sends its partial result to every block, where an event counts the bytes. So nobody
+In the latter each warp sends its partial result to every block, where an event counts the bytes. So nobody
 reads another block's memory, and a block may leave as soon as it has heard from the others.
 """
 
@@ -10,24 +10,24 @@ from collections.abc import Sequence
 
 from tilewright import ir
 from tilewright.backends.cuda.role import Role, Rule
-from tilewright.backends.expressions import C_TYPES, guarded, times
+from tilewright.backends.expressions import C_TYPES, bare, guarded, times
 from tilewright.backends.simt import control
 from tilewright.backends.simt.reductions import Reduction
 from tilewright.ir.ops import is_pure
 from tilewright.passes.layout.cluster_tiles import cluster_reductions
-from tilewright.passes.target import BLOCK_REGISTERS, WARP
+from tilewright.passes.target import WARP
 
-_REACHING_OUT = ("shared", "notify", "wait_until")
+_REACHING_OUT = ("barrier", "shared", "notify", "wait_until")
 
 
-def write_ops(role: Role, ops: Sequence[ir.Op]) -> None:
+def write_cluster_role(role: Role, ops: Sequence[ir.Op]) -> None:
     """No block may touch another before that has started. It finds out late, with its loads under way."""
     for first, op in enumerate(ops):  # noqa: B007
-        if any(inner.name in _REACHING_OUT or inner in role.plan.barriers for inner in op.walk()):
+        if any(inner.name in _REACHING_OUT for inner in op.walk()):
             break
     else:
         return control.write_ops(role, ops)
-    if reductions := cluster_reductions(role.launch, role.plan.placement.scratch):
+    if reductions := cluster_reductions(role.launch, role.plan.scratch):
         role.line(f"u32 {', '.join(f'{_parity(role, op)} = 0' for op in reductions)};")
         with role.only_if("threadIdx.x == 0"):
             for op in reductions:
@@ -39,19 +39,6 @@ def write_ops(role: Role, ops: Sequence[ir.Op]) -> None:
     control.write_ops(role, ops[first:])
 
 
-def must_leave_room(role: Role) -> bool:
-    """Whether to tell the assembler that two blocks must fit a multiprocessor, one loading as one reduces.
-
-    Left alone, it hoists late loads until they fill the registers. Told, it uses all that it may.
-    """
-    if role.blocks == 1:
-        return False
-    room: int = BLOCK_REGISTERS // (2 * WARP * role.op.attrs["warps"])
-    tiles = [x for op in role.op.walk() for x in op.results if x in role.layouts]
-    words = {x: role.layouts[x].count * x.dtype.itemsize // 4 for x in tiles}
-    return 2 * max(words.values(), default=0) <= room <= sum(words[x] for x in tiles if x.made_by("load"))
-
-
 def _parity(role: Role, reduction: ir.Op) -> str:
     return f"{role.names[reduction.result]}parity"
 
@@ -60,7 +47,7 @@ class _ClusterReduction(Reduction):
     role: Role
 
     def combine_warps(self) -> None:
-        role, partials = self.role, self.role.plan.placement.scratch[self.op]
+        role, partials = self.role, self.role.plan.scratch[self.op]
         event = role.shared_address(self.value, "0")
 
         def send(i: str) -> str:
@@ -89,16 +76,36 @@ class _ClusterReduction(Reduction):
         role = self.role
         ops = role.op.ops_beside(self.op)
         for op in ops[ops.index(self.op) + 1 :]:
-            is_free = is_pure(op.name) or op.name == "shared"
-            if not is_free or op in role.plan.barriers or any(x in role.awaited for x in op.operands):
+            is_free = is_pure(op.name) or op.name in ("shared", "opaque")
+            if not is_free or any(x in role.awaited for x in op.operands):
                 return False
-            if op in role.plan.placement.scratch:
+            if op in role.plan.scratch:
                 return True
         return False
 
 
+class _Vote(Reduction):
+    """Until the vote, only the lowest bit of a partial result counts."""
+
+    role: Role
+
+    def _fold(self, register: str, other: str) -> str:
+        return f"{self.name}[{bare(register)}] |= {other};"
+
+    def write(self) -> None:
+        self._fold_own()
+        role, mine = self.role, f"{self.name}[0] & 1"
+        if any("vote" in user.attrs for user in role.users[self.value]):
+            return
+        if self.op in role.plan.scratch:
+            mine = f"in_any_thread({mine}, {role.barrier_id}, {WARP * role.warps})"
+        # Even after a vote of the whole role, this tells `ptxas` that the warp agrees.
+        role.line(f"{self.name}[0] = in_any_lane({mine});")
+
+
 def _reduce(role: Role, op: ir.Op) -> None:
-    (_ClusterReduction if role.blocks > 1 else Reduction)(role, op).write()
+    kind = _Vote if "vote" in op.attrs else _ClusterReduction if role.blocks > 1 else Reduction
+    kind(role, op).write()
 
 
 RULES: dict[str, Rule] = {"reduce": _reduce}

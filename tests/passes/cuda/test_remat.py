@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 from data import Output, random
+from passes.lowering import find, lowered
 
 
 def shifted(x, scale, shift, out, *, rows, width):
@@ -42,3 +43,11 @@ def test_a_thread_holds_64_narrow_elements_in_64_registers(dtype):
     x, shift, out = (torch.empty(64, 16384, dtype=dtype, device="meta") for _ in range(3))
     built = tw.jit(warps=8)(shifted).compile(x, torch.empty_like(x[0]), shift, out, rows=1, width=16384)
     assert built.registers <= 64 and not built.spills
+
+
+def test_the_row_stays_packed_and_the_late_loads_join_the_store():
+    x, shift, out = (torch.empty(64, 16384, dtype=torch.bfloat16, device="meta") for _ in range(3))
+    result = lowered(tw.jit(warps=8)(shifted), x, torch.empty_like(x[0]), shift, out, rows=1, width=16384)
+    row, *late = find(result, "load")
+    assert [op.operands for op in find(result, "opaque")] == [row.results] * 2
+    assert "interleaved" not in row.attrs and late[-1].attrs["interleaved"]

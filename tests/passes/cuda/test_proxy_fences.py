@@ -6,11 +6,10 @@ import torch
 import shim
 import tilewright as tw
 from data import random
+from passes.lowering import find, lowered
 from targets import Target
-from tilewright import passes
 from tilewright.kernels.matmul import matmul, matmul_bias_relu_residual
-from tilewright.passes.layout import proxy_fences
-from tilewright.runtime import jit
+from tilewright.passes.cuda import proxy_fences
 
 
 def through_a_ring(x, out):
@@ -58,8 +57,7 @@ def test_the_host_model_fails_without_the_fence(function, monkeypatch):
 def test_a_gemms_main_loop_has_no_fence_but_those_of_its_stores(is_fused):
     x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     kernel, arguments = (matmul_bias_relu_residual, (x, x, x[0], x, x)) if is_fused else (matmul, (x, x, x))
-    lowered = passes.lower(jit.specialise(kernel, arguments, {}), passes.architecture("sm_90a")).kernel
-    loops = [op for op in lowered.body.walk() if op.name == "for" and "mma" in (x.name for x in op.body.ops)]
+    loops = [op for op in find(lowered(kernel, *arguments), "for") if "mma" in (x.name for x in op.body.ops)]
     for names in ([op.name for op in loop.walk()] for loop in loops):
         assert names.count("proxy_fence") == names.count("store")
     assert loops

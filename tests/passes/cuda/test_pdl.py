@@ -1,9 +1,13 @@
 """`tw.start_early`: what a kernel does before it waits for the one ahead of it."""
 
+import re
+
 import pytest
 import torch
 
 import tilewright as tw
+from passes.lowering import find, lowered
+from tilewright import ir
 from tilewright.kernels.matmul import matmul
 
 
@@ -15,16 +19,17 @@ def scaled(x, weight, out, *, settled=True):
         out[m] = x[m] * held + 1
 
 
-def body_of(kernel, *args, **constants):
-    return kernel.compile(*args, **constants, target="sm_90a").source.partition("__global__")[2]
+def steps(scope):
+    """The names of the operations that order launches or touch tensors, and of the loops around them."""
+    ops = find(scope, "for", "pdl_wait", "pdl_launch", "load", "store", "copy_in", "copy_out")
+    return [" ".join([op.name, *(x.name for x in ir.tensors_touched([op]) if not op.blocks)]) for op in ops]
 
 
 @pytest.mark.parametrize("settled", [True, False])
 def test_only_settled_tensors_are_read_before_the_wait(settled):
-    body = body_of(scaled, *torch.zeros(3, 4096).clone().unbind(), settled=settled)
-    before, after = body.split("wait_for_previous_kernel();")
-    assert "let_next_kernel_start" in before and "x_at" not in before and "out_at" not in before
-    assert ("weight_at" in before, "weight_at" in after) == (settled, not settled)
+    found = steps(lowered(scaled, *torch.zeros(3, 4096).clone().unbind(), settled=settled))
+    first = ["load weight", "pdl_wait"] if settled else ["pdl_wait", "load weight"]
+    assert found == ["pdl_launch", *first, "load x", "store out"]
 
 
 def test_a_loop_waits_before_its_first_turn():
@@ -35,19 +40,18 @@ def test_a_loop_waits_before_its_first_turn():
             for k in range(weight.shape[0]):
                 out[m] = weight[k, m]
 
-    before, _ = body_of(summed, torch.zeros(5, 256), torch.zeros(256)).split("wait_for_previous_kernel();")
-    assert "for (" not in before
+    assert steps(lowered(summed, torch.zeros(5, 256), torch.zeros(256)))[:3] == [
+        "pdl_launch",
+        "pdl_wait",
+        "for",
+    ]
 
 
 def test_a_producer_finds_its_tile_before_it_waits_and_fetches_after():
-    body = body_of(matmul, *(torch.zeros(512, 512, dtype=torch.bfloat16) for _ in range(3)))
-    start, *roles = body.split("// Role ")
-    assert len(roles) == 2 and "let_next_kernel_start" not in start
-    for role in roles:
-        before, after = role.split("wait_for_previous_kernel();")
-        is_producer = "bulk_load" in after
-        assert "bulk_" not in before and "let_next_kernel_start" not in before
-        assert ("for (" in before, "let_next_kernel_start" in after) == (is_producer, not is_producer)
+    result = lowered(matmul, *(torch.zeros(512, 512, dtype=torch.bfloat16) for _ in range(3)))
+    producer, consumer = map(steps, find(result, "role"))
+    assert producer == ["for", "pdl_wait", "for", "copy_in a", "copy_in b"]
+    assert consumer[:2] == ["pdl_wait", "pdl_launch"] and len(find(result, "pdl_wait", "pdl_launch")) == 3
 
 
 def test_results_are_the_same_everywhere(target):
@@ -56,8 +60,10 @@ def test_results_are_the_same_everywhere(target):
     torch.testing.assert_close(out, x * weight + 1)
 
 
-def test_older_chips_start_as_usual():
-    assert "griddepcontrol" not in scaled.compile(*torch.zeros(3, 4096).unbind(), target="sm_80").ptx
+@pytest.mark.parametrize(("chip", "instructions"), [("sm_90a", ["launch_dependents", "wait"]), ("sm_80", [])])
+def test_only_hopper_starts_early(chip, instructions):
+    ptx = scaled.compile(*torch.zeros(3, 4096).unbind(), target=chip).ptx
+    assert re.findall(r"griddepcontrol\.(\w+)", ptx) == instructions
 
 
 def test_a_write_waits_even_if_its_tensor_is_settled():
@@ -68,8 +74,7 @@ def test_a_write_waits_even_if_its_tensor_is_settled():
             held = x[m].copy()
             x[m] = 2 * held
 
-    before, after = body_of(doubled, torch.zeros(4096)).split("wait_for_previous_kernel();")
-    assert "load_vector" in before and "store_vector" not in before and "store_vector" in after
+    assert steps(lowered(doubled, torch.zeros(4096))) == ["pdl_launch", "load x", "pdl_wait", "store x"]
 
 
 @tw.jit(warps=8)

@@ -6,18 +6,19 @@ thread's earlier store, and a TMA copy may overwrite what a thread's load has ye
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from tilewright import ir
-from tilewright.passes.layout.tma_boxes import Boxes, needs_threads
+from tilewright.passes.layout.plan import LaunchPlan
+from tilewright.passes.layout.tma_boxes import needs_threads
 
 Memory = ir.Value | int  # a shared array, or a group of tensors
 Pending = frozenset[Memory]  # what threads have touched since their last fence, and TMA overwrites
 
 
-def insert_proxy_fences(launch: ir.Op, tma_copies: Mapping[ir.Op, Boxes], has_wgmma: bool) -> None:
-    fences = _Fences(launch, tma_copies, has_wgmma)
-    for role in (op for op in launch.body.ops if op.name == "role"):
+def insert_proxy_fences(plan: LaunchPlan) -> None:
+    fences = _Fences(plan)
+    for role in plan.roles:
         fences.block(role.body, frozenset())
 
 
@@ -32,10 +33,10 @@ def _fence(memories: Iterable[Memory], beside: ir.Op) -> ir.Op:
 
 
 class _Fences:
-    def __init__(self, launch: ir.Op, tma_copies: Mapping[ir.Op, Boxes], has_wgmma: bool) -> None:
-        self._tma_copies, self._has_wgmma = tma_copies, has_wgmma
-        self._used = _touched(op for op in launch.walk() if op.name in ("copy_in", "copy_out", "mma"))
-        self._overwritten = _touched(tma_copies, written=True)
+    def __init__(self, plan: LaunchPlan) -> None:
+        self._tma_copies, self._has_wgmma = plan.tma_copies, plan.chip.tensor_cores.is_asynchronous
+        self._used = _touched(op for op in plan.launch.walk() if op.name in ("copy_in", "copy_out", "mma"))
+        self._overwritten = _touched(plan.tma_copies, written=True)
         self._published: set[ir.Op] = set()
 
     def _at_risk(self, op: ir.Op) -> set[Memory]:

@@ -9,10 +9,10 @@ from tilewright import ir
 from tilewright.backends.expressions import c_type, digit, times, total
 from tilewright.ir import facts
 from tilewright.ir.ops import COMPARISONS
-from tilewright.passes.layout.assignment import MOVES
+from tilewright.passes.layout.queries import MOVES
 
 
-class Formulas:
+class Rematerializer:
     def __init__(
         self, scalar: Callable[[ir.Value], str], expression: Callable[[ir.Op, Sequence[str]], str]
     ) -> None:
@@ -50,7 +50,7 @@ class Formulas:
         return self._expression(op, [f"({ahead} - {behind})", f"({'(i64)' * (reach >= 1 << 31)}{b} - {a})"])
 
     def _terms(self, value: ir.Value, indices: Sequence[str]) -> tuple[str, str]:
-        """A formula as a sum, whose second term is known once the loop over registers is unrolled."""
+        """A tile as a sum, whose second term is known once the loop over registers is unrolled."""
         op = value.made_by("iota", "add", "broadcast", *MOVES) if value.is_tile else None
         if op is None or not value.facts.fits(ir.dtypes.int32):
             return self.element(value, indices), "0"

@@ -8,8 +8,8 @@ from tilewright import ir
 from tilewright.ir import dtypes
 
 
-def without_float64(kernel: ir.Kernel) -> ir.Kernel:
-    """Takes an outlined kernel, and uses it up."""
+def demote_float64(kernel: ir.Kernel) -> ir.Kernel:
+    kernel = ir.Rewriter().run(kernel)  # a copy, whose types can change in place
     for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
         # The only such tensors are the workspaces in which one launch leaves a scalar for the next.
         for value in (*loop.defined(), *ir.tensors_touched([loop])):

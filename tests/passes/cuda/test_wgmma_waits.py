@@ -1,12 +1,11 @@
 """An MMA that stays in flight into a loop's next turn must not see that turn's register operands."""
 
-import re
-
 import pytest
 import torch
 
 import tilewright as tw
 from data import Output, random
+from passes.lowering import find, lowered
 from sparse_data import packed_by_hand
 
 STEPS = 4
@@ -53,7 +52,6 @@ def test_the_result_is_right(target, kind):
 @pytest.mark.parametrize("kind", ["left", "positions"])
 def test_a_wait_is_added_only_where_the_author_has_none(kind):
     arguments = *operands(kind)[1:], torch.empty(64, 256), 2
-    for pending, waits in ((0, ["0"]), (1, ["1", "0"])):
-        source = summed.compile(*arguments, pending=pending, target="sm_90a").source
-        loop = source[source.index("for turn in") : source.index("tw.mma_wait()")]
-        assert re.findall(r"mma_wait<(\d)>", loop) == waits
+    for pending, waits in ((0, [0]), (1, [1, 0])):
+        (loop,) = (op for op in find(lowered(summed, *arguments, pending=pending), "for") if find(op, "mma"))
+        assert [wait.attrs["pending"] for wait in find(loop, "mma_wait")] == waits

@@ -1,8 +1,6 @@
-"""Which register layout each tile of a launch has, and what a layout makes cheap."""
+"""What a register layout makes cheap, and which layout an operation would like."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass, field
 
 from tilewright import ir
 from tilewright.passes.analysis import tma
@@ -10,17 +8,6 @@ from tilewright.passes.layout.register_layouts import Layout, blocked, weighted
 from tilewright.passes.target import WARP
 
 MOVES = ("reshape", "transpose", "slice")
-
-
-@dataclass
-class Placement:
-    """`layouts` has each tile that is kept in registers, and each store, atomic and MMA's left operand."""
-
-    layouts: dict[ir.Value | ir.Op, Layout] = field(default_factory=dict)
-    positions: dict[ir.Op, Layout] = field(default_factory=dict)  # as each sparse MMA takes them
-    formulas: set[ir.Value] = field(default_factory=set)
-    scratch: dict[ir.Op, ir.Value] = field(default_factory=dict)  # for what warps tell each other
-    transfers: dict[ir.Value, ir.Op] = field(default_factory=dict)  # arrays that convert, and for what
 
 
 def index_tiles(op: ir.Op) -> list[ir.Value]:

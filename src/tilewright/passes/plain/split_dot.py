@@ -8,16 +8,16 @@ from tilewright import ir
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis.aliasing import groups_touched
+from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.expand.lower_dot import padded_shape
-from tilewright.passes.schedule.scheduler import choose_warps
 from tilewright.passes.target import Chip
 
 
-def cut_products(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
-    return _Cutter(kernel, chip).run(kernel)
+def split_dots(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
+    return _Splitter(kernel, chip).run(kernel)
 
 
-class _Cutter(ir.Rewriter):
+class _Splitter(ir.Rewriter):
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         super().__init__()
         self._room, self._cores = chip.shared_bytes, chip.tensor_cores.for_kernel(kernel)

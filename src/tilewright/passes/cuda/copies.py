@@ -1,0 +1,57 @@
+"""Chooses how each asynchronous copy is made: by TMA, by cp.async, or else element by element."""
+
+from __future__ import annotations
+
+import itertools
+
+from tilewright import ir
+from tilewright.ir.ops import is_pure
+from tilewright.ir.signals import has_signals
+from tilewright.passes.analysis.aliasing import groups_touched
+from tilewright.passes.layout import vectors
+from tilewright.passes.layout.plan import LaunchPlan
+from tilewright.passes.layout.tma_boxes import Boxes, sides, tma_copies
+
+
+def select_copies(plan: LaunchPlan) -> None:
+    if not plan.chip.is_hopper:
+        for role in plan.roles:
+            _select_cp_async(role, plan)
+        return
+    plan.tma_copies = tma_copies(plan.launch, plan.shared)
+    for copy, boxes in plan.tma_copies.items():
+        if _can_stop_at_edge(copy, boxes):
+            copy.attrs["stops_at_edge"] = True
+    accesses = [op for op in plan.launch.walk() if op.name in ("load", "store", "atomic", "copy_in")]
+    for role in plan.roles:
+        stored = groups_touched(op for op in role.walk() if op.name == "copy_out")
+        for wait in (op for op in role.walk() if op.name == "copy_wait"):
+            wait.attrs["source_only"] = not (stored & groups_touched(accesses) or has_signals([plan.launch]))
+
+
+def _select_cp_async(role: ir.Op, plan: LaunchPlan) -> None:
+    for copy in (op for op in role.walk() if op.name == "copy_in"):
+        if found := vectors.cp_async(copy, role.attrs["warps"], plan.shared, checks_bounds=plan.debug):
+            plan.layouts[copy], plan.cp_async[copy] = found
+    # A thread's arrival covers its earlier copies, so only an event's last copy needs one from each thread.
+    for block in (block for op in role.walk() for block in op.blocks):
+        effects = [op for op in block.ops if not is_pure(op.name)]
+        for copy, following in itertools.pairwise(effects):
+            if {copy, following} <= plan.cp_async.keys() and copy.operands[2:] == following.operands[2:]:
+                copy.attrs["arrives_with_next"] = True
+
+
+def _can_stop_at_edge(copy: ir.Op, boxes: Boxes) -> bool:
+    """Whether a copy can stop at the tensor's edge, and leave the rest of its stage as it was.
+
+    That pays, since TMA takes about three times as long to make a row of zeros as to fetch a real one.
+    """
+    tensor, axis = sides(copy)[0], copy.attrs.get("loose")
+    if axis is None or copy.attrs["multicast"] or tensor.is_full(axis) or boxes.counts[1] > 1:
+        return False
+    if tensor.remap:  # its rows do not end with the tensor's
+        return False
+    if axis == boxes.window.inner:
+        return boxes.counts[0] > 1
+    # The last tile has a box of its own, whose height follows from the tensor's if tiles are evenly spaced.
+    return bool(tensor.starts[boxes.window.order[1]].facts.multiple % tensor.shape[axis] == 0)
