@@ -10,7 +10,7 @@ from PIL import Image
 import tilewright as tw
 from tilewright.harness import Case, Input, Output, allclose, main
 
-NEAR, FAR, MOST_STEPS, PROBE = 1e-3, 12.0, 96, 0.02
+NEAR, FAR, MAX_STEPS, PROBE = 1e-3, 12.0, 96, 0.02
 LIGHT = (-0.48, 0.64, -0.6)
 SKY = (0.62, 0.76, 0.92)
 # A row is a shape's kind, its centre, its size and its colour.
@@ -53,7 +53,7 @@ def ray_march(scene: tw.Tensor, image: tw.Tensor) -> None:
         dz = tw.rsqrt(u * u + v * v + 1)
         dx, dy = u * dz, v * dz
         gap, shape = survey(scene, dx * depth, dy * depth, dz * depth)
-        while steps < MOST_STEPS and moving(gap, depth).any():
+        while steps < MAX_STEPS and moving(gap, depth).any():
             depth, steps = tw.where(moving(gap, depth), depth + gap, depth), steps + 1
             gap, shape = survey(scene, dx * depth, dy * depth, dz * depth)
         # A surface faces the light as far as a step towards the light leads away from it.
@@ -77,7 +77,7 @@ def golden(scene: torch.Tensor, H: int, W: int) -> torch.Tensor:
     v, u = torch.meshgrid((H / 2 - rows) / H, (columns - W / 2) / H, indexing="ij")
     rays = torch.nn.functional.normalize(torch.stack([u, v, torch.ones_like(u)], -1), dim=-1)
     depth = torch.zeros_like(u)
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         gap, _ = nearest(rays * depth[..., None])
         depth = depth + gap * moving(gap, depth)
     points = rays * depth[..., None]

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 
 from data import Output, laid_out, random
 from targets import Target
-from tilewright.ops.gemm import heuristics as dense_model
-from tilewright.ops.gemm import launch as dense
-from tilewright.ops.gemm.cost_model import Chip, Operand, Problem
+from tilewright import passes
+from tilewright.ops.gemm import heuristics, launch
+from tilewright.ops.gemm.cost_model import Operand, Problem
+from tilewright.runtime import targets
 
-H100 = Chip("hopper", 132)
+H100 = passes.architecture("sm_90a")
 E4M3 = torch.float8_e4m3fn
 
 
@@ -31,21 +32,21 @@ def check_a_random_candidate(seed, target, chip, monkeypatch):
 
     def any_choice(problem):
         if problem.m == 1 and rng.random() < 0.7:
-            choice = dense_model.choose.__wrapped__(problem)
+            choice = heuristics.choose.__wrapped__(problem)
         else:
-            candidates = dense_model.ranked(problem)
+            candidates = heuristics.ranked(problem)
             kernel = rng.choice(sorted({c.kernel for c in candidates}))
-            choice = dense_model.realised(problem, rng.choice([c for c in candidates if c.kernel == kernel]))
+            choice = heuristics.realised(problem, rng.choice([c for c in candidates if c.kernel == kernel]))
         return choice._replace(
             kernel=lambda *args, **constants: target.run(choice.kernel, *args, **constants)
         )
 
-    any_choice.__wrapped__ = dense_model.choose.__wrapped__
-    monkeypatch.setattr(dense_model, "chip_of", lambda device: chip)
-    monkeypatch.setattr(dense_model, "choose", any_choice)
-    repack = dense.repack
-    monkeypatch.setattr(dense, "repack", lambda *args, **constants: target.run(repack, *args, **constants))
-    dense.multiply(a, b, out.tensor, bias=bias, residual=residual, activation=activation)
+    any_choice.__wrapped__ = heuristics.choose.__wrapped__
+    monkeypatch.setattr(targets, "chip_of", lambda device: chip)
+    monkeypatch.setattr(heuristics, "choose", any_choice)
+    repack = launch.repack
+    monkeypatch.setattr(launch, "repack", lambda *args, **constants: target.run(repack, *args, **constants))
+    launch.multiply(a, b, out.tensor, bias=bias, residual=residual, activation=activation)
     expected = a.double() @ b.double() + (0 if bias is None else bias.double())
     expected = getattr(F, activation)(expected) if activation else expected
     out.check(expected + (0 if residual is None else residual.double()), sums=20)
@@ -53,14 +54,14 @@ def check_a_random_candidate(seed, target, chip, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_in_the_shim(seed, monkeypatch):
-    name, chip = ("shim", H100) if seed % 4 else ("shim:sm_80", Chip("cuda", 108))
+    name, chip = ("shim", H100) if seed % 4 else ("shim:sm_80", passes.architecture("sm_80"))
     check_a_random_candidate(seed, Target(name), chip, monkeypatch)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_on_the_gpu(seed, monkeypatch):
-    name, chip = ("cuda", H100) if seed % 6 else ("cuda:sm_80", Chip("cuda", 108))
+    name, chip = ("cuda", H100) if seed % 6 else ("cuda:sm_80", passes.architecture("sm_80"))
     check_a_random_candidate(seed, Target(name), chip, monkeypatch)
 
 
@@ -77,19 +78,19 @@ def test_on_the_gpu(seed, monkeypatch):
     ],
 )
 def test_each_kernel_is_chosen_where_it_was_measured_to_win(shape, traits, expected):
-    assert dense_model.ranked(Problem(H100, 1, *shape, **traits))[0][:3] == expected
+    assert heuristics.ranked(Problem(H100, 1, *shape, **traits))[0][:3] == expected
 
 
 def test_rows_that_straddle_cache_lines_are_fetched_by_a_cluster():
     straddling = Operand(alignment=16)
-    assert dense_model.ranked(Problem(H100, 1, 4000, 4008, 4104, a=straddling, b=straddling))[0].cluster == 2
+    assert heuristics.ranked(Problem(H100, 1, 4000, 4008, 4104, a=straddling, b=straddling))[0].cluster == 2
 
 
 def test_a_split_borrows_no_more_than_the_manual_says():
     rng = choices.Random(0)
     for _ in range(50):
         p = Problem(H100, rng.choice((1, 3)), *(int(2 ** rng.uniform(0, top)) for top in (11, 11, 18)))
-        for c in dense_model.ranked(p):
+        for c in heuristics.ranked(p):
             assert c.parts == 1 or 4 * c.parts * p.batch * p.m * -(-p.n // 4) * 4 <= 132 * 64 * 1024
 
 
@@ -103,13 +104,13 @@ def test_a_split_borrows_no_more_than_the_manual_says():
     ],
 )
 def test_the_usual_choices_do_not_spill(dtype, rows, transposed, monkeypatch):
-    monkeypatch.setattr(dense_model, "chip_of", lambda device: H100)
+    monkeypatch.setattr(targets, "chip_of", lambda device: H100)
     a, b = (torch.empty(size, 4096, dtype=dtype, device="meta") for size in (rows, 4096))
     tensors = (
         a,
         b.T if transposed else b,
         a.new_empty(a.shape, dtype=torch.bfloat16 if dtype == E4M3 else dtype),
     )
-    choice = dense_model.choose(dense.describe(*tensors, False, None))
+    choice = heuristics.choose(launch.describe(*tensors, False, None))
     built = choice.kernel.compile(*tensors, **choice.constants)
     assert built.spills == 0 and not built.warnings

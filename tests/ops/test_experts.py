@@ -9,10 +9,9 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from data import laid_out, random
-from tilewright import harness, ops
+from tilewright import harness, ops, passes
 from tilewright.bench.blockscale import NOISE, dequantized
-from tilewright.ops.gemm import heuristics as dense_model
-from tilewright.runtime import hooks
+from tilewright.runtime import hooks, targets
 
 E4M3 = torch.float8_e4m3fn
 gpu = pytest.mark.gpu
@@ -161,7 +160,7 @@ def test_moe_routes_with_cap_and_bias(device):
 @pytest.mark.parametrize(("is_float8", "swiglu"), [(True, False), (False, True), (True, True)])
 def test_few_tokens_take_one_launch_for_each_product(device, is_float8, swiglu, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(dense_model, "chip_of", lambda device: dense_model.Chip("hopper", 132))
+        monkeypatch.setattr(targets, "chip_of", lambda device: passes.architecture("sm_90a"))
     x, logits, layers, arguments = make_layer(device, 2, 12, torch.float32, is_float8, swiglu, 256, 128)
     weights, experts = logits.double().softmax(1).topk(3)
     got = ops.moe(x, logits, 3, **arguments, renormalize=True)
@@ -205,8 +204,8 @@ def meta(*shape, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(128, E4M3), (4096, E4M3), (4096, torch.bfloat16)])
-def test_hopper_kernels_use_the_copy_engine_and_do_not_spill(monkeypatch, tokens, dtype):
-    monkeypatch.setattr(dense_model, "chip_of", lambda device: dense_model.Chip("hopper", 132))
+def test_hopper_kernels_use_tma_and_do_not_spill(monkeypatch, tokens, dtype):
+    monkeypatch.setattr(targets, "chip_of", lambda device: passes.architecture("sm_90a"))
     found, scale = [], torch.empty(256, 4, 2) if dtype == E4M3 else None
     x, w = torch.empty(tokens, 256, dtype=torch.bfloat16), torch.empty(256, 512, 256, dtype=dtype)
     with hooks.intercept(lambda kernel, args, kwargs: found.append((kernel, args, kwargs))):

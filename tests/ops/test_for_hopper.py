@@ -5,10 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tilewright.ops.rowwise import activations, norms
-from tilewright.ops.rowwise import heuristics as tiling
-from tilewright.ops.rowwise import rope as rotations
-from tilewright.ops.rowwise import softmax as softmaxes
+from tilewright.ops.rowwise import activations, heuristics, norms, rope, softmax
 from tilewright.runtime import hooks
 
 
@@ -16,7 +13,7 @@ from tilewright.runtime import hooks
 def compiled(monkeypatch):
     """Every kernel that is called is compiled into this list, and not run."""
     found = []
-    monkeypatch.setattr(tiling, "has_clusters", lambda x: True)
+    monkeypatch.setattr(heuristics, "has_clusters", lambda x: True)
     with hooks.intercept(lambda kernel, args, kwargs: found.append(kernel.compile(*args, **kwargs))):
         yield found
 
@@ -37,7 +34,7 @@ def test_elementwise_kernels_use_wide_accesses_and_registers_alone(compiled):
     body(activations._backward)(x, x, "gelu")
     body(activations._swiglu)(meta(512, 2 * 1536), None)
     for interleaved in (False, True):
-        body(rotations._rope)(x, angles, angles, interleaved, False)
+        body(rope._rope)(x, angles, angles, interleaved, False)
     assert [(kernel.spills, kernel.shared_bytes) for kernel in compiled] == [(0, 0)] * 5
     assert all("st.global.v4" in kernel.ptx for kernel in compiled)
 
@@ -46,8 +43,8 @@ def test_elementwise_kernels_use_wide_accesses_and_registers_alone(compiled):
 @pytest.mark.parametrize("width", [256, 5000, 131072])
 def test_row_kernels_do_not_spill(compiled, width, dtype):
     x, weight = meta(512, width, dtype=dtype), meta(width, dtype=dtype)
-    body(softmaxes._forward)(x, 1)
-    body(softmaxes._backward)(x, x, 1)
+    body(softmax._forward)(x, 1)
+    body(softmax._backward)(x, x, 1)
     body(norms._forward)(x, weight, weight, 1e-5, True)
     body(norms._fused)(x, x, weight, 1e-5)
     _, statistics = body(norms._backward)(x, weight, x, None, 1e-5, True)
@@ -67,7 +64,7 @@ def test_layer_norm_leaves_room_for_half_of_a_multiprocessors_warps(compiled, wi
 def test_every_length_has_a_tile_that_a_cluster_can_hold(compiled):
     lengths = {max(base + offset, 1) for base in range(0, 140000, 512) for offset in (-1, 0, 1, 100)}
     for length, operands, exact in itertools.product(lengths, (1, 2), (False, True)):
-        tile = tiling.row_tiling(meta(64, length), operands=operands, exact=exact)
+        tile = heuristics.row_tiling(meta(64, length), operands=operands, exact=exact)
         assert tile.held == (length * operands <= 131072) and tile.cluster <= 8
         if tile.held:
             threads = 32 * (tile.warps or 4) * tile.cluster
@@ -76,5 +73,5 @@ def test_every_length_has_a_tile_that_a_cluster_can_hold(compiled):
 
 def test_nearby_widths_share_a_kernel(compiled):
     for width in (4200, 5000):
-        body(softmaxes._forward)(meta(512, width), 1)
+        body(softmax._forward)(meta(512, width), 1)
     assert compiled[0].source == compiled[1].source

@@ -6,21 +6,19 @@ import pytest
 import torch
 
 from lowbit_data import BLOCKS, fused, random_blocks
-from tilewright import ops
+from tilewright import ops, passes
 from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.ops import LowBit
-from tilewright.ops.gemm import heuristics as dense_model
-from tilewright.ops.lowbit import cpu as lowbit_cpu
-from tilewright.ops.lowbit import prefill as lowbit_prefill
-from tilewright.runtime import hooks
+from tilewright.ops.lowbit import cpu, prefill
+from tilewright.runtime import hooks, targets
 
-H100, A100 = dense_model.Chip("hopper", 132), dense_model.Chip("cuda", 108)
+H100, A100 = passes.architecture("sm_90a"), passes.architecture("sm_80")
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 
 
 def launches(monkeypatch, chip, call):
-    monkeypatch.setattr(dense_model, "chip_of", lambda device: chip)
-    monkeypatch.setattr(lowbit_cpu, "multiply", lowbit_prefill.multiply)
+    monkeypatch.setattr(targets, "chip_of", lambda device: chip)
+    monkeypatch.setattr(cpu, "multiply", prefill.multiply)
     found = []
     with hooks.intercept(lambda *launch: found.append(launch)):
         return call(), found
@@ -49,7 +47,7 @@ def check_a_random_product(seed, largest, multiply, device="cpu"):
 
 def any_tiling(monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(lowbit_prefill, "tiling", lambda p: rng.choice(list(lowbit_prefill.candidates(p))))
+    monkeypatch.setattr(prefill, "tiling", lambda p: rng.choice(list(prefill.candidates(p))))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -102,9 +100,7 @@ def test_a_long_exact_product_is_summed_in_parts(monkeypatch, chip):
     blocks, weights = random_blocks(8, 8320, "q1_0")
     weight, x = LowBit.from_blocks(blocks, (8, 8320), "q1_0"), torch.randn(5, 8320)
     offered = []
-    monkeypatch.setattr(
-        lowbit_prefill, "tiling", lambda p: offered.extend(lowbit_prefill.candidates(p)) or offered[0]
-    )
+    monkeypatch.setattr(prefill, "tiling", lambda p: offered.extend(prefill.candidates(p)) or offered[0])
     out, found = launches(monkeypatch, chip, lambda: ops.lowbit_linear(x, weight, exact=True))
     assert min(t.parts for t in offered) == 3
     out.fill_(torch.nan)

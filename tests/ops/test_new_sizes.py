@@ -13,15 +13,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ops.random_calls import ARGUMENTS, run_of
-from tilewright import ops
+from tilewright import ops, passes
 from tilewright.backends.launching import CacheableProgram
 from tilewright.bench.contest import random_tensors
 from tilewright.bench.host import CALLS
-from tilewright.ops.attention import heuristics as attention_tiling
 from tilewright.ops.core.recorder import Recorder
-from tilewright.ops.gemm import heuristics as dense_model
-from tilewright.ops.rowwise import heuristics as tiling
-from tilewright.ops.sparse import operators as sparse
 from tilewright.runtime import call_cache, hooks, jit, targets
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_REPLAY_SEEDS", "2")))
@@ -113,9 +109,7 @@ def test_replays_launch_what_the_operator_would(name, device, log, watch, monkey
     replayed = 0
     for seed in SEEDS:
         if device == "cpu" and seed == len(SEEDS) // 2:
-            for module in (dense_model, sparse, tiling):
-                monkeypatch.setattr(module, "chip_of", lambda device: dense_model.Chip("hopper", 132))
-            monkeypatch.setattr(attention_tiling, "_is_hopper", lambda x: True)
+            monkeypatch.setattr(targets, "chip_of", lambda device: passes.architecture("sm_90a"))
         call_cache.clear_all()
         for args, kwargs in run_of(name, seed, 60, device):
             if seed % 4 == 3 and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from data import laid_out, random
 from tilewright import ops
-from tilewright.ops.gemm import launch as dense
+from tilewright.ops.gemm import launch
 
 E4M3 = torch.float8_e4m3fn
 ACTIVATIONS = {
@@ -89,7 +89,7 @@ def test_merging_axes_keeps_the_meaning_and_copies_nothing():
         a, b, out = operand(*shapes[0], m, k), operand(*shapes[1], k, n), operand(*shapes[2], m, n)
         if not out.numel():
             continue
-        left, right, result = views = dense._fewest_axes([a, b, out], True)
+        left, right, result = views = launch._fewest_axes([a, b, out], True)
         assert [x.data_ptr() for x in views if x.numel()] == [
             x.data_ptr() for x, view in zip((a, b, out), views, strict=True) if view.numel()
         ]
@@ -99,9 +99,9 @@ def test_merging_axes_keeps_the_meaning_and_copies_nothing():
 
 def test_the_rows_of_a_batch_that_shares_a_matrix_become_one_product():
     x, weight, out = torch.empty(4, 6, 8), torch.empty(5, 8), torch.empty(4, 6, 5)
-    assert [x.shape for x in dense._fewest_axes([x, weight.T, out], True)] == [(24, 8), (8, 5), (24, 5)]
-    assert dense._fewest_axes([x[:, -1:], weight.T, out[:, :1]], True)[0].shape == (4, 8)
-    assert dense._fewest_axes([x.mT, out, torch.empty(8, 5)], True)[0].shape == (8, 24)
+    assert [x.shape for x in launch._fewest_axes([x, weight.T, out], True)] == [(24, 8), (8, 5), (24, 5)]
+    assert launch._fewest_axes([x[:, -1:], weight.T, out[:, :1]], True)[0].shape == (4, 8)
+    assert launch._fewest_axes([x.mT, out, torch.empty(8, 5)], True)[0].shape == (8, 24)
 
 
 def test_gradients_are_laid_out_as_their_operands_and_have_gradients(device):

@@ -9,7 +9,7 @@ import tilewright as tw
 from data import random
 from tilewright import ops
 from tilewright.kernels.topk import topk
-from tilewright.ops.topk.operators import MOST_K, WIDEST, tiling
+from tilewright.ops.topk.heuristics import MAX_K, MAX_WIDTH, tiling
 
 
 def with_ties(*shape, dtype=torch.float32):
@@ -34,8 +34,8 @@ def assert_first_of_sort(values, indices, x, k, dim=-1, largest=True):
         ((5, 37), torch.float16, 37, 1, False),
         ((2, 1101, 35), torch.float32, 3, 1, False),
         ((20011, 9), torch.float32, 1, 0, True),
-        ((2, 2 * WIDEST + 7), torch.float32, 50, 1, True),
-        ((1, WIDEST + 1), torch.bfloat16, MOST_K, 1, True),
+        ((2, 2 * MAX_WIDTH + 7), torch.float32, 50, 1, True),
+        ((1, MAX_WIDTH + 1), torch.bfloat16, MAX_K, 1, True),
     ],
 )
 def test_topk(device, shape, dtype, k, dim, largest):
@@ -114,7 +114,7 @@ def test_the_gradient_goes_to_the_chosen(device, dim):
         (lambda x: ops.argmax(x, -3), IndexError, "out of range"),
         (lambda x: ops.argmax(x[:, :0], 1), IndexError, "non-zero size"),
         (lambda x: ops.argmax(x[:0]), IndexError, "reduction dim"),
-        (lambda x: ops.topk(x.repeat(1, MOST_K), MOST_K + 1), ops.FallbackError, f"k is over {MOST_K}"),
+        (lambda x: ops.topk(x.repeat(1, MAX_K), MAX_K + 1), ops.FallbackError, f"k is over {MAX_K}"),
         (lambda x: ops.argmax(x.long()), ops.FallbackError, "int64"),
     ],
 )
@@ -142,5 +142,5 @@ def test_they_are_well_formed_operators(device):
 
 
 def test_the_widest_tile_fits_the_smallest_chip():
-    x, values = (torch.empty(64, n, device="meta") for n in (WIDEST, 50))
+    x, values = (torch.empty(64, n, device="meta") for n in (MAX_WIDTH, 50))
     assert topk.compile(x, values, values.long(), **tiling(x, 50), target="sm_86").spills == 0

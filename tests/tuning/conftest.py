@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilewright.ops.gemm import tuned as dense_tuning
+from tilewright.ops.gemm import tuned
 from tilewright.tuning import search
 
 
@@ -11,9 +11,9 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TUNING_DIR", str(tmp_path / "records"))
     monkeypatch.delenv("TILEWRIGHT_TUNE", raising=False)
     torch.manual_seed(0)
-    dense_tuning.forget()
+    tuned.forget()
     yield tmp_path / "records"
-    dense_tuning.forget()
+    tuned.forget()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

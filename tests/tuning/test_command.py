@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tilewright import cli, harness, ops
-from tilewright.ops.gemm import tuned as dense_tuning
+from tilewright.ops.gemm import tuned
 from tilewright.runtime import hooks, records
 
 SOURCE = """
@@ -103,10 +103,17 @@ def test_scripts_that_start_together_search_once(command, tmp_path):
     assert [process.returncode for process in processes] == [0, 0] and said.count("Winner") == 1, said
 
 
+def launched_by(a, b):
+    launched = []
+    with hooks.intercept(lambda kernel, _, kwargs: launched.append((kernel.__name__, kwargs["tile"]))):
+        ops.matmul(a, b)
+    return launched[-1]
+
+
 def test_a_record_overrides_the_cost_model(command, folder, device, monkeypatch):
-    monkeypatch.setattr(dense_tuning, "_CPU_TILES", [(32, 64, 32)])
-    ranked = dense_tuning.dense_model.ranked
-    monkeypatch.setattr(dense_tuning.dense_model, "ranked", lambda p: ranked(p)[:3])
+    monkeypatch.setattr(tuned, "_CPU_TILES", [(32, 64, 32)])
+    ranked = tuned.heuristics.ranked
+    monkeypatch.setattr(tuned.heuristics, "ranked", lambda p: ranked(p)[:3])
     status, _, err = command("ops.matmul", "--shape", "130x70x99", *["--cpu"] * (device == "cpu"))
     assert status == 0, err
     (path,) = folder.rglob("*.json")
@@ -115,15 +122,19 @@ def test_a_record_overrides_the_cost_model(command, folder, device, monkeypatch)
     assert len(record.ranking()) > 1
     for label in record.ranking():
         records.save(dataclasses.replace(record, winner=label))
-        dense_tuning.forget()
+        tuned.forget()
         assert harness.compare(ops.matmul(a, b), a.double() @ b.double(), noise=3e-4).failure is None
-        launched = []
-        with hooks.intercept(
-            lambda kernel, _, kwargs, to=launched: to.append((kernel.__name__, kwargs["tile"]))
-        ):
-            ops.matmul(a, b)
-        assert label.startswith(launched[-1][0]) and f"tile={launched[-1][1]}" in label
+        name, tile = launched_by(a, b)
+        assert label.startswith(name) and f"tile={tile}" in label
+    # An upgrade changes the kernels' source, and so the digest that the record was saved under.
+    path.unlink()
+    older = record.key._replace(source="an earlier release")
+    for label in record.ranking():
+        records.save(dataclasses.replace(record, key=older, winner=label))
+        tuned.forget()
+        assert f"tile={launched_by(a, b)[1]}" in label
+    path = records.path_of(older)
     path.write_text("[]")
-    dense_tuning.forget()
+    tuned.forget()
     with pytest.warns(records.TuningWarning, match="ops.matmul runs untuned.*damaged"):
         assert harness.compare(ops.matmul(a, b), a.double() @ b.double(), noise=3e-4).failure is None

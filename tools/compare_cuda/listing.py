@@ -22,8 +22,7 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright import ir, ops, passes
 from tilewright.backends import cuda
-from tilewright.ops.gemm.heuristics import Chip
-from tilewright.runtime import jit
+from tilewright.runtime import jit, targets
 
 OPERATOR_SEEDS = range(6)
 
@@ -59,14 +58,13 @@ def _launched_on_hopper(name: str, args: Any, kwargs: dict[str, Any]) -> list[ir
     def record(kernel: tw.Kernel, /, *args: Any, **kwargs: Any) -> None:
         found.append(jit.specialise(kernel, args, kwargs))
 
-    with contextlib.ExitStack() as patches:
-        for module in [m for key, m in sys.modules.items() if key.startswith("tilewright.ops")]:
-            if hasattr(module, "chip_of"):
-                patches.enter_context(mock.patch.object(module, "chip_of", lambda _: Chip("hopper", 132)))
-        patches.enter_context(mock.patch.object(tw.Kernel, "__call__", record))
-        # Some of the random calls are invalid on purpose.
-        with ops.strict(), contextlib.suppress(tw.Error, RuntimeError, ValueError, IndexError):
-            getattr(ops, name)(*args, **kwargs)
+    with (
+        mock.patch.object(targets, "chip_of", lambda _: passes.architecture("sm_90a")),
+        mock.patch.object(tw.Kernel, "__call__", record),
+        ops.strict(),
+        contextlib.suppress(tw.Error, RuntimeError, ValueError, IndexError),  # some calls are invalid
+    ):
+        getattr(ops, name)(*args, **kwargs)
     return found
 
 

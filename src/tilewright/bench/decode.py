@@ -29,7 +29,7 @@ MODELS = {
     "4B": (replace(_LARGEST, hidden=2560, feed_forward=9728), True),
     "8B": (_LARGEST, False),
 }
-_MOST_ERROR = 0.05  # for SwiGLUs in bfloat16, through every layer; a wrong kernel gives about 1
+_MAX_ERROR = 0.05  # for SwiGLUs in bfloat16, through every layer; a wrong kernel gives about 1
 _CHECKED_TOKENS = 8
 
 
@@ -66,7 +66,7 @@ def verify(transformer: Transformer, prompt: Tensor) -> harness.Comparison:
         logits = transformer.read(token, cache)
     error = float((logits - expected).norm() / expected.norm())
     return harness.Comparison(
-        error, None if error <= _MOST_ERROR else f"the logits are off by {error:.2g} of their norm"
+        error, None if error <= _MAX_ERROR else f"the logits are off by {error:.2g} of their norm"
     )
 
 

@@ -16,14 +16,13 @@ from tilewright.bench.contest import random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.kernels.lowbit.layout import FORMATS
+from tilewright.llm import gemv_chain
 
 SHAPES = [(151669, 4096), (12288, 4096), (4096, 12288), (4096, 4096)]
 LAYER = 4096, 6144, 12288  # Bonsai 8B's hidden size, its Q, K and V together, and its feed-forward size
 NOISES = {"rounded": 1e-3, "exact": 1e-5}
 _ROWS_AT_ONCE = 8192
-_PAST_CPU_CACHES = (
-    128 << 20
-)  # bytes of weights that take turns, so that each call reads memory, as in a model
+_PAST_CPU_CACHES = 128 << 20  # bytes of weights to cycle through, so that each call reads memory
 
 
 def random_matrix(rows: int, columns: int, format: str, generator: torch.Generator) -> ops.LowBit:
@@ -60,19 +59,22 @@ def _product(linear: Callable[..., Tensor], x: Tensor, weight: ops.LowBit) -> No
     linear(x, weight)
 
 
-def _layer(linear: Callable[..., Tensor], x: Tensor, gains: Tensor, *matrices: ops.LowBit) -> None:
+def _layer(linear: Callable[..., Tensor], x: Tensor, norms: Tensor, *matrices: ops.LowBit) -> None:
     """Q stands in for the result of attention."""
     qkv, output, gate, up, down = matrices
-    x = linear(linear(x, qkv, norm=gains[0])[:, : x.shape[1]], output, residual=x)
-    linear(linear(x, up, gate=gate, norm=gains[1]), down, residual=x)
+    x = linear(linear(x, qkv, norm=norms[0])[:, : x.shape[1]], output, residual=x, beside_attention=True)
+    linear(linear(x, up, gate=gate, norm=norms[1], beside_attention=True), down, residual=x)
 
 
-def _verify(name: str, chain: Callable[..., None], inputs: Sequence[Any]) -> harness.Comparison:
+def _verify(
+    name: str, chain: Callable[..., None], ours: Callable[..., Tensor], inputs: Sequence[Any]
+) -> harness.Comparison:
     """Checks each product of the chain on the input that it really gets."""
     verdicts = []
 
     def linear(x: Tensor, weight: ops.LowBit, **fused: Any) -> Tensor:
-        out = ops.lowbit_linear(x, weight, exact=name == "exact", **fused)
+        out = ours(x, weight, exact=name == "exact", **fused)
+        fused.pop("beside_attention", None)
         # A gate multiplies one sum's error by the other sum.
         noise = NOISES[name] * (3 if "gate" in fused else 1)
         verdicts.append(harness.compare(out, _reference(x, weight, **fused), noise=noise))
@@ -102,7 +104,9 @@ def race(
         matrices = [random_matrix(*size, format, generator) for size in sizes]
         return [random(1, width), *[random(2, width)] * is_layer, *matrices]
 
-    input_sets, chain = [make()], _layer if is_layer else _product
+    input_sets = [make()]
+    chain: Callable[..., None] = _layer if is_layer else _product
+    linear: Callable[..., Tensor] = gemv_chain.linear if is_layer else ops.lowbit_linear
     nbytes = sum(matrix.nbytes for matrix in input_sets[0][-len(sizes) :])
     if device == "cuda":
         cache = torch.cuda.get_device_properties(device).L2_cache_size
@@ -110,9 +114,9 @@ def race(
     else:
         input_sets += [make() for _ in range(min(_PAST_CPU_CACHES // nbytes, 63))]
     peers = _dense_peers(input_sets) if device == "cpu" and not is_layer else {}
-    verdicts = {name: _verify(name, chain, input_sets[0]) for name in names}
+    verdicts = {name: _verify(name, chain, linear, input_sets[0]) for name in names}
     rivals = {
-        name: functools.partial(chain, functools.partial(ops.lowbit_linear, exact=name == "exact"))
+        name: functools.partial(chain, functools.partial(linear, exact=name == "exact"))
         for name in names
         if not verdicts[name].failure
     }

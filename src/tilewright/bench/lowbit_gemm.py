@@ -20,7 +20,7 @@ from tilewright.kernels.lowbit.layout import FORMATS
 SHAPES = [(rows, 12288, 4096) for rows in (8, 32, 128, 512, 2048)] + [(128, 4096, 12288), (512, 4096, 12288)]
 # Rounding each scale to bfloat16 errs by up to 2**-8, and the worst of many sums by several times that.
 NOISES = {"plain": 0.02, "residual": 0.02, "swiglu": 0.02, "exact": 1e-4}
-_MOST_SETS = 32
+_MAX_SETS = 32
 
 
 class Inputs(NamedTuple):
@@ -54,7 +54,7 @@ def make_inputs(shape: Sequence[int], format: str, device: str) -> list[Inputs]:
     matrices = [random_matrix(N, K, format, generator) for _ in range(2)]
     if device == "cuda":
         cache = torch.cuda.get_device_properties(device).L2_cache_size
-        count = min(2 * cache // (matrices[0].nbytes + 2 * M * (N + K)), _MOST_SETS)
+        count = min(2 * cache // (matrices[0].nbytes + 2 * M * (N + K)), _MAX_SETS)
         matrices += [random_matrix(N, K, format, generator) for _ in range(count)]
     dense = [matrix.dequantize(torch.bfloat16) for matrix in matrices]
     return [

@@ -15,8 +15,8 @@ from tilewright.bench.contest import METHOD
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.kernels.sparse.matmul import sparse_matmul_ampere
-from tilewright.ops.gemm.heuristics import chip_of
 from tilewright.ops.sparse.heuristics import for_ampere
+from tilewright.runtime import targets
 
 GPU_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192)]
 CPU_SHAPES = [(512, 512, 512)]
@@ -44,7 +44,7 @@ def _pruned(m: int, k: int, generator: torch.Generator) -> Tensor:
 
 def _without_hopper(a: Tensor, b: Tensor, packed: ops.Packed2to4, *_: Tensor) -> Tensor:
     out = b.new_empty(a.shape[0], b.shape[1])
-    constants = for_ampere(a.shape[0], b.shape[1], chip_of(b.device).processors)
+    constants = for_ampere(a.shape[0], b.shape[1], targets.chip_of(b.device))
     kernel = sparse_matmul_ampere.on("cuda:sm_80")
     kernel(packed.values, packed.positions, b, out, **constants)
     return out

@@ -16,6 +16,7 @@ from tilewright.kernels.attention.plain import attention
 from tilewright.kernels.attention.split_kv import split_attention
 from tilewright.llm.config import Config
 from tilewright.ops.attention.heuristics import split_tiles, tiles
+from tilewright.runtime import targets
 
 _plain = tw.jit(warps=8)(attend_to_cache)
 
@@ -100,7 +101,7 @@ def _suits_hopper_kernel(config: Config, keys: Tensor) -> bool:
         and config.heads <= MAX_GROUP_SIZE * config.kv_heads
         and keys.itemsize == 2
     )
-    return fits and keys.is_cuda and torch.cuda.get_device_capability(keys.device) == (9, 0)
+    return fits and targets.chip_of(keys.device).is_hopper
 
 
 def attend_in_steps(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.llm import gemv_chain
 from tilewright.llm.attention import Cache
 from tilewright.llm.config import Config
 from tilewright.llm.weights import Matrix, Weights, kind
@@ -43,37 +44,38 @@ class Transformer:
 
     def states(self, tokens: Tensor, cache: Cache) -> Tensor:
         """The last layer's result. It moves the cache's position on, and leaves its length to the caller."""
-        table, product = self.weights.embedding, self._product
+        table, linear = self.weights.embedding, self._linear
         x = ops.lowbit_embedding(tokens, table) if isinstance(table, ops.LowBit) else table[tokens].float()
         for i, layer in enumerate(self.weights.layers):
-            parts = [product(x, part, norm=layer.attn_norm) for part in layer.qkv]
+            parts = [linear(x, part, norm=layer.attn_norm) for part in layer.qkv]
             qkv = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             qkv = qkv.view(len(x), -1, self.config.head_size)
             heads = cache.attend(i, qkv, (layer.q_norm, layer.k_norm), self.fused_attention)
-            x = product(heads.flatten(1), layer.output, residual=x)
-            wide = product(x, layer.up, norm=layer.ffn_norm, gate=layer.gate)
-            x = product(wide, layer.down, residual=x)
+            x = linear(heads.flatten(1), layer.output, residual=x, beside_attention=True)
+            wide = linear(x, layer.up, norm=layer.ffn_norm, gate=layer.gate, beside_attention=True)
+            x = linear(wide, layer.down, residual=x)
         cache.move_position(len(tokens))
         return x
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._product(states, self.weights.head, norm=self.weights.output_norm)
+        return self._linear(states, self.weights.head, norm=self.weights.output_norm)
 
-    def _product(
+    def _linear(
         self,
         x: Tensor,
         weight: Matrix,
         norm: Tensor | None = None,
         gate: Matrix | None = None,
         residual: Tensor | None = None,
+        beside_attention: bool = False,
     ) -> Tensor:
         """What `ops.lowbit_linear` does, for weights of any format."""
         eps = self.config.eps
         if isinstance(weight, ops.LowBit) and (gate is None or kind(gate) == kind(weight)):
             assert not isinstance(gate, Tensor)
-            # Every block of the next product reads all of a SwiGLU's result, so its bytes count.
+            # Every block of the next GEMV reads all of a SwiGLU's result, so its bytes count.
             is_narrow = gate is not None and x.is_cuda and len(x) == 1 and not self.exact
-            return ops.lowbit_linear(
+            return gemv_chain.linear(
                 x,
                 weight,
                 norm=norm,
@@ -83,11 +85,12 @@ class Transformer:
                 out_dtype=torch.bfloat16 if is_narrow else torch.float32,
                 exact=self.exact,
                 settled_norm=True,
+                beside_attention=beside_attention,
             )
         if norm is not None:
             x = ops.rms_norm(x, norm.shape, norm, eps)
         if gate is not None:
-            return ops.swiglu(self._product(x, gate), self._product(x, weight))
+            return ops.swiglu(self._linear(x, gate), self._linear(x, weight))
         assert isinstance(weight, Tensor)
         out = ops.bmm(x.to(weight.dtype)[None], weight.T[None], torch.float32)[0]
         return out if residual is None else ops.add(out, residual)

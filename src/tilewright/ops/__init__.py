@@ -1,4 +1,8 @@
-"""PyTorch operators, under the names and signatures that they have in torch."""
+"""PyTorch operators, under the names and signatures that they have in torch.
+
+Each family is a package, with its operators, its heuristics and its sample calls. The functions `moe` and
+`topk` hide their packages' names, so reach those with `from tilewright.ops.moe import ...`.
+"""
 
 from tilewright.ops.attention.operators import scaled_dot_product_attention
 from tilewright.ops.core.custom_op import custom_op

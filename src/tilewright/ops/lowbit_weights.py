@@ -1,4 +1,4 @@
-"""`LowBit`: a matrix of 1-bit or 2-bit weights that stays packed."""
+"""`LowBit`: a packed matrix of 1-bit or 2-bit weights. Pickles name this module, so it must not move."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class LowBit:
         codes = data.new_empty((form.bits, strips, chunks * WORDS, STRIP), dtype=torch.int32)
         scales = data.new_empty((strips, chunks * CHUNK // form.group, STRIP), dtype=torch.float16)
         convert.pack(data.reshape(rows, -1, form.block_bytes), codes, scales, form=form)
-        return _settled(cls(codes, scales, (rows, columns), format))
+        return _synchronised(cls(codes, scales, (rows, columns), format))
 
     @classmethod
     @staged("LowBit.quantize")
@@ -67,7 +67,7 @@ class LowBit:
         if any(x.shape[0] % STRIP for x in parts[:-1]):
             return cls.from_blocks(torch.cat([x.to_blocks() for x in parts]), shape, parts[0].format)
         codes, scales = torch.cat([x.codes for x in parts], 1), torch.cat([x.scales for x in parts])
-        return _settled(cls(codes, scales, shape, parts[0].format))
+        return _synchronised(cls(codes, scales, shape, parts[0].format))
 
     @property
     def device(self) -> torch.device:
@@ -80,7 +80,7 @@ class LowBit:
     def to(self, device: torch.device | str) -> LowBit:
         if isinstance(device, torch.dtype):
             raise tw.ArgumentError(f"a LowBit moves between devices; for {device} use dequantize")
-        return _settled(replace(self, codes=self.codes.to(device), scales=self.scales.to(device)))
+        return _synchronised(replace(self, codes=self.codes.to(device), scales=self.scales.to(device)))
 
     @staged("LowBit.to_blocks")
     def to_blocks(self) -> Tensor:
@@ -100,7 +100,7 @@ class LowBit:
         return out
 
 
-def _settled(matrix: LowBit) -> LowBit:
+def _synchronised(matrix: LowBit) -> LowBit:
     """Kernels read weights without waiting for the kernels before them, so none may still be writing."""
     if matrix.codes.is_cuda:
         torch.cuda.current_stream(matrix.device).synchronize()

@@ -1,4 +1,4 @@
-"""`pack_2to4`, and the packed matrix that it makes."""
+"""`pack_2to4`, and the packed matrix that it makes. Pickles name this module, so it must not move."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tilewright.ops.core.fallbacks import staged
 
 FORMAT_VERSION = 1
 _DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
-_MOST_GROUPS = 2**31 - 1  # the first crowded one is found with a 32-bit atomic, which every target has
+_MAX_GROUPS = 2**31 - 1  # the first crowded one is found with a 32-bit atomic, which every target has
 
 
 def _shapes(rows: int, depth: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -97,15 +97,15 @@ def pack_2to4(a: Tensor) -> Packed2to4:
             f"pack_2to4 takes a strided matrix, not a {a.layout} tensor of shape {list(a.shape)}"
         )
     M, K = a.shape
-    of_values, of_positions = _shapes(M, K)
-    groups = of_values[1] // 2
-    if M * groups >= _MOST_GROUPS:
+    values_shape, positions_shape = _shapes(M, K)
+    groups = values_shape[1] // 2
+    if M * groups >= _MAX_GROUPS:
         raise ValueError(f"pack_2to4 takes fewer than 2**33 elements, not {M} x {K}")
-    values, positions = a.new_empty(of_values), a.new_empty(of_positions, dtype=torch.uint32)
+    values, positions = a.new_empty(values_shape), a.new_empty(positions_shape, dtype=torch.uint32)
     if a.numel() and not a.is_meta:
-        crowded = torch.full((1,), _MOST_GROUPS, dtype=torch.int32, device=a.device)
+        crowded = torch.full((1,), _MAX_GROUPS, dtype=torch.int32, device=a.device)
         pack(a.detach(), values, positions, crowded)
-        if (first := int(crowded)) != _MOST_GROUPS:
+        if (first := int(crowded)) != _MAX_GROUPS:
             row, start = first // groups, first % groups * 4
             group = a[row, start : start + 4].tolist()
             raise ValueError(

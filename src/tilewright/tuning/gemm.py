@@ -9,9 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright import ir
-from tilewright.ops.gemm import heuristics as dense_model
-from tilewright.ops.gemm import launch as dense
-from tilewright.ops.gemm import tuned as dense_tuning
+from tilewright.ops.gemm import heuristics, launch, tuned
 from tilewright.ops.gemm.cost_model import Problem
 from tilewright.ops.gemm.heuristics import Choice
 from tilewright.runtime import executors, hooks, jit, records, targets
@@ -40,15 +38,15 @@ def tune(a: Tensor, b: Tensor, settings: Settings, *, again: bool = False) -> re
         left, right, result = copies.values()
         result.copy_(left.double() @ right.double())
 
-    builders = {label: functools.partial(build, x) for label, x in dense_tuning.choices(problem).items()}
+    builders = {label: functools.partial(build, x) for label, x in tuned.choices(problem).items()}
     originals = dict(zip((x.name for x in arrays), args, strict=False))
-    key, settings = dense_tuning.key_of(problem, a.device), dataclasses.replace(settings, reference=reference)
+    key, settings = tuned.key_of(problem, a.device), dataclasses.replace(settings, reference=reference)
     try:
         return search.run(
             job.Job(key, executor, None, arrays, originals, builders, settings), again=again, resume=True
         )
     finally:
-        dense_tuning.forget()
+        tuned.forget()
 
 
 def _launches(a: Tensor, b: Tensor, out: Tensor, choice: Choice | None) -> tuple[Problem, list[Launch]]:
@@ -58,8 +56,8 @@ def _launches(a: Tensor, b: Tensor, out: Tensor, choice: Choice | None) -> tuple
 
     def choose(problem: Problem, device: object) -> Choice:
         problems.append(problem)
-        return choice or dense_model.choose(problem)
+        return choice or heuristics.choose(problem)
 
     with hooks.intercept(lambda *launch: launches.append(launch)):
-        dense.multiply(a, b, out, choose=choose)
+        launch.multiply(a, b, out, choose=choose)
     return problems[0], launches

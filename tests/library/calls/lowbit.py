@@ -43,7 +43,7 @@ packed = matrix(19, 192, Q2)
 
 ANYWHERE = [
     Call(tw.jit(warps=2)(gemv), *linear(1, 70, 384, Q1), form=Q1, chunks=3, tile=(2, 4), warps=2),
-    Call(staged_gemv, *linear(2, 70, 384, Q2, True), form=Q2, chunks=3, tile=(2, 4), warps=2, least_blocks=4),
+    Call(staged_gemv, *linear(2, 70, 384, Q2, True), form=Q2, chunks=3, tile=(2, 4), warps=2, min_blocks=4),
     Call(
         staged_gemv, *linear(1, 70, 384, Q1), form=Q1, chunks=3, tile=(2, 4), warps=2, window=1, is_held=True
     ),

@@ -41,25 +41,25 @@ class Weights(NamedTuple):
 
 
 @tw.inline
-def in_chunks(x: tw.Tensor, chunks: int, room: int) -> tw.Tile:
-    """[chunk, column], padded with zeros to `room` chunks."""
-    values = x.reshape(chunks, CHUNK)[tw.minimum(tw.arange(room), chunks - 1)].astype(tw.float32)
-    return tw.where(tw.arange(room)[:, None] < chunks, values, 0) if room > chunks else values
+def in_chunks(x: tw.Tensor, chunks: int, padded: int) -> tw.Tile:
+    """[chunk, column], padded with zeros to `padded` chunks."""
+    values = x.reshape(chunks, CHUNK)[tw.minimum(tw.arange(padded), chunks - 1)].astype(tw.float32)
+    return tw.where(tw.arange(padded)[:, None] < chunks, values, 0) if padded > chunks else values
 
 
 @tw.inline
 def rounded(values: tw.Tile) -> Vector:
-    room = values.shape[0]
+    padded = values.shape[0]
     # A thread holds a pair from each half. Magnitudes are in the same order as their bits, NaN last, and a
     # warp finds the greatest integer at once.
-    halves = tw.abs(values).reshape(room, 2, CHUNK // 2)
-    pairs = tw.maximum(halves[:, 0], halves[:, 1]).reshape(room, 32, 2)
+    halves = tw.abs(values).reshape(padded, 2, CHUNK // 2)
+    pairs = tw.maximum(halves[:, 0], halves[:, 1]).reshape(padded, 32, 2)
     by_thread = tw.maximum(pairs[..., 0], pairs[..., 1])
     greatest = by_thread.view(tw.uint32).max(1, keepdims=True).view(tw.float32)
     steps = tw.fma(greatest, 1 / MAX_LEVEL, 2.0**-126)
     levels = tw.fma(values, tw.reciprocal(steps, flush=True), ROUNDER).view(tw.int32)
-    by_bit = levels.reshape(room, 16, WORDS, 2).transpose(0, 2, 3, 1).reshape(room, 1, WORDS, 32)
-    return Vector(tw.bit_planes(by_bit, 16), steps.reshape(room, 1, 1, 1))
+    by_bit = levels.reshape(padded, 16, WORDS, 2).transpose(0, 2, 3, 1).reshape(padded, 1, WORDS, 32)
+    return Vector(tw.bit_planes(by_bit, 16), steps.reshape(padded, 1, 1, 1))
 
 
 @tw.inline

@@ -1,4 +1,4 @@
-"""The low-bit product on a CPU: `x` is rounded to bytes, and each vector lane sums one row of a strip.
+"""The low-bit GEMM on a CPU: `x` is rounded to bytes, and each vector lane sums one row of a strip.
 
 What rounding leaves over is rounded in turn, and each such digit is one more row to multiply.
 """
@@ -6,6 +6,7 @@ What rounding leaves over is rounded in turn, and each such digit is one more ro
 from typing import NamedTuple
 
 import tilewright as tw
+from tilewright.kernels.common.activations import silu
 from tilewright.kernels.lowbit.binary import FIRST_HALF, ROUNDER
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 
@@ -53,18 +54,14 @@ def bytewise_product(
         _round(x[min(tile * rows + row, M - 1)], norm, eps, h, tile, row, digits, form)
     for m, n in tw.parallel((M, N), (rows, STRIP)):
         tile, strip = m.start // rows, n.start // STRIP
-        sums, gate = (
-            tw.zeros((digits * rows, STRIP), tw.float32),
-            tw.zeros((digits * rows, STRIP), tw.float32),
-        )
+        sums, gate = tw.zeros((digits * rows, STRIP)), tw.zeros((digits * rows, STRIP))
         for chunk in range(codes.shape[2] // WORDS):
             sums = _added(sums, h, tile, codes[:, strip], scales[strip], chunk, form)
             if gate_codes is not None and gate_scales is not None:
                 gate = _added(gate, h, tile, gate_codes[:, strip], gate_scales[strip], chunk, form)
         result = sums.reshape(digits, rows, STRIP).sum(0)
         if gate_codes is not None:
-            gate = gate.reshape(digits, rows, STRIP).sum(0)
-            result *= gate * tw.sigmoid(gate)
+            result *= silu(gate.reshape(digits, rows, STRIP).sum(0))
         out[m, n] = result[: len(m), : len(n)] + (
             0.0 if residual is None else residual[m, n].astype(tw.float32)
         )
@@ -109,13 +106,13 @@ def _round(
 @tw.inline
 def _in_code_order(levels: tw.Tile, form: Format) -> list[tw.Tile]:
     """For each group of a chunk, its levels in the order in which `_words` has their codes."""
-    by_bit = levels.reshape(2, 8, WORDS, 2).transpose(
-        2, 1, 3, 0
-    )  # [word, bit of a byte, byte // 2, byte % 2]
+    # Column `8 * i + 2 * word + h` is bit `i + 16 * h` of its word, and `packed_matmul` takes one bit from
+    # each of a word's four bytes at a time. So the order is [word, bit of a byte, byte // 2, byte % 2].
+    by_bit = levels.reshape(2, 8, WORDS, 2).transpose(2, 1, 3, 0)
     parts = [by_bit]
-    if form.group < CHUNK:
+    if form.group < CHUNK:  # a group has every other byte, of two words at a time
         parts = [by_bit.reshape(2, 2, 16, 2)[..., half].transpose(0, 2, 1) for half in range(2)]
-    if form.bits == 2:
+    if form.bits == 2:  # the codes at even bits come first
         parts = [part.reshape(-1, 4, 2, 4).transpose(2, 0, 1, 3) for part in parts]
     return [part.reshape(form.group) for part in parts]
 
@@ -140,7 +137,7 @@ def _words(codes: tw.Tensor, chunk: int, part: int, form: Format) -> tw.Tile:
 def _added(
     sums: tw.Tile, h: Rounded, tile: int, codes: tw.Tensor, scales: tw.Tensor, chunk: int, form: Format
 ) -> tw.Tile:
-    """`sums`, plus the product for one chunk of a strip."""
+    """`sums`, plus the dot products for one chunk of a strip."""
     for part in tw.unroll(range(CHUNK // form.group)):
         group = chunk * (CHUNK // form.group) + part
         dots = tw.packed_matmul(h.levels[tile, group], _words(codes, chunk, part, form), form.bits)

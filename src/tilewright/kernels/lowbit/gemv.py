@@ -25,8 +25,8 @@ def gemv(
     overlap: Overlap = ANYHOW,
 ) -> None:
     """K is `chunks` chunks. `tile` is a block's strips, and `chunks` rounded up to fill its warps."""
-    (M, K), N, (strips, room) = x.shape, out.shape[1], tile
-    assert out.shape[0] == M and chunks * CHUNK == K and room >= chunks and room % warps == 0
+    (M, K), N, (strips, padded) = x.shape, out.shape[1], tile
+    assert out.shape[0] == M and chunks * CHUNK == K and padded >= chunks and padded % warps == 0
     check_packed(codes, scales, N, K, form)
     overlap.start(codes, scales, gate_codes, gate_scales)
     for m, n in tw.parallel((M, N), (None, strips * STRIP)):
@@ -34,8 +34,8 @@ def gemv(
         if gate_codes is not None and gate_scales is not None:
             matrices += [_loaded(gate_codes, gate_scales, n.start // STRIP, chunks, tile, warps, form)]
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
-        values = in_chunks(x[m], chunks, room)
-        vector = rounded(values if norm is None else values * in_chunks(norm, chunks, room))
+        values = in_chunks(x[m], chunks, padded)
+        vector = rounded(values if norm is None else values * in_chunks(norm, chunks, padded))
         factor = 1.0 if norm is None else tw.rsqrt((values * values).sum() * (1 / (chunks * CHUNK)) + eps)
         terms = [partial_sums(vector, weights, form).transpose(1, 0, 2) for weights in matrices]
         sums = [each.reshape(strips * STRIP, -1).sum(1) * factor for each in terms]
@@ -54,9 +54,9 @@ def _loaded(
 ) -> Weights:
     # Past the edges, the last strip and chunk stand in.
     strip = tw.minimum(first + tw.arange(tile[0]), max(codes.shape[1] - 1, 0))[None, :]
-    groups, room = CHUNK // form.group, tile[1]
-    chunk = tw.minimum(tw.arange(room), chunks - 1)[:, None]
-    turns = [tw.minimum(first + tw.arange(warps), chunks - 1)[:, None] for first in range(0, room, warps)]
+    groups, padded = CHUNK // form.group, tile[1]
+    chunk = tw.minimum(tw.arange(padded), chunks - 1)[:, None]
+    turns = [tw.minimum(first + tw.arange(warps), chunks - 1)[:, None] for first in range(0, padded, warps)]
     words = codes.reshape(form.bits, -1, chunks, WORDS, STRIP)
     steps = scales.reshape(-1, chunks, groups, STRIP)
     return Weights(

@@ -25,33 +25,33 @@ def staged_gemv(
     chunks: int,
     tile: tuple[int, int],
     warps: int,
-    least_blocks: int = 1,
+    min_blocks: int = 1,
     overlap: Overlap = ANYHOW,
     window: int | None = None,
     is_held: bool = False,
     is_norm_settled: bool = False,
 ) -> None:
-    """As `gemv`. Each row has at least `least_blocks` blocks; those past its end only take up room.
+    """As `gemv`. Each row has at least `min_blocks` blocks; those past its end only occupy an SM.
 
     At most `window` strips are on their way at once. With `is_held`, the weights move on to registers while
     earlier kernels still run.
     """
-    (M, K), N, (strips, room), groups = x.shape, out.shape[1], tile, CHUNK // form.group
-    assert out.shape[0] == M and chunks * CHUNK == K and room >= chunks and room % warps == 0
+    (M, K), N, (strips, padded), groups = x.shape, out.shape[1], tile, CHUNK // form.group
+    assert out.shape[0] == M and chunks * CHUNK == K and padded >= chunks and padded % warps == 0
     check_packed(codes, scales, N, K, form)
     overlap.start(codes, scales, gate_codes, gate_scales, norm if is_norm_settled else None)
     matrices = [(codes, scales)]
     if gate_codes is not None and gate_scales is not None:
         matrices += [(gate_codes, gate_scales)]
     count, rows = len(matrices) * strips, strips * STRIP
-    ahead, per_row = min(window or count, count), max((N + rows - 1) // rows, least_blocks)
+    ahead, per_row = min(window or count, count), max((N + rows - 1) // rows, min_blocks)
     with tw.launch(blocks=M * per_row, warps=warps):
-        words = tw.shared((form.bits, count, room * WORDS, STRIP), tw.int32, swizzle=64)
-        steps = tw.shared((count, room * groups, STRIP), tw.float16, swizzle=0)
+        words = tw.shared((form.bits, count, padded * WORDS, STRIP), tw.int32, swizzle=64)
+        steps = tw.shared((count, padded * groups, STRIP), tw.float16, swizzle=0)
         sums = [tw.shared((warps, rows), tw.float32, swizzle=0) for _ in matrices]
         squares, landed = tw.shared((warps,), tw.float32), tw.events(count)
         m, first = tw.block_index() // per_row, tw.block_index() % per_row * strips
-        gains = in_chunks(norm, chunks, room) if norm is not None and is_norm_settled else None
+        norm_weight = in_chunks(norm, chunks, padded) if norm is not None and is_norm_settled else None
         for i in tw.unroll(range(count)):
             # Asking for more than the memory can deliver would hold up the loads of the running kernel.
             if i >= ahead:
@@ -61,30 +61,30 @@ def staged_gemv(
                 min(first + i % strips, codes.shape[1] - 1),
             )
             for p in tw.unroll(range(form.bits)):
-                tw.copy_async(its_codes[p, strip, : room * WORDS], words[p, i], done=landed[i], once=True)
-            tw.copy_async(its_scales[strip, : room * groups], steps[i], done=landed[i], once=True)
+                tw.copy_async(its_codes[p, strip, : padded * WORDS], words[p, i], done=landed[i], once=True)
+            tw.copy_async(its_scales[strip, : padded * groups], steps[i], done=landed[i], once=True)
 
         def weights(matrix: int) -> Weights:
             start, stop = matrix * strips, matrix * strips + strips
             for i in tw.unroll(range(max(count - ahead, start), stop)):
                 landed[i].wait()
-            planes = [words[p, start:stop].reshape(strips, room, WORDS, STRIP) for p in range(form.bits)]
+            planes = [words[p, start:stop].reshape(strips, padded, WORDS, STRIP) for p in range(form.bits)]
             by_group = [steps[start:stop, g::groups].transpose(1, 0, 2) for g in range(groups)]
             return Weights(
                 [plane.transpose(1, 0, 2, 3).copy() for plane in planes],
-                [[group[c : c + warps].copy() for c in range(0, room, warps)] for group in by_group],
+                [[group[c : c + warps].copy() for c in range(0, padded, warps)] for group in by_group],
             )
 
         held = [weights(i) for i in range(len(matrices))] if is_held else None
         n = slice(first * STRIP, first * STRIP + rows)
-        values = in_chunks(x[m], chunks, room)
+        values = in_chunks(x[m], chunks, padded)
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
-        if norm is not None and gains is None:
-            gains = in_chunks(norm, chunks, room)
-        vector = rounded(values if gains is None else values * gains)
+        if norm is not None and norm_weight is None:
+            norm_weight = in_chunks(norm, chunks, padded)
+        vector = rounded(values if norm_weight is None else values * norm_weight)
         if norm is not None:
             # Warps take the chunks in turn, so this sum needs no barrier.
-            squares[:] = _squares(values.reshape(room // warps, warps, CHUNK)).sum(-1)
+            squares[:] = _squares(values.reshape(padded // warps, warps, CHUNK)).sum(-1)
         for i, its_sums in enumerate(sums):
             its_sums[:, :] = partial_sums(vector, weights(i) if held is None else held[i], form).sum(-1)
         totals = [_total(its_sums) for its_sums in sums]

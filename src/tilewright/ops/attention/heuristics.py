@@ -9,9 +9,9 @@ from tilewright.ir.integers import power_of_two
 from tilewright.kernels.attention.hopper import hopper_attention
 from tilewright.kernels.attention.plain import attention
 from tilewright.kernels.attention.split_kv import split_attention
-from tilewright.ops.gemm.heuristics import chip_of
+from tilewright.runtime import targets
 
-WIDEST_HEAD = 256
+MAX_HEAD_SIZE = 256
 # The constants for `hopper_attention`, by head size.
 HOPPER_TILES: dict[int, dict[str, Any]] = {
     64: {"groups": 3, "stages": 3, "hold_queries": False},
@@ -51,7 +51,7 @@ def attend(
 
 
 def suits_hopper_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Its producer has too few registers to copy tiles by itself, so the copy engine must take them all."""
+    """Its producer has too few registers to copy tiles by itself, so TMA must take them all."""
     is_tuned = q.itemsize == 2 and q.shape[3] == v.shape[3] and q.shape[3] in HOPPER_TILES
     is_aligned = all(
         x.stride(3) == 1 and all(n % 8 == 0 for n in (x.storage_offset(), *x.stride()[:3])) and x.stride(2)
@@ -67,7 +67,7 @@ def tiles(q: Tensor, v: Tensor, mask: Tensor | None = None) -> dict[str, int]:
         return {"bm": 64, "bn": 128}
     if q.is_mps:
         return metal_tiles(width * q.itemsize)
-    if q.dtype == torch.float32:  # exact products do not use the tensor cores
+    if q.dtype == torch.float32:  # exact GEMMs do not use the tensor cores
         return {"bm": 64 if width <= 128 else 32, "bn": 32}
     if _is_hopper(q):
         # Narrow heads leave the tensor cores waiting for the softmax, unless a third warpgroup feeds them.
@@ -90,7 +90,7 @@ def split_tiles(q: Tensor, v: Tensor) -> dict[str, int]:
     is_padded = q.is_cuda and q.dtype != torch.float32  # tensor cores take no fewer rows
     bm = min(_FEW_QUERIES if is_padded else power_of_two(L), _FEW_QUERIES, chosen["bm"])
     # The number of parts does not follow the length, or a growing cache would compile again and again.
-    idle = _processors(q) // (B * H * -(-L // bm)) if v.shape[2] > _SHORT_CACHE else 1
+    idle = _num_sms(q) // (B * H * -(-L // bm)) if v.shape[2] > _SHORT_CACHE else 1
     return {"splits": next(n for n in _SPLITS if n <= max(idle, 1)), "bm": bm, "bn": min(chosen["bn"], 64)}
 
 
@@ -99,9 +99,9 @@ def _by_kv_head(x: Tensor, groups: int) -> Tensor:
 
 
 def _is_hopper(x: Tensor) -> bool:
-    return chip_of(x.device).kind == "hopper"
+    return targets.chip_of(x.device).is_hopper
 
 
-def _processors(x: Tensor) -> int:
+def _num_sms(x: Tensor) -> int:
     # Not the CPU's own number, so that results do not depend on the machine.
-    return chip_of(x.device).processors if x.is_cuda else 16
+    return targets.chip_of(x.device).num_sms if x.is_cuda else 16

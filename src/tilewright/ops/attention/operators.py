@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.ops.attention.heuristics import WIDEST_HEAD, attend
+from tilewright.ops.attention.heuristics import MAX_HEAD_SIZE, attend
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch, number_mismatch
 from tilewright.ops.core.replay import replayed
@@ -56,7 +56,7 @@ def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: boo
     (B, H, L, D), (batch, G, S, width) = q.shape, k.shape
     if mask is not None and mask.shape != (B, 1, L, S):
         return False
-    return batch == B and 0 < width == D <= WIDEST_HEAD and (G == H or (grouped and G > 0 and H % G == 0))
+    return batch == B and 0 < width == D <= MAX_HEAD_SIZE and (G == H or (grouped and G > 0 and H % G == 0))
 
 
 def _option_mismatch(
@@ -89,8 +89,8 @@ def _option_mismatch(
 def _shape_mismatch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> str | None:
     if min(q.ndim, k.ndim, v.ndim) < 2 + grouped or k.shape[-2:] != (v.shape[-2], q.shape[-1]):
         return "the shapes are not [..., L, D], [..., S, D] and [..., S, E]"
-    if not 0 < q.shape[-1] <= WIDEST_HEAD or v.shape[-1] > WIDEST_HEAD:
-        return f"a head size is not from 1 to {WIDEST_HEAD}"
+    if not 0 < q.shape[-1] <= MAX_HEAD_SIZE or v.shape[-1] > MAX_HEAD_SIZE:
+        return f"a head size is not from 1 to {MAX_HEAD_SIZE}"
     if (leading := _leading_shape(q, k, v, grouped)) is None:
         return "the batch axes or the numbers of heads do not match"
     # As in torch, the mask may not add to the shape of the scores.

@@ -12,7 +12,7 @@ from tilewright.ops.core.checks import check, check_result
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.moe import heuristics as expert_tiling
+from tilewright.ops.gemm import blockscale_heuristics
 
 E4M3 = torch.float8_e4m3fn
 _QUANTIZERS: dict[int, tw.Kernel] = {1: quantize_rows, BLOCK: quantize_blocks}
@@ -27,8 +27,8 @@ def blockscale_quantize(x: Tensor, rows: int = 1) -> tuple[Tensor, Tensor]:
     check("x", x, FLOATS, x)
     if type(rows) is not int or rows not in (1, BLOCK):
         raise tw.ArgumentError(f"rows must be 1 or {BLOCK}, not {rows!r}")
-    if x.ndim < (least := 1 if rows == 1 else 2):
-        raise tw.ArgumentError(f"blocks of {rows}x{BLOCK} need at least {least} axes, and x has {x.ndim}")
+    if x.ndim < (min_axes := 1 if rows == 1 else 2):
+        raise tw.ArgumentError(f"blocks of {rows}x{BLOCK} need at least {min_axes} axes, and x has {x.ndim}")
     return _quantize(x, rows)
 
 
@@ -42,7 +42,7 @@ def blockscale_matmul(
     check_scale("a_scale", a_scale, a, 1)
     check_scale("b_scale", b_scale, b, BLOCK)
     check_result(out_dtype)
-    return _product(a, b, a_scale, b_scale, out_dtype)
+    return _gemm(a, b, a_scale, b_scale, out_dtype)
 
 
 def check_scale(name: str, scale: object, values: Tensor, rows: int) -> None:
@@ -72,13 +72,13 @@ def _output(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch
 
 
 @library_op("tilewright::blockscale_matmul")
-def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _gemm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
     out = _output(a, b, a_scale, b_scale, dtype)
     if not out.numel() or not a.shape[1]:
         return out.zero_()
-    expert_tiling.multiply_blockscaled(a, b, a_scale, b_scale, out)
+    blockscale_heuristics.multiply(a, b, a_scale, b_scale, out)
     return out
 
 
 _quantize.register_fake(_values_and_scales)
-_product.register_fake(_output)
+_gemm.register_fake(_output)

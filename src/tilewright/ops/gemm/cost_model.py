@@ -1,4 +1,4 @@
-"""Estimates how long a dense product takes, in microseconds, with a given kernel and tile.
+"""Estimates how long a dense GEMM takes, in microseconds, with a given kernel and tile.
 
 K is counted in lines of 128 bytes: the tensor cores take as long over a line of one type as of another.
 The constants were fitted to timings of the candidates on Hopper; only the order of the estimates matters.
@@ -8,14 +8,10 @@ import math
 from typing import NamedTuple
 
 from tilewright.ir.integers import ceil_div
+from tilewright.passes import Chip
 
 LINE = 128
 _PANEL = 64
-
-
-class Chip(NamedTuple):
-    kind: str  # "hopper", "cuda" for any other NVIDIA GPU, "cpu" or "mps"
-    processors: int
 
 
 class Operand(NamedTuple):
@@ -36,7 +32,7 @@ class Problem(NamedTuple):
     out_alignment: int = LINE
     tf32: bool = False
     is_summed: bool = False  # over axes that could not be merged into K
-    is_irregular: bool = False  # it has more axes than the copy engine can take
+    is_irregular: bool = False  # it has more axes than TMA can take
     has_residual: bool = False
     has_slow_activation: bool = False
 
@@ -60,33 +56,33 @@ class Costs(NamedTuple):
     second_pass: float = 0.808
     partial_sum: float = 1.51e-06  # each that is written, and read again
     multiply: float = 1.98e-05  # one sum, along one line
-    least_columns: float = 71.5  # an MMA with fewer takes as long as with this many
+    min_columns: float = 71.5  # an MMA with fewer takes as long as with this many
     step: float = 0.0135
-    turn: float = 0.125  # starting on a tile
-    fetch: float = 0.000967  # one line, by one processor
-    missing: float = 0.00165  # one line past a tensor's edge, which the copy engine fills with zeros
-    cache: float = 9.19e-06  # one line, out of the cache that all processors share
+    tile_start: float = 0.125
+    fetch: float = 0.000967  # one line, by one SM
+    missing: float = 0.00165  # one line past a tensor's edge, which TMA fills with zeros
+    cache: float = 9.19e-06  # one line, out of the cache that all SMs share
     on_32: float = 1.57  # how much dearer a line is whose row starts on a multiple of only that many bytes
     on_16: float = 2.87
     narrow: float = 2.15  # the same for columns that make no whole panels, and so come in half lines
-    felt: float = 0.27  # the share of such surcharges that a processor pays even when the cache is idle
+    felt: float = 0.27  # the share of such surcharges that an SM pays even when the cache is idle
     memory: float = 3.38e-07  # one byte
     finish: float = 4.85e-05  # one result, rounded and stored
-    narrow_finish: float = 1.09  # how much dearer that is in slabs of half a panel
+    narrow_finish: float = 1.09  # how much dearer that is in subtiles of half a panel
     unhidden: float = 0.71  # the share of that which remains when the next tile's MMAs run beside it
-    idle: float = 0.224  # the share of an idle processor's time that the others gain, in power and cache
+    idle: float = 0.224  # the share of an idle SM's time that the others gain, in power and cache
 
 
 COSTS = Costs()
 
 
 def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
-    """A step of K takes as long as the slowest of the tensor cores, the copy engine and the cache."""
+    """A step of K takes as long as the slowest of the tensor cores, TMA and the cache."""
     down, across = ceil_div(p.m, c.rows), ceil_div(p.n, c.columns)
     # A cluster's blocks share the larger operand, and their tiles are neighbours along the other axis.
     shares = (c.cluster, 1) if c.rows > c.columns else (1, c.cluster)
     tiles = p.batch * c.parts * ceil_div(down, shares[1]) * ceil_div(across, shares[0]) * c.cluster
-    waves = ceil_div(tiles, p.chip.processors)
+    waves = ceil_div(tiles, p.chip.num_sms)
 
     fetch = cache = 0.0
     for operand, size, side, count, share in zip(
@@ -104,20 +100,20 @@ def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
         fetch += edge if count == 1 else whole + max(edge - whole, 0) / min(count, waves)
         cache += costs.cache * size / count * weight / share * tiles / waves
     tall, wide = (c.columns, c.rows) if c.kernel == "skinny" or c.rows < 64 else (c.rows, c.columns)
-    multiply = costs.multiply * tall * _slowest(wide, costs.least_columns)
+    multiply = costs.multiply * tall * _slowest(wide, costs.min_columns)
     steps = ceil_div(ceil_div(p.k * p.itemsize, LINE * c.lines), c.parts)
-    tile = costs.turn + steps * (costs.step + c.lines * _slowest(multiply, fetch, cache))
+    tile = costs.tile_start + steps * (costs.step + c.lines * _slowest(multiply, fetch, cache))
 
     finish = costs.finish * c.rows * c.columns * _finishing_weight(p, c)
     finish *= costs.narrow_finish if c.columns % _PANEL else 1
     between, bare = finish, costs.finish * c.rows * c.columns
     if c.kernel == "pingpong":
         between, finish = max(costs.unhidden * bare, finish - tile), 2 * finish  # half the warps do it
-    elif _is_deferred(p, c, steps):
+    elif _overlaps_epilogue(p, c, steps):
         between = bare * (costs.unhidden + p.has_residual + p.has_slow_activation)
-    turns = waves - costs.idle * (waves - tiles / p.chip.processors)
+    busy_waves = waves - costs.idle * (waves - tiles / p.chip.num_sms)
     nbytes = p.batch * ((p.m + p.n) * p.k * p.itemsize + p.m * p.n * p.out_itemsize)
-    busy = _slowest(turns * tile + (waves - 1) * between, costs.memory * nbytes) + finish
+    busy = _slowest(busy_waves * tile + (waves - 1) * between, costs.memory * nbytes) + finish
     return costs.launch + costs.cluster * (c.cluster > 1) + busy + _second_pass(p, c, costs)
 
 
@@ -127,14 +123,14 @@ def elsewhere(p: Problem, c: Candidate) -> float:
     lines = c.lines * ceil_div(ceil_div(p.k * p.itemsize, LINE * c.lines), c.parts)
     multiply, read = (1.4e-4, 18) if p.is_exact else (4e-5, 40)
     line = multiply * (c.rows * c.columns + read * (c.rows + c.columns))
-    return ceil_div(tiles, p.chip.processors) * (lines + 2) * line + _second_pass(p, c, COSTS)
+    return ceil_div(tiles, p.chip.num_sms) * (lines + 2) * line + _second_pass(p, c, COSTS)
 
 
-def _is_deferred(p: Problem, c: Candidate, steps: int) -> bool:
+def _overlaps_epilogue(p: Problem, c: Candidate, steps: int) -> bool:
     """Whether the scheduler stores a tile during the next one's MMAs. Small tiles gain little by that."""
     is_held = c.kernel == "tiled" and p.itemsize == p.out_itemsize == 2 and p.out_alignment >= 16
-    slabs = c.columns // math.gcd(c.columns, _PANEL)
-    return is_held and 128 * 128 <= c.rows * c.columns <= 128 * 256 and steps >= slabs
+    subtiles = c.columns // math.gcd(c.columns, _PANEL)
+    return is_held and 128 * 128 <= c.rows * c.columns <= 128 * 256 and steps >= subtiles
 
 
 def _finishing_weight(p: Problem, c: Candidate) -> float:

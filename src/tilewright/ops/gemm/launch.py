@@ -1,4 +1,4 @@
-"""Runs a dense product: views it with as few axes as can be, and launches the kernel that suits it."""
+"""Runs a dense GEMM: views it with as few axes as can be, and launches the kernel that suits it."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from tilewright.ir.integers import round_up
 from tilewright.kernels.gemm.repack import repack
 from tilewright.ops.core.axes import Axis, merged
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.gemm import heuristics as dense_model
-from tilewright.ops.gemm import tuned as dense_tuning
+from tilewright.ops.gemm import heuristics, tuned
 from tilewright.ops.gemm.cost_model import LINE, Operand, Problem
+from tilewright.runtime import targets
 
 _gcd = opaque(math.gcd)
-_MOST_AXES = 5  # that the copy engine takes
+_MAX_AXES = 5  # that TMA takes
 
 
 def multiply(
@@ -28,7 +28,7 @@ def multiply(
     row_scale: Tensor | None = None,
     column_scale: Tensor | None = None,
     activation: str | None = None,
-    choose: Callable[[Problem, torch.device], dense_model.Choice] = dense_tuning.choose,
+    choose: Callable[[Problem, torch.device], heuristics.Choice] = tuned.choose,
 ) -> None:
     """Batches broadcast, and the products are summed along the axes that `out` lacks, with no epilogue."""
     if not out.numel():
@@ -41,10 +41,10 @@ def multiply(
         a, b, out, row_scale, column_scale = b.mT, a.mT, out.mT, column_scale, row_scale
     problem = describe(a, b, out, residual is not None, activation)
     choice = choose(problem, a.device)
-    if choice.is_fed and problem.k:
+    if choice.needs_alignment and problem.k:
         along_k = problem.itemsize == 1 or problem.tf32
-        a = a if dense_model.is_fed(problem, problem.a) else _repacked(a, along_k)
-        b = b if dense_model.is_fed(problem, problem.b) else _repacked(b.mT, along_k).mT
+        a = a if heuristics.can_copy_async(problem, problem.a) else _repacked(a, along_k)
+        b = b if heuristics.can_copy_async(problem, problem.b) else _repacked(b.mT, along_k).mT
     epilogue = (bias, residual, row_scale, column_scale)[: choice.epilogue]
     choice.kernel(
         a, b, out, *epilogue, **choice.constants, **({"activation": activation} if epilogue else {})
@@ -55,7 +55,7 @@ def describe(a: Tensor, b: Tensor, out: Tensor, has_residual: bool, activation: 
     """Sizes that change from call to call are rounded up, so that few of them need a new choice."""
     m, k = out.shape[-2], math.prod(a.shape[: a.ndim - out.ndim]) * a.shape[-1]
     return Problem(
-        chip=dense_model.chip_of(a.device),
+        chip=targets.chip_of(a.device),
         batch=math.prod(out.shape[:-2]),
         m=m if m == 1 else round_up(m, 16 if m <= 256 else 64),
         n=out.shape[-1],
@@ -67,7 +67,7 @@ def describe(a: Tensor, b: Tensor, out: Tensor, has_residual: bool, activation: 
         out_alignment=_operand(out).alignment,
         tf32=a.is_cuda and a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
         is_summed=a.ndim > out.ndim,
-        is_irregular=a.ndim > _MOST_AXES,
+        is_irregular=a.ndim > _MAX_AXES,
         has_residual=has_residual,
         has_slow_activation=activation not in (None, "relu"),
     )
@@ -102,16 +102,16 @@ def _fewest_axes(tensors: list[Tensor], may_lengthen_rows: bool) -> list[Tensor]
             (kept if sizes[2] == size else summed).append((size, strides))
     others = range(2, len(tensors))
     rows = a.shape[-2], (a.stride(-2), 0, *(tensors[i].stride(-2) for i in others))
-    depth = a.shape[-1], (a.stride(-1), b.stride(-2), *(0 for _ in others))
+    inner = a.shape[-1], (a.stride(-1), b.stride(-2), *(0 for _ in others))
     if may_lengthen_rows and kept and kept[-1][1][1] == 0:
         *kept, rows = merged([*kept, rows])
     else:
         kept = merged(kept)
-    *summed, depth = merged([*summed, depth])
+    *summed, inner = merged([*summed, inner])
     columns = b.shape[-1], (0, *(x.stride(-1) for x in tensors[1:]))
     shapes = [
-        [*summed, *kept, rows, depth],
-        [*summed, *kept, depth, columns],
+        [*summed, *kept, rows, inner],
+        [*summed, *kept, inner, columns],
         *([*kept, rows, columns] for _ in others),
     ]
     return [
@@ -120,7 +120,7 @@ def _fewest_axes(tensors: list[Tensor], may_lengthen_rows: bool) -> list[Tensor]
     ]
 
 
-def fed(x: Tensor, along_k: bool) -> Tensor:
+def aligned(x: Tensor, along_k: bool) -> Tensor:
     """An operand whose last axis is K, or a copy of it if asynchronous copies cannot fetch its tiles."""
     operand = _operand(x)
     return x if operand.alignment >= 16 and (operand.is_along_k or not along_k) else _repacked(x, along_k)

@@ -1,4 +1,4 @@
-"""`linear`, `matmul`, `bmm` and `scaled_matmul`: checks around one product, which is its own gradient."""
+"""`linear`, `matmul`, `bmm` and `scaled_matmul`: checks around one GEMM, which is its own gradient."""
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -13,7 +13,7 @@ from tilewright.ops.core.checks import refuse_tangents
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS, fell_back, mismatch
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.gemm import launch as dense
+from tilewright.ops.gemm import launch
 from tilewright.ops.rowwise import activations
 from tilewright.ops.rowwise.elementwise import add
 
@@ -55,9 +55,9 @@ def linear(
         and any(x is not None and x.requires_grad for x in (input, weight, bias))
     ):
         # The activation's gradient needs the activation's input, which a fused kernel never stores.
-        result = _activated(_product(input, weight.T, bias), activation, activations)
+        result = _activated(_gemm(input, weight.T, bias), activation, activations)
         return result if residual is None else add(result, residual)
-    return _product(input, weight.T, bias, residual, activation)
+    return _gemm(input, weight.T, bias, residual, activation)
 
 
 @replayed
@@ -72,7 +72,7 @@ def bmm(
     if reason:
         dtypes = () if out_dtype is None else (out_dtype,)
         return fell_back("bmm", reason, torch.bmm(input, mat2, *dtypes, out=out))
-    return _product(input, mat2, dtype=out_dtype)
+    return _gemm(input, mat2, dtype=out_dtype)
 
 
 @replayed
@@ -82,7 +82,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
         reason = "the operands share no inner axis"
     if reason:
         return fell_back("matmul", reason, torch.matmul(input, other, out=out))
-    result = _product(input[None] if input.ndim == 1 else input, other[:, None] if other.ndim == 1 else other)
+    result = _gemm(input[None] if input.ndim == 1 else input, other[:, None] if other.ndim == 1 else other)
     result = result.squeeze(-2) if input.ndim == 1 else result
     return result.squeeze(-1) if other.ndim == 1 else result
 
@@ -121,7 +121,7 @@ def scaled_matmul(
     if any(x is not None and x.device != a.device for x in (b, a_scale, b_scale, bias)):
         raise ValueError("scaled_matmul: the tensors are on different devices")
     refuse_tangents("scaled_matmul", a, b, a_scale, b_scale, bias)
-    return _scaled_product(a, b, a_scale, b_scale, bias, out_dtype)
+    return _scaled_gemm(a, b, a_scale, b_scale, bias, out_dtype)
 
 
 def _mismatch(x: Tensor, *others: Tensor | None) -> str | None:
@@ -148,7 +148,7 @@ def _output(a: Tensor, b: Tensor, dtype: torch.dtype | None, batch: Sequence[int
 
 
 @library_op("tilewright::product")
-def _product(
+def _gemm(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None = None,
@@ -159,11 +159,11 @@ def _product(
 ) -> Tensor:
     """`batch` is the result's leading shape, to which the products are summed as by `sum_to_size`."""
     out = _output(a, b, dtype, batch)
-    dense.multiply(a, b, out, bias=bias, residual=residual, activation=activation)
+    launch.multiply(a, b, out, bias=bias, residual=residual, activation=activation)
     return out
 
 
-_product.register_fake(
+_gemm.register_fake(
     lambda a, b, bias=None, residual=None, activation=None, dtype=None, batch=None: _output(
         a, b, dtype, batch
     )
@@ -171,7 +171,7 @@ _product.register_fake(
 
 
 @library_op("tilewright::scaled_product")
-def _scaled_product(
+def _scaled_gemm(
     a: Tensor,
     b: Tensor,
     a_scale: Tensor | None,
@@ -184,11 +184,11 @@ def _scaled_product(
         None if scale is None else scale.flatten().expand(size)
         for scale, size in zip((a_scale, b_scale), out.shape[-2:], strict=True)
     )
-    dense.multiply(a, b, out, bias=bias, row_scale=rows, column_scale=columns)
+    launch.multiply(a, b, out, bias=bias, row_scale=rows, column_scale=columns)
     return out
 
 
-_scaled_product.register_fake(lambda a, b, a_scale, b_scale, bias, dtype: _output(a, b, dtype))
+_scaled_gemm.register_fake(lambda a, b, a_scale, b_scale, bias, dtype: _output(a, b, dtype))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -196,26 +196,26 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     if activation and any(x is not None and x.requires_grad for x in (a, b, bias)):
         raise AssertionError("a fused activation has no gradient")
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
-    ctx.forms = a.dtype, (a.shape, a.stride()), (b.shape, b.stride())
+    ctx.layouts = a.dtype, (a.shape, a.stride()), (b.shape, b.stride())
 
 
 def _gradient(left: Tensor, right: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """It is laid out as its operand is, so that autograd can keep it without a copy."""
     batch = list(shape[:-2])
     if strides[-2] == 1 and strides[-1] != 1:
-        return _product(right.mT, left.mT, batch=batch).mT
-    return _product(left, right, batch=batch)
+        return _gemm(right.mT, left.mT, batch=batch).mT
+    return _gemm(left, right, batch=batch)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b), (dtype, form_of_a, form_of_b) = ctx.saved_tensors, ctx.forms
+    (a, b), (dtype, a_layout, b_layout) = ctx.saved_tensors, ctx.layouts
     grad = grad.to(dtype)
     for_bias, for_residual = (*ctx.needs_input_grad, False, False)[2:4]
-    of_a = None if b is None else _gradient(grad, b.mT, *form_of_a)
-    of_b = None if a is None else _gradient(a.mT, grad, *form_of_b)
+    grad_a = None if b is None else _gradient(grad, b.mT, *a_layout)
+    grad_b = None if a is None else _gradient(a.mT, grad, *b_layout)
     ones = grad.new_ones(grad.shape[:-1]).unsqueeze(-2) if for_bias else None
-    of_bias = None if ones is None else _product(ones, grad, batch=[])[0]
-    return of_a, of_b, of_bias, grad if for_residual else None, None, None, None
+    grad_bias = None if ones is None else _gemm(ones, grad, batch=[])[0]
+    return grad_a, grad_b, grad_bias, grad if for_residual else None, None, None, None
 
 
-_product.register_autograd(_gradients, setup_context=_save)
+_gemm.register_autograd(_gradients, setup_context=_save)

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.gemm import heuristics as dense_model
+from tilewright.ops.gemm import heuristics
 from tilewright.ops.gemm.cost_model import Operand, Problem
 from tilewright.ops.gemm.heuristics import Choice
 from tilewright.runtime import call_cache, records, targets
@@ -18,11 +18,11 @@ _CPU_TILES = [(64, 256, 64), (128, 128, 128), (128, 256, 256), (256, 256, 128), 
 
 
 def choose(p: Problem, device: torch.device) -> Choice:
-    return (_has_records() and _recorded(p, device)) or dense_model.choose(p)
+    return (_has_records() and _recorded(p, device)) or heuristics.choose(p)
 
 
 def forget() -> None:
-    """Makes the next products look at the records again."""
+    """Makes the next GEMMs look at the records again."""
     _has_records.cache_clear()
     _recorded.cache_clear()
     call_cache.clear_all()
@@ -30,12 +30,12 @@ def forget() -> None:
 
 def choices(p: Problem) -> dict[str, Choice]:
     """By label, the model's own first. All of them take the operands in one form."""
-    usual = dense_model.choose(p)
-    if p.chip.kind == "cpu":
+    usual = heuristics.choose(p)
+    if p.chip.backend == "cpu":
         tiles = _CPU_TILES if len(usual.constants["tile"]) == 3 else []
         others = [usual._replace(constants=usual.constants | {"tile": tile}) for tile in tiles]
-    elif usual.is_fed or (dense_model.is_fed(p, p.a) and dense_model.is_fed(p, p.b)):
-        others = [dense_model.realised(p, candidate) for candidate in dense_model.ranked(p)]
+    elif usual.needs_alignment or (heuristics.can_copy_async(p, p.a) and heuristics.can_copy_async(p, p.b)):
+        others = [heuristics.realised(p, candidate) for candidate in heuristics.ranked(p)]
     else:
         others = []
     return {_label(choice): choice for choice in (usual, *others)}
@@ -63,14 +63,10 @@ def _digest(helper: object) -> str:
 
 
 def _label(choice: Choice) -> str:
-    specializations = choice.kernel._specializations
-    options = {
-        name: x for name in ("warps", "stages", "cluster") if (x := getattr(specializations.options, name))
-    }
+    kernel = choice.kernel._specializations
+    options = {name: x for name in ("warps", "stages", "cluster") if (x := getattr(kernel.options, name))}
     settings = {name: x for name, x in (options | choice.constants).items() if name != "tf32"}
-    return ", ".join(
-        [specializations.function.function.__name__, *(f"{name}={x}" for name, x in settings.items())]
-    )
+    return ", ".join([kernel.function.function.__name__, *(f"{name}={x}" for name, x in settings.items())])
 
 
 @functools.cache
@@ -79,12 +75,21 @@ def _has_records() -> bool:
     return folder is not None and os.path.isdir(folder)
 
 
+def _latest_record(key: records.Key) -> records.Record | None:
+    """A record outlives the kernels' source, which changes with most releases: it only names a candidate."""
+    if (path := records.path_of(key)) is None or path.exists():
+        return records.find(key)
+    older = path.parent.glob(path.name.partition("-")[0] + "-*.json")
+    latest = max(older, key=os.path.getmtime, default=None)
+    return records.find(key._replace(source=records.read(latest).key.source)) if latest else None
+
+
 @opaque
 def _recorded(p: Problem, device: torch.device) -> Choice | None:
     if device.type == "mps":
         return None
     try:
-        record = records.find(key_of(p, device))
+        record = _latest_record(key_of(p, device))
     except (records.DamagedRecord, records.NewerRecord) as error:
         warnings.warn(f"{NAME} runs untuned, because {error}", records.TuningWarning, stacklevel=1)
         return None

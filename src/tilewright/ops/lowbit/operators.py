@@ -11,9 +11,8 @@ from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.ops.core.checks import check, check_result
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
-from tilewright.ops.lowbit import cpu as lowbit_cpu
-from tilewright.ops.lowbit import decode as lowbit_decode
-from tilewright.ops.lowbit import prefill as lowbit_prefill
+from tilewright.ops.lowbit import cpu, decode, prefill
+from tilewright.ops.lowbit.operands import Operands
 from tilewright.ops.lowbit_weights import LowBit
 
 
@@ -29,10 +28,10 @@ def lowbit_linear(
     exact: bool = False,
     settled_norm: bool = False,
 ) -> Tensor:
-    """`silu(h @ gate.T) * (h @ weight.T) + residual`, where `h` is `x` after an RMS norm with gains `norm`.
+    """`silu(h @ gate.T) * (h @ weight.T) + residual`, where `h` is `x` after an RMS norm with weight `norm`.
 
     Each part is optional. Unless `exact`, `h` may be rounded to 16 bits, or a scale to bfloat16.
-    With `settled_norm`, the gains are read as early as the weights, so nothing may still be writing them.
+    With `settled_norm`, `norm` is read as early as the matrix, so nothing may still be writing it.
     """
     check("x", x, FLOATS, x)
     _check_weight("weight", weight, x)
@@ -90,13 +89,15 @@ def _linear(
     if out.numel():
         x = x.reshape(-1, x.shape[-1])
         residual = None if residual is None else residual.reshape(-1, rows)
-        operands = x, codes, scales, gate_codes, gate_scales, norm, residual, out.view(-1, rows), eps
+        operands = Operands(
+            x, codes, scales, gate_codes, gate_scales, norm, residual, out.view(-1, rows), eps
+        )
         if x.is_cpu:
-            lowbit_cpu.multiply(operands, FORMATS[format], exact)
-        elif x.shape[0] <= lowbit_decode.MOST_ROWS:
-            lowbit_decode.multiply(operands, FORMATS[format], exact, settled_norm)
+            cpu.multiply(operands, FORMATS[format], exact)
+        elif x.shape[0] <= decode.MAX_ROWS:
+            decode.multiply(operands, FORMATS[format], exact, settled_norm)
         else:
-            lowbit_prefill.multiply(operands, FORMATS[format], exact)
+            prefill.multiply(operands, FORMATS[format], exact)
     return out
 
 

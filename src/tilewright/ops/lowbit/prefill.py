@@ -1,21 +1,21 @@
-"""Chooses the kernels and tile for a low-bit product with more than a few rows."""
+"""Chooses the kernels and tile for a low-bit GEMM with more than a few rows."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-import tilewright as tw
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.kernels.lowbit.layout import Format
 from tilewright.kernels.lowbit.mma import SUBTILE, mma_product
 from tilewright.kernels.lowbit.portable import unpacking_product
 from tilewright.kernels.lowbit.rows import narrow_rows
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.gemm import heuristics as dense_model
-from tilewright.ops.gemm.heuristics import Chip
+from tilewright.ops.lowbit.operands import Operands
 from tilewright.ops.rowwise.heuristics import row_tiling
+from tilewright.passes import Chip, architecture
+from tilewright.runtime import targets
 
 # Rows of x, rows of the weights, columns of both, and warpgroups.
 _HOPPER_TILES = [
@@ -23,10 +23,9 @@ _HOPPER_TILES = [
     (64, 128, 256, 2), (64, 192, 128, 3), (128, 128, 128, 2), (128, 192, 128, 3), (256, 128, 128, 2),
 ]  # fmt: skip
 _OTHER_TILES = [(16, 128, 256, 2), (32, 128, 128, 2), (64, 128, 128, 2)]
-_SHARED_BYTES = {"hopper": 226 * tw.KB, "cuda": 98 * tw.KB}
-_MOST_STAGES = 6
-_EXACT_DEPTH = 4096  # tensor cores truncate, so a sum shrinks by about 1e-9 of itself for each column
-_MOST_SUMS = {"hopper": 32768, "cuda": 8192}  # in a block's registers
+_SMALLEST_GPU = architecture("sm_86")  # the other GPUs' tiles were chosen to fit in its shared memory
+_MAX_STAGES = 6
+_MAX_EXACT_K = 4096  # tensor cores truncate, so a sum shrinks by about 1e-9 of itself for each column
 
 
 class Problem(NamedTuple):
@@ -37,7 +36,7 @@ class Problem(NamedTuple):
     form: Format
     result_bytes: int
     chip: Chip
-    least_parts: int
+    min_parts: int
 
 
 class Tiling(NamedTuple):
@@ -51,22 +50,19 @@ class Tiling(NamedTuple):
     cluster: int
 
 
-def multiply(operands: tuple[Any, ...], form: Format, exact: bool) -> None:
-    """`operands` are those of `unpacking_product`."""
+def multiply(operands: Operands, form: Format, exact: bool) -> None:
     x, codes, scales, gate_codes, gate_scales, norm, residual, out, eps = operands
-    chip = dense_model.chip_of(x.device)
-    if chip.kind not in _SHARED_BYTES:
+    chip = targets.chip_of(x.device)
+    if chip.backend != "cuda":
         return unpacking_product(*operands, form=form, tile=(16 if len(x) <= 16 else 32, 32))
     h, factors = _as_16_bits(x, norm, eps, exact)
     packed = [codes.flatten(2), scales.flatten(1), None, None]
-    if gate_codes is not None:
+    if gate_codes is not None and gate_scales is not None:
         packed[2:] = gate_codes.flatten(2), gate_scales.flatten(1)
     matrices = 1 if gate_codes is None else 2
     rows = round_up(x.shape[0], 16)  # every tile's height is a multiple of this
-    least = ceil_div(x.shape[1], _EXACT_DEPTH) if exact else 1
-    problem = Problem(
-        rows, out.shape[1], len(h) * x.shape[1], matrices, form, out.element_size(), chip, least
-    )
+    parts = ceil_div(x.shape[1], _MAX_EXACT_K) if exact else 1
+    problem = Problem(rows, out.shape[1], len(h) * x.shape[1], matrices, form, out.itemsize, chip, parts)
     return mma_product(h, *packed, factors, residual, out, form=form, **tiling(problem)._asdict())
 
 
@@ -88,12 +84,14 @@ def tiling(p: Problem) -> Tiling:
 
 
 def candidates(p: Problem) -> Iterator[Tiling]:
-    for bm, bn, bk, groups in _HOPPER_TILES if p.chip.kind == "hopper" else _OTHER_TILES:
+    buffer_bytes = (p.chip if p.chip.is_hopper else _SMALLEST_GPU).buffer_bytes
+    max_sums = 32768 if p.chip.is_hopper else 8192  # in a block's registers
+    for bm, bn, bk, groups in _HOPPER_TILES if p.chip.is_hopper else _OTHER_TILES:
         stage = 2 * bm * bk + p.matrices * bn * bk // p.form.group * p.form.block_bytes
-        room = _SHARED_BYTES[p.chip.kind] - min(bm, 2 * SUBTILE) * bn * p.result_bytes
-        stages = min(room // stage, _MOST_STAGES)
-        if stages > 1 and p.matrices * bm * bn <= _MOST_SUMS[p.chip.kind]:
-            splits = [p.least_parts, *(n for n in (2, 4, 8) if p.least_parts < n <= p.k // bk)]
+        free_smem = buffer_bytes - min(bm, 2 * SUBTILE) * bn * p.result_bytes
+        stages = min(free_smem // stage, _MAX_STAGES)
+        if stages > 1 and p.matrices * bm * bn <= max_sums:
+            splits = [p.min_parts, *(n for n in (2, 4, 8) if p.min_parts < n <= p.k // bk)]
             splits = [n for n in splits if n == 1 or bm <= 128]
             width = 16 if bm >= 128 else 64  # a short MMA must not wait for a fence of its own
             for parts in splits:
@@ -105,13 +103,13 @@ def _outruns_the_cache(p: Problem, bm: int, bn: int) -> bool:
     """Whether one wave of these tiles, each fetching for itself, wants `h` faster than the L2 gives it."""
     pairs = ceil_div(p.m, bm) * ceil_div(p.n, 2 * bn)
     is_fastest = (p.form.bits, p.matrices, bm, bn) == (1, 1, 128, 128)
-    return is_fastest and 0.9 * p.chip.processors < 2 * pairs <= p.chip.processors
+    return is_fastest and 0.9 * p.chip.num_sms < 2 * pairs <= p.chip.num_sms
 
 
 def _microseconds(p: Problem, t: Tiling) -> float:
     """Fitted on an H100."""
     bm, bn, bk = t.tile
-    waves = ceil_div(ceil_div(p.m, bm) * ceil_div(p.n, bn) * t.parts, p.chip.processors)
+    waves = ceil_div(ceil_div(p.m, bm) * ceil_div(p.n, bn) * t.parts, p.chip.num_sms)
     instructions = ceil_div(p.k, bk * t.parts) * bk // 16 * p.matrices * bn // 64
     # An MMA takes the tensor cores' time or, with few rows, that of widening its weights.
     widening = 11 + 0.15 * bm + (7 if p.form.bits == 2 else 0)

@@ -13,8 +13,8 @@ from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
 from tilewright.ops.core.replay import replayed
 from tilewright.ops.gemm.blockscale import E4M3, check_scale
-from tilewright.ops.moe import heuristics as expert_tiling
-from tilewright.ops.moe.router import MOST_EXPERTS
+from tilewright.ops.moe import heuristics
+from tilewright.ops.moe.router import MAX_EXPERTS
 
 
 @replayed
@@ -40,7 +40,7 @@ def grouped_matmul(
         raise tw.ArgumentError(f"a_scale goes with {E4M3}, and a is {a.dtype}")
     dtype = out_dtype or (torch.bfloat16 if a.dtype == E4M3 else a.dtype)
     check_result(dtype)
-    return _product(a, w, offsets, a_scale, w_scale, dtype)
+    return _gemm(a, w, offsets, a_scale, w_scale, dtype)
 
 
 def check_weights(
@@ -52,16 +52,16 @@ def check_weights(
     shape: tuple[int | str, ...],
 ) -> None:
     check(name, w, dtypes, beside, shape)
-    if not 1 <= w.shape[0] <= MOST_EXPERTS:
-        raise tw.ArgumentError(f"{name} must hold from 1 to {MOST_EXPERTS} experts, not {w.shape[0]}")
+    if not 1 <= w.shape[0] <= MAX_EXPERTS:
+        raise tw.ArgumentError(f"{name} must hold from 1 to {MAX_EXPERTS} experts, not {w.shape[0]}")
     if w.dtype == E4M3:
         check_scale(f"{name}_scale", scale, w, BLOCK)
     elif scale is not None:
         raise tw.ArgumentError(f"{name}_scale goes with {E4M3}, and {name} is {w.dtype}")
 
 
-def new_table(rows: int, w: Tensor, height: int) -> Tensor:
-    return w.new_empty((max_tiles(rows, w.shape[0], height), 3), dtype=torch.int32)
+def new_table(rows: int, w: Tensor, bm: int) -> Tensor:
+    return w.new_empty((max_tiles(rows, w.shape[0], bm), 3), dtype=torch.int32)
 
 
 def _output(a: Tensor, w: Tensor, *rest: Any) -> Tensor:
@@ -69,17 +69,17 @@ def _output(a: Tensor, w: Tensor, *rest: Any) -> Tensor:
 
 
 @library_op("tilewright::grouped_matmul")
-def _product(
+def _gemm(
     a: Tensor, w: Tensor, offsets: Tensor, a_scale: Tensor | None, w_scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     out = _output(a, w, dtype)
     if not out.numel() or not a.shape[1]:
         return out.zero_()
-    height = expert_tiling.tile_height(a.shape[0], w)
-    table = new_table(a.shape[0], w, height)
-    tiles_from_offsets(offsets, table, out, bm=height)
-    expert_tiling.multiply_groups(a, w, a_scale, w_scale, table, out, height)
+    bm = heuristics.grouped_bm(a.shape[0], w)
+    table = new_table(a.shape[0], w, bm)
+    tiles_from_offsets(offsets, table, out, bm=bm)
+    heuristics.multiply_groups(a, w, a_scale, w_scale, table, out, bm)
     return out
 
 
-_product.register_fake(_output)
+_gemm.register_fake(_output)

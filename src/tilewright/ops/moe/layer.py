@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.kernels.moe import dispatch as mixture
+from tilewright.kernels.moe import dispatch as kernels
 from tilewright.kernels.moe.direct import direct_product
 from tilewright.ops.core.checks import check
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
 from tilewright.ops.core.replay import replayed
 from tilewright.ops.gemm.blockscale import E4M3, scale_shape
-from tilewright.ops.moe import heuristics as expert_tiling
+from tilewright.ops.moe import heuristics
 from tilewright.ops.moe.grouped import check_weights, new_table
 from tilewright.ops.moe.router import check_routing, rows_at_once
 
 _PLACES = 1024  # that one tile of `dispatch` holds
-_Layers = list[tuple[Tensor, Tensor | None]]  # the weights and scales of each product
+_Layers = list[tuple[Tensor, Tensor | None]]  # the weights and scales of each GEMM
 _direct_product = tw.jit(warps=4)(direct_product)
 
 
@@ -73,7 +73,7 @@ def _output(x: Tensor, logits: Tensor, w: Tensor, down: Tensor | None, *_: Any) 
 
 def _operand(rows: int, w: Tensor) -> tuple[Tensor, Tensor | None]:
     """Room for what `w` multiplies, and for its scales."""
-    values = expert_tiling.new_rows(w, rows)
+    values = heuristics.new_rows(w, rows)
     return values, w.new_empty(scale_shape(values, 1), dtype=torch.float32) if w.dtype == E4M3 else None
 
 
@@ -95,7 +95,7 @@ def _layer(
         return out.zero_()
     x, logits = x.reshape(-1, x.shape[-1]), logits.reshape(-1, logits.shape[-1])
     layers = [(w, w_scale)] if down is None else [(w, w_scale), (down, down_scale)]
-    is_direct = expert_tiling.suits_direct_product(x.shape[0], k, w, down)
+    is_direct = heuristics.suits_direct_product(x.shape[0], k, w, down)
     router = _Router(logits, bias, k, renormalize, soft_cap)
     (_directly if is_direct else _in_groups)(x, router, layers, out.view(x.shape[0], -1))
     return out
@@ -105,7 +105,7 @@ def _directly(x: Tensor, router: _Router, layers: _Layers, out: Tensor) -> None:
     logits, bias, k, renormalize, soft_cap = router
     for i, (w, scale) in enumerate(layers):
         y = out if i == len(layers) - 1 else x.new_empty((x.shape[0], k, w.shape[1]))
-        tile = expert_tiling.direct_tile(k, w)
+        tile = heuristics.direct_tile(k, w)
         _direct_product(x, logits, bias, w, scale, y, soft_cap, k=k, renormalize=renormalize, **tile)
         x = y
 
@@ -113,27 +113,27 @@ def _directly(x: Tensor, router: _Router, layers: _Layers, out: Tensor) -> None:
 def _in_groups(x: Tensor, router: _Router, layers: _Layers, out: Tensor) -> None:
     (logits, bias, k, renormalize, soft_cap), (w, w_scale) = router, layers[0]
     tokens, rows = x.shape[0], x.shape[0] * k
-    height = expert_tiling.tile_height(rows, w)
+    bm = heuristics.grouped_bm(rows, w)
 
     weights = x.new_empty((tokens, k), dtype=torch.float32)
     experts, ranks, places = (x.new_empty((tokens, k), dtype=torch.int32) for _ in range(3))
-    counts, table = x.new_empty(w.shape[0], dtype=torch.int32), new_table(rows, w, height)
+    counts, table = x.new_empty(w.shape[0], dtype=torch.int32), new_table(rows, w, bm)
     if tokens > (at_once := rows_at_once(logits)):
         counts.zero_()
     routed = weights, experts, ranks, counts
-    mixture.assign(logits, bias, *routed, soft_cap, k=k, renormalize=renormalize, rows=at_once)
+    kernels.assign(logits, bias, *routed, soft_cap, k=k, renormalize=renormalize, rows=at_once)
     a, a_scale = _operand(rows, w)
     at_once = max(min(_PLACES // k, 16), 1)
-    mixture.dispatch(x, experts, ranks, counts, places, table, a, a_scale, bm=height, rows=at_once)
+    kernels.dispatch(x, experts, ranks, counts, places, table, a, a_scale, bm=bm, rows=at_once)
 
     y = x.new_empty((rows, w.shape[1]))
-    expert_tiling.multiply_groups(a, w, a_scale, w_scale, table, y, height)
+    heuristics.multiply_groups(a, w, a_scale, w_scale, table, y, bm)
     for down, down_scale in layers[1:]:
         a, a_scale = _operand(rows, down)
-        mixture.gate(y, a, a_scale)
+        kernels.gate(y, a, a_scale)
         y = x.new_empty((rows, down.shape[1]))
-        expert_tiling.multiply_groups(a, down, a_scale, down_scale, table, y, height)
-    mixture.combine(y, weights, places, out)
+        heuristics.multiply_groups(a, down, a_scale, down_scale, table, y, bm)
+    kernels.combine(y, weights, places, out)
 
 
 _layer.register_fake(_output)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.ir.integers import power_of_two
-from tilewright.kernels.moe import router as routing
+from tilewright.kernels.moe import router as kernels
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed
-from tilewright.ops.topk.operators import rows_per_tile
+from tilewright.ops.topk.heuristics import rows_per_tile
 
-MOST_EXPERTS = 4096  # one tile holds a number for each
+MAX_EXPERTS = 4096  # one tile holds a number for each
 
 
 @replayed
@@ -33,8 +33,8 @@ def softmax_topk(
     """
     check_routing(logits, k, soft_cap, bias)
     reason = mismatch(logits) or (None if bias is None else mismatch(bias))
-    if not reason and logits.shape[-1] > MOST_EXPERTS:
-        reason = f"there are over {MOST_EXPERTS} experts"
+    if not reason and logits.shape[-1] > MAX_EXPERTS:
+        reason = f"there are over {MAX_EXPERTS} experts"
     if reason:
         weights, experts = _in_torch(logits, k, renormalize, soft_cap, bias)
         return torch.return_types.topk((fell_back("softmax_topk", reason, weights), experts))
@@ -61,9 +61,9 @@ def _in_torch(
 ) -> tuple[Tensor, Tensor]:
     wide = logits if logits.dtype == torch.float64 else logits.float()
     capped = wide if soft_cap is None else soft_cap * torch.tanh(wide / soft_cap)
-    shares = capped.softmax(-1)
-    experts = (wide if bias is None else shares + bias).topk(k).indices
-    weights = capped.gather(-1, experts).softmax(-1) if renormalize else shares.gather(-1, experts)
+    probabilities = capped.softmax(-1)
+    experts = (wide if bias is None else probabilities + bias).topk(k).indices
+    weights = capped.gather(-1, experts).softmax(-1) if renormalize else probabilities.gather(-1, experts)
     return weights, experts
 
 
@@ -88,7 +88,7 @@ def _forward(
     weights, experts = _results(logits, bias, k)
     if logits.numel():
         tensors = _matrix(logits), bias, _matrix(weights), _matrix(experts)
-        routing.router(*tensors, soft_cap, k=k, renormalize=renormalize, rows=rows_at_once(logits))
+        kernels.router(*tensors, soft_cap, k=k, renormalize=renormalize, rows=rows_at_once(logits))
     return weights, experts
 
 
@@ -99,7 +99,7 @@ def _backward(
     out = logits.new_empty(logits.shape)
     if logits.numel():
         tensors = _matrix(logits), _matrix(experts), _matrix(grad), _matrix(out)
-        routing.router_backward(*tensors, soft_cap, renormalize=renormalize, rows=rows_at_once(logits))
+        kernels.router_backward(*tensors, soft_cap, renormalize=renormalize, rows=rows_at_once(logits))
     return out
 
 

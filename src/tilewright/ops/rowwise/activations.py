@@ -94,26 +94,26 @@ def _swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
     return out
 
 
-def _swiglu_slopes(gate: Tensor, up: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
+def _swiglu_backward_outputs(gate: Tensor, up: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
     return torch.empty_like(gate), gate.new_empty(0) if up is None else torch.empty_like(gate)
 
 
 @library_op("tilewright::swiglu_backward")
 def _swiglu_backward(gate: Tensor, up: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
-    of_gate, of_up = _swiglu_slopes(gate, up, grad)
-    slopes = _halves(of_gate, None if up is None else of_up)
-    elementwise(kernels.swiglu_backward, *_halves(gate, up), grad, *slopes)
-    return of_gate, of_up
+    grad_gate, grad_up = _swiglu_backward_outputs(gate, up, grad)
+    grads = _halves(grad_gate, None if up is None else grad_up)
+    elementwise(kernels.swiglu_backward, *_halves(gate, up), grad, *grads)
+    return grad_gate, grad_up
 
 
 def _swiglu_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     gate, up = ctx.saved_tensors
-    of_gate, of_up = _swiglu_backward(gate, up, grad)
-    return of_gate, None if up is None else of_up
+    grad_gate, grad_up = _swiglu_backward(gate, up, grad)
+    return grad_gate, None if up is None else grad_up
 
 
 _swiglu.register_fake(_swiglu_output)
-_swiglu_backward.register_fake(_swiglu_slopes)
+_swiglu_backward.register_fake(_swiglu_backward_outputs)
 _swiglu.register_autograd(
     _swiglu_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
 )

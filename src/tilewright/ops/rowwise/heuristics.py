@@ -10,14 +10,14 @@ import tilewright as tw
 from tilewright.ir.integers import ceil_div, power_of_two, round_up
 from tilewright.ops.core.axes import as_elements
 from tilewright.ops.core.symbolic import pinned
-from tilewright.ops.gemm.heuristics import chip_of
+from tilewright.runtime import targets
 
 _PATCH = 2048  # elements of an elementwise tile
-_LEAST_TILE = 2600  # rounded up to a power of two of rows
+_MIN_TILE = 2600  # rounded up to a power of two of rows
 _PER_WARP = 1024
 _PER_BLOCK = 16384
-_MOST_WARPS = _PER_BLOCK // _PER_WARP
-_MOST_BLOCKS = 8
+_MAX_WARPS = _PER_BLOCK // _PER_WARP
+_MAX_BLOCKS = 8
 _CLUSTER_WARPS = 8  # in each block
 
 
@@ -41,7 +41,7 @@ def _scheduled(kernel: tw.Kernel, warps: int | None, cluster: int) -> tw.Kernel:
 
 
 def has_clusters(x: Tensor) -> bool:
-    return chip_of(x.device).kind == "hopper"
+    return targets.chip_of(x.device).is_hopper
 
 
 def capacity(length: int) -> int:
@@ -56,32 +56,32 @@ def row_tiling(x: Tensor, *, operands: int = 1, exact: bool = False, packed: boo
     With `exact` the kernel is compiled for this very length, which spares it most of its tests and registers.
     With `packed` it never holds a 16-bit row widened, so one block has room for a longer one.
     """
-    width, most = x.shape[-1] if exact else capacity(x.shape[-1]), _PER_BLOCK // operands
+    width, max_width = x.shape[-1] if exact else capacity(x.shape[-1]), _PER_BLOCK // operands
     if x.stride(-1) != 1 and x.stride(-2) == 1:
-        return _across_rows(x.shape[-2], x.shape[-1], most)
+        return _across_rows(x.shape[-2], x.shape[-1], max_width)
     if width <= _PER_WARP:
-        return RowTiling(power_of_two(_LEAST_TILE // width + 1), width, True)
+        return RowTiling(power_of_two(_MIN_TILE // width + 1), width, True)
     warps = ceil_div(width * operands, _PER_WARP)
     if warps <= _CLUSTER_WARPS:
         # A few elements over are not worth a warp.
         return RowTiling(1, width, True, (width * operands + _PER_WARP * 3 // 4) // _PER_WARP)
-    if width <= (most * 3 // 2 if packed and x.itemsize == 2 else most):
-        return RowTiling(1, width, True, min(warps, _MOST_WARPS))
-    if has_clusters(x) and width <= _MOST_BLOCKS * most:
-        # Small blocks, so that a multiprocessor has several: some load while the others reduce.
-        blocks = min(ceil_div(warps, _CLUSTER_WARPS), _MOST_BLOCKS)
+    if width <= (max_width * 3 // 2 if packed and x.itemsize == 2 else max_width):
+        return RowTiling(1, width, True, min(warps, _MAX_WARPS))
+    if has_clusters(x) and width <= _MAX_BLOCKS * max_width:
+        # Small blocks, so that an SM has several: some load while the others reduce.
+        blocks = min(ceil_div(warps, _CLUSTER_WARPS), _MAX_BLOCKS)
         # 64 float32 elements to a thread would leave room for too few warps.
-        most_warps = _MOST_WARPS if x.itemsize == 4 and operands == 1 else _CLUSTER_WARPS
-        return RowTiling(1, width, True, min(ceil_div(warps, blocks), most_warps), blocks)
-    return RowTiling(1, most, False)
+        max_warps = _MAX_WARPS if x.itemsize == 4 and operands == 1 else _CLUSTER_WARPS
+        return RowTiling(1, width, True, min(ceil_div(warps, blocks), max_warps), blocks)
+    return RowTiling(1, max_width, False)
 
 
-def _across_rows(count: int, length: int, most: int) -> RowTiling:
+def _across_rows(count: int, length: int, max_width: int) -> RowTiling:
     """Neighbours in memory belong to different rows, so a tile needs many rows to read whole cache lines."""
     width, rows = power_of_two(max(length, 8)), min(power_of_two(count), 32)
-    if rows * width > most:
-        return RowTiling(rows, most // rows // 2, False)
-    return RowTiling(max(rows, power_of_two(min(count, _LEAST_TILE // width + 1))), width, True)
+    if rows * width > max_width:
+        return RowTiling(rows, max_width // rows // 2, False)
+    return RowTiling(max(rows, power_of_two(min(count, _MIN_TILE // width + 1))), width, True)
 
 
 def elementwise(kernel: tw.Kernel, *tensors: Tensor, **constants: Any) -> None:

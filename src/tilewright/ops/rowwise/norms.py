@@ -130,25 +130,25 @@ def _parameter_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @library_op("tilewright::norm_parameter_gradients")
 def _parameter_gradients(x: Tensor, grad: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
-    of_weight, of_bias = _parameter_outputs(x)
+    grad_weight, grad_bias = _parameter_outputs(x)
     if not x.numel():
-        return of_weight.zero_(), of_bias.zero_()
-    kernels.parameter_gradients(x, grad, statistics, of_weight, of_bias)
-    return of_weight, of_bias
+        return grad_weight.zero_(), grad_bias.zero_()
+    kernels.parameter_gradients(x, grad, statistics, grad_weight, grad_bias)
+    return grad_weight, grad_bias
 
 
 def _matrix(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
-def _slopes(ctx: Any, grad: Tensor, addend: Tensor | None, wanted: Sequence[bool]) -> list[Tensor | None]:
+def _grads(ctx: Any, grad: Tensor, addend: Tensor | None, wanted: Sequence[bool]) -> list[Tensor | None]:
     """The gradients of what was normalised, and of those of the weight and the bias that are wanted."""
     x, weight = ctx.saved_tensors
     rows, grad, addend = _matrix(x), _matrix(grad), None if addend is None else _matrix(addend)
-    of_x, statistics = _backward(rows, weight, grad, addend, ctx.eps, ctx.centred)
+    grad_x, statistics = _backward(rows, weight, grad, addend, ctx.eps, ctx.centred)
     sums = _parameter_gradients(rows, grad, statistics) if any(wanted) else (None, None)
     return [
-        of_x.view(x.shape),
+        grad_x.view(x.shape),
         *(sum if is_wanted else None for sum, is_wanted in zip(sums, wanted, strict=True)),
     ]
 
@@ -159,7 +159,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_slopes(ctx, grad, None, ctx.needs_input_grad[1:3]), None, None
+    return *_grads(ctx, grad, None, ctx.needs_input_grad[1:3]), None, None
 
 
 def _save_fused(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -167,9 +167,9 @@ def _save_fused(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
     ctx.save_for_backward(output[1], inputs[2])
 
 
-def _fused_gradients(ctx: Any, grad: Tensor, of_total: Tensor) -> tuple[Tensor | None, ...]:
-    of_x, of_weight, _ = _slopes(ctx, grad, of_total, (ctx.needs_input_grad[2], False))
-    return of_x, of_x, of_weight, None
+def _fused_gradients(ctx: Any, grad: Tensor, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x, grad_weight, _ = _grads(ctx, grad, grad_total, (ctx.needs_input_grad[2], False))
+    return grad_x, grad_x, grad_weight, None
 
 
 _forward.register_fake(lambda x, *_: x.new_empty(x.shape))

@@ -13,7 +13,7 @@ from tilewright.ops.core.fallbacks import fell_back, mismatch
 from tilewright.ops.core.replay import replayed
 
 _PAIRS_IN_TILE = 1024
-_MOST_PAIRS = 4096
+_MAX_PAIRS = 4096
 
 
 @replayed
@@ -34,7 +34,7 @@ def _check_shapes(x: Tensor, cos: Tensor, sin: Tensor) -> None:
         raise ValueError(f"rope's cos has shape {tuple(cos.shape)}, but sin has {tuple(sin.shape)}")
     if not x.ndim or not cos.ndim or not 0 < 2 * cos.shape[-1] <= x.shape[-1]:
         raise ValueError(
-            f"rope takes one angle for each pair that it turns: cos of shape {tuple(cos.shape)} does not "
+            f"rope takes one angle for each pair that it rotates: cos of shape {tuple(cos.shape)} does not "
             f"suit an input of shape {tuple(x.shape)}. If cos repeats its first half, pass only that"
         )
     sizes = zip(reversed(cos.shape[:-1]), reversed(x.shape[:-1]), strict=False)
@@ -49,7 +49,7 @@ def _mismatch(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
         return "cos is not on the input's device"
     if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         return "cos or sin needs a gradient"
-    return f"there are more than {_MOST_PAIRS} pairs" if cos.shape[-1] > _MOST_PAIRS else None
+    return f"there are more than {_MAX_PAIRS} pairs" if cos.shape[-1] > _MAX_PAIRS else None
 
 
 def _by_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -57,8 +57,8 @@ def _by_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         raise TypeError(f"rope takes a floating-point input, not {x.dtype}")
     pairs, axis = cos.shape[-1], -1 if interleaved else -2
     a, b = torch.unflatten(x[..., : 2 * pairs], -1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
-    return torch.cat([turned.to(x.dtype), x[..., 2 * pairs :]], -1)
+    rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    return torch.cat([rotated.to(x.dtype), x[..., 2 * pairs :]], -1)
 
 
 @library_op("tilewright::rope")

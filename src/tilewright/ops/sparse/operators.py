@@ -9,11 +9,11 @@ from tilewright.kernels.sparse.matmul import sparse_matmul_ampere, sparse_matmul
 from tilewright.ops.core.checks import refuse_tangents
 from tilewright.ops.core.custom_op import library_op
 from tilewright.ops.core.fallbacks import FLOATS
-from tilewright.ops.gemm import launch as dense
-from tilewright.ops.gemm.heuristics import chip_of
+from tilewright.ops.gemm import launch
 from tilewright.ops.gemm.operators import matmul
 from tilewright.ops.packing import Packed2to4, unpacked
-from tilewright.ops.sparse import heuristics as sparse_tiling
+from tilewright.ops.sparse import heuristics
+from tilewright.runtime import targets
 
 
 def sparse_matmul(packed: Packed2to4, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -31,7 +31,7 @@ def sparse_matmul(packed: Packed2to4, b: Tensor, out_dtype: torch.dtype | None =
     if b.device != packed.device:
         raise ValueError(f"sparse_matmul: the packed matrix is on {packed.device}, and b is on {b.device}")
     refuse_tangents("sparse_matmul", b)
-    return _product(packed.values, packed.positions, b, out_dtype)
+    return _gemm(packed.values, packed.positions, b, out_dtype)
 
 
 def _output(values: Tensor, positions: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -39,27 +39,27 @@ def _output(values: Tensor, positions: Tensor, b: Tensor, dtype: torch.dtype) ->
 
 
 @library_op("tilewright::sparse_product")
-def _product(values: Tensor, positions: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    out, chip = _output(values, positions, b, dtype), chip_of(b.device)
+def _gemm(values: Tensor, positions: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    out, chip = _output(values, positions, b, dtype), targets.chip_of(b.device)
     (M, N), K = out.shape, b.shape[0]
     if not M * N * K:
         return out.zero_()
-    if chip.kind == "hopper":
+    if chip.is_hopper:
         kernel = sparse_matmul_hopper
-        constants = sparse_tiling.for_hopper(M, N, K, b.itemsize, out.itemsize, chip.processors)
-    elif chip.kind == "cuda" and b.itemsize == 2:
-        kernel, constants = sparse_matmul_ampere, sparse_tiling.for_ampere(M, N, chip.processors)
+        constants = heuristics.for_hopper(M, N, K, b.itemsize, out.itemsize, chip)
+    elif chip.backend == "cuda" and b.itemsize == 2:
+        kernel, constants = sparse_matmul_ampere, heuristics.for_ampere(M, N, chip)
     else:
-        dense.multiply(unpacked(values, positions, K), b, out)
+        launch.multiply(unpacked(values, positions, K), b, out)
         return out
-    kernel(values, positions, dense.fed(b.T, along_k=b.itemsize == 1).T, out, **constants)
+    kernel(values, positions, launch.aligned(b.T, along_k=b.itemsize == 1).T, out, **constants)
     return out
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     values, positions, b, _ = inputs
     ctx.save_for_backward(values, positions)
-    ctx.depth = b.shape[0]
+    ctx.K = b.shape[0]
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -67,8 +67,8 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[0] or values.itemsize == 1:
         raise NotImplementedError("sparse_matmul has a gradient only for b, and only in 16 bits")
     # The transpose is not 2:4 along its own rows.
-    return None, None, matmul(unpacked(values, positions, ctx.depth).T, grad.to(values.dtype)), None
+    return None, None, matmul(unpacked(values, positions, ctx.K).T, grad.to(values.dtype)), None
 
 
-_product.register_fake(_output)
-_product.register_autograd(_gradients, setup_context=_save)
+_gemm.register_fake(_output)
+_gemm.register_autograd(_gradients, setup_context=_save)
