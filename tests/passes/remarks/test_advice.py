@@ -517,7 +517,7 @@ def finished(a, b, other, out, *, way):
 @pytest.mark.parametrize(
     ("way", "other", "reason", "advice"),
     [
-        ("two", X, "there are several", ""),
+        ("two", X, "there are several", "Store one result"),
         ("twice", X, "goes on to use", "store it once"),
         ("each step", X, "same elements", "store once"),
         ("branch", X, "inside a branch", "right after the loop"),

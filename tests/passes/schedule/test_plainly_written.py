@@ -8,7 +8,7 @@ from data import Output, random
 from remarks import hows, remarks_of, scheduled_ops
 from tilewright import passes
 from tilewright.passes.remarks import tensor_name
-from tilewright.passes.schedule.async_loads import LoadPlan
+from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.tile_scheduler import causal_axis
 from tilewright.runtime import jit
 

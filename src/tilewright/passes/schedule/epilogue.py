@@ -13,7 +13,7 @@ from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis import tma
 from tilewright.passes.analysis.aliasing import groups_touched, walked_axis
 from tilewright.passes.remarks import Miss
-from tilewright.passes.schedule.async_loads import LoadPlan
+from tilewright.passes.schedule.load_plan import LoadPlan
 
 SLOTS = 2  # one subtile is written while the one before it is copied out
 _SUBTILE_BYTES = 16 * 1024
@@ -62,7 +62,7 @@ class Epilogue:
         widths = [n // itemsize for n in (128, 64, 32) if columns * itemsize % n == 0 and n >= 8 * itemsize]
         if plan.cores.split(view.shape, plan.warps).column_groups > 1:
             # Warpgroups hold different columns, and all must take part in each subtile.
-            widths = [columns] * (columns * itemsize % 128 == 0)
+            widths = [columns] if columns * itemsize % 128 == 0 else []
         width = next((n for n in widths if rows * n * itemsize <= _SUBTILE_BYTES), None)
         if width is None or rows % 8:
             return Miss(

@@ -17,8 +17,9 @@ from tilewright.ir.tiling import TileOrder
 from tilewright.passes.analysis import tma
 from tilewright.passes.plain.loop_collapse import has_fixed_range
 from tilewright.passes.remarks import Miss
-from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
+from tilewright.passes.schedule.async_loads import BufferGroup
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile
+from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.warp_specialize import Consumer, Ring
 from tilewright.passes.target import WARP
 
@@ -47,7 +48,10 @@ class EpilogueOverlap:
             return None
         (epilogue, *others), (loop,) = epilogues, loops
         if others:
-            return Miss("Only a single result can be held while the next tile starts, and there are several.")
+            return Miss(
+                "Only a single result can be held while the next tile starts, and there are several.",
+                "Store one result here, and derive the others from it in a later loop.",
+            )
         if has_signals([plan.loop]):
             return Miss("The loop signals other ranks, which must see each tile as soon as it is done.")
         if epilogue.store not in ops[ops.index(loop) :]:
@@ -132,7 +136,7 @@ class OverlappingConsumer(Consumer):
 
     def tile_loop(self, order: TileOrder, block: ir.Value, bounds: Sequence[ir.Value]) -> ir.Block:
         """Builds the persistent loop, which carries the last tile's corner and subtiles. Gives its body."""
-        b, loop, (first, turns, stride) = self.b, self._plan.loop, bounds
+        b, loop, (first, tile_count, stride) = self.b, self._plan.loop, bounds
         subtile, count = (
             ir.tile_type(self._epilogue.subtile.dtype, self._epilogue.subtile.shape),
             self._epilogue.count,
@@ -143,14 +147,16 @@ class OverlappingConsumer(Consumer):
         self._held = [ir.Value(subtile, name="held") for _ in range(count)]
         inits = [*(ir.Const(0) for _ in corner), *(b.emit("undefined", [], subtile) for _ in range(count))]
         with b.block(
-            tile_id := b.loop_variable(first, turns, stride, "tile_id"), *corner, *self._held
+            tile_id := b.loop_variable(first, tile_count, stride, "tile_id"), *corner, *self._held
         ) as body:
             starts = order.starts(b, tile_id, block)
             for previous, now in zip(corner, starts, strict=True):
                 previous.facts = now.facts.union(ir.Const(0).facts)
             self._held_at, self._at = self._addresses(corner), self._addresses(starts)
             self._is_held = b.apply("and", can_hide, b.apply("ne", tile_id, first))
-            self._will_hold = b.apply("and", can_hide, b.apply("lt", b.apply("add", tile_id, stride), turns))
+            self._will_hold = b.apply(
+                "and", can_hide, b.apply("lt", b.apply("add", tile_id, stride), tile_count)
+            )
             self.bind(loop.body.args, starts)
             self.visit_all(loop.body.ops)
             body.yields = [*starts, *self._held]

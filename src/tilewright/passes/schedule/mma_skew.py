@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from tilewright import ir
 from tilewright.ir.ops import is_pure
 from tilewright.passes.remarks import Miss
-from tilewright.passes.schedule.async_loads import NESTED_DOT, BufferGroup, LoadPlan
+from tilewright.passes.schedule.async_loads import BufferGroup
+from tilewright.passes.schedule.load_plan import NESTED_DOT, LoadPlan
 from tilewright.passes.target import WARP
 
 _OTHER_REGISTERS = 24  # for indices, addresses and each row's statistics
@@ -40,7 +41,11 @@ class Skew:
         if not all(plan.cores.suit(dot, plan.warps) for dot in dots):
             return Miss("One of its dots does not become an MMA; see the remark on that.")
         *_, leader, dot = dots
-        own = [c for c in plan.groups if any(user is dot for copy in c.copies for user, _ in copy.uses)]
+        own = [
+            group
+            for group in plan.groups
+            if any(user is dot for copy in group.copies for user, _ in copy.uses)
+        ]
         uses = [copy.uses for group in own for copy in group.copies]
         if uses != [[(dot, 1)]] or own[0].block is not body:
             return Miss(

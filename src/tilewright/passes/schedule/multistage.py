@@ -10,7 +10,8 @@ from __future__ import annotations
 from tilewright import ir
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.remarks import Miss
-from tilewright.passes.schedule.async_loads import BufferGroup, LoadPlan
+from tilewright.passes.schedule.async_loads import BufferGroup
+from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.warp_specialize import Ring
 
 _JUST_IN_TIME = Miss(

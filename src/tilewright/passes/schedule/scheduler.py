@@ -14,9 +14,10 @@ from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.remarks import Miss, Misses
-from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, LoadPlan
+from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging
 from tilewright.passes.schedule.epilogue_overlap import EpilogueOverlap, OverlappingConsumer, start_mmas_first
+from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.multistage import MultistagePipeline
 from tilewright.passes.schedule.tile_scheduler import MAX_TILES, CausalOrder, causal_axis, snake_order
 from tilewright.passes.schedule.warp_specialize import Consumer, Producer, Ring
@@ -105,7 +106,7 @@ class _Scheduler(ir.Rewriter):
         stages = [
             (
                 group.is_innermost,
-                [(f.type, _contiguous(f.view), f in multicast, f.overshoots()) for f in group.copies],
+                [(x.type, _contiguous(x.view), x in multicast, x.overshoots()) for x in group.copies],
             )
             for group in plan.groups
         ]
@@ -198,7 +199,7 @@ class _Scheduler(ir.Rewriter):
             return CausalOrder(sizes, steps, axis=causal[0], grows=causal[1], is_persistent=is_persistent)
         band = BAND if any(op.name == "dot" for op in plan.loop.walk()) else 1
         # If the last axis does not change what the inner loops stream, its tiles had best run together.
-        streamed = {copy.load.result for c in plan.groups if c.is_innermost for copy in c.copies}
+        streamed = {copy.load.result for group in plan.groups if group.is_innermost for copy in group.copies}
         if streamed and not streamed & plan.dependents(len(sizes) - 1):
             band = 1
         return TileOrder(sizes, steps, cluster, axis, band)
@@ -225,12 +226,12 @@ class _Scheduler(ir.Rewriter):
         index.name, index.facts = "block", ir.Facts(0, max(min(blocks.facts.high, (1 << 31) - 1) - 1, 0))
         return index
 
-    def _firsts(self, orders: Sequence[TileOrder]) -> list[ir.Value]:
+    def _first_ids(self, orders: Sequence[TileOrder]) -> list[ir.Value]:
         """The id of each loop's first tile among the tiles of all the loops, and last their total."""
-        firsts: list[ir.Value] = [ir.Const(0)]
+        first_ids: list[ir.Value] = [ir.Const(0)]
         for order in orders:
-            firsts.append(self.b.apply("add", firsts[-1], order.turns(self.b)))
-        return firsts
+            first_ids.append(self.b.apply("add", first_ids[-1], order.turns(self.b)))
+        return first_ids
 
     def _iteration(
         self, body: ir.Rewriter, loop: ir.Op, order: TileOrder, tile_id: ir.Value, block: ir.Value
@@ -241,14 +242,14 @@ class _Scheduler(ir.Rewriter):
 
     def _one_tile_each(self, loops: Sequence[LoadPlan]) -> None:
         b, orders, warps = self.b, [self._order(plan) for plan in loops], loops[0].warps
-        firsts = self._firsts(orders)
-        with self._region("launch", firsts[-1], cluster=1, exit_sync=True):
-            block = self._block_index(firsts[-1])
+        first_ids = self._first_ids(orders)
+        with self._region("launch", first_ids[-1], cluster=1, exit_sync=True):
+            block = self._block_index(first_ids[-1])
 
-            stages = [Ring(b, c, self._depth(loops[0], c), by_tma=False) for c in loops[0].groups]
+            stages = [Ring(b, group, self._depth(loops[0], group), by_tma=False) for group in loops[0].groups]
 
             def run(i: int) -> None:
-                tile_id, loop = b.apply("max", b.apply("sub", block, firsts[i]), 0), loops[i].loop
+                tile_id, loop = b.apply("max", b.apply("sub", block, first_ids[i]), 0), loops[i].loop
                 body = MultistagePipeline(self, loops[i], dict(zip(loops[i].groups, stages, strict=True)))
                 self._iteration(body, loop, orders[i], tile_id, block)
 
@@ -258,35 +259,32 @@ class _Scheduler(ir.Rewriter):
                     run(0)
                 for i in range(len(loops) if len(loops) > 1 else 0):
                     with b.when(
-                        b.apply("and", b.apply("ge", block, firsts[i]), b.apply("lt", block, firsts[i + 1]))
+                        b.apply(
+                            "and", b.apply("ge", block, first_ids[i]), b.apply("lt", block, first_ids[i + 1])
+                        )
                     ):
                         run(i)
 
     def _warp_specialized(self, loops: Sequence[LoadPlan]) -> None:
         b, orders, lead = self.b, [self._order(plan) for plan in loops], loops[0]
-        firsts, (cluster, _, multicast) = self._firsts(orders), self._cluster(lead)
+        first_ids, (cluster, _, multicast) = self._first_ids(orders), self._cluster(lead)
         available = b.apply("max", b.apply("floordiv", self._sm_count, cluster), 1)
         # The fewest clusters that need no more waves: the rest would only compete for power and cache.
-        clusters = b.ceil_div(firsts[-1], b.apply("max", b.ceil_div(firsts[-1], available), 1))
+        clusters = b.ceil_div(first_ids[-1], b.apply("max", b.ceil_div(first_ids[-1], available), 1))
         is_causal = len(loops) == 1 and isinstance(orders[0], CausalOrder)
-        clusters = b.apply("min", firsts[-1] if is_causal else clusters, available)
-        few, many = _REGISTER_BUDGETS.get(lead.warps, (None, None))
+        clusters = b.apply("min", first_ids[-1] if is_causal else clusters, available)
+        producer_budget, consumer_budget = _REGISTER_BUDGETS.get(lead.warps, (None, None))
         blocks, stride = b.apply("mul", clusters, cluster), b.apply("max", clusters, 1)
         # Tiles that the order cannot count are refused at launch, as that many blocks would be.
-        grid = b.apply("select", b.apply("gt", firsts[-1], MAX_TILES), firsts[-1], blocks)
+        grid = b.apply("select", b.apply("gt", first_ids[-1], MAX_TILES), first_ids[-1], blocks)
         with self._region("launch", grid, cluster=cluster, exit_sync=True):
             block = self._block_index(blocks)
-            rings = [
-                Ring(
-                    b,
-                    c,
-                    self._depth(lead, c),
-                    cluster if set(c.copies) & set(multicast) else 1,
-                )
-                for c in lead.groups
-            ]
+            rings = []
+            for group in lead.groups:
+                partners = cluster if set(group.copies) & set(multicast) else 1
+                rings.append(Ring(b, group, self._depth(lead, group), partners))
             stagings = {form: Staging(b, form[0]) for form in dict.fromkeys(self._needs(lead)[-1])}
-            registers = many or MAX_REGISTERS
+            registers = consumer_budget or MAX_REGISTERS
 
             def staging(epilogue: Epilogue) -> Staging:
                 return stagings[epilogue.subtile, _contiguous(ir.View.of(epilogue.store.operands[0]))]
@@ -300,7 +298,7 @@ class _Scheduler(ir.Rewriter):
                 staged = {epilogue: staging(epilogue) for epilogue in self._epilogues(plan)}
                 return Consumer(self, plan, dict(zip(plan.groups, rings, strict=True)), staged, registers)
 
-            def turns(order: TileOrder, first: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+            def tile_range(order: TileOrder, first: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
                 # Each loop starts with the cluster after the one that took the last loop's last tile.
                 tile_id = b.apply("floordiv", block, cluster)
                 if not ir.is_const(first, 0):
@@ -311,33 +309,34 @@ class _Scheduler(ir.Rewriter):
                 name: str, warps: int, registers: int | None, body: Callable[[LoadPlan], ir.Rewriter]
             ) -> None:
                 with self._region("role", name=name, warps=warps, registers=registers):
-                    for plan, order, first in zip(loops, orders, firsts, strict=False):
-                        bounds = turns(order, first)
+                    for plan, order, first in zip(loops, orders, first_ids, strict=False):
+                        bounds = tile_range(order, first)
                         with snake_order(b, *bounds) if is_causal else b.loop(*bounds, "tile_id") as tile_id:
                             self._iteration(body(plan), plan.loop, order, tile_id, block)
 
-            role("producer", WARPGROUP if few else 1, few, producer)
-            overlaps = [self._epilogue_overlap(plan, registers) for plan in loops]
-            if len(loops) > 1 or is_causal or not isinstance(overlap := overlaps[0], EpilogueOverlap):
-                for plan, found in zip(loops, overlaps, strict=True):
-                    for epilogue in self._epilogues(plan) if found else ():
-                        plan.misses.note(
-                            epilogue.store, "overlap", found if isinstance(found, Miss) else _SHARED
-                        )
-                role("consumer", lead.warps, many, consumer)
+            role("producer", WARPGROUP if producer_budget else 1, producer_budget, producer)
+            overlap = self._epilogue_overlap(loops, registers)
+            if overlap is None or is_causal:
+                role("consumer", lead.warps, consumer_budget, consumer)
                 return
             own = dict(zip(lead.groups, rings, strict=True))
             overlapping = OverlappingConsumer(self, lead, own, staging(overlap.epilogue), overlap, registers)
-            with self._region("role", name="consumer", warps=lead.warps, registers=many):
-                self.overlapping.append(overlapping.tile_loop(orders[0], block, turns(orders[0], firsts[0])))
+            with self._region("role", name="consumer", warps=lead.warps, registers=consumer_budget):
+                self.overlapping.append(
+                    overlapping.tile_loop(orders[0], block, tile_range(orders[0], first_ids[0]))
+                )
 
-    def _epilogue_overlap(self, plan: LoadPlan, registers: int) -> EpilogueOverlap | Miss | None:
-        stages = self._stages(plan)
-        depths = [stages if c.is_innermost else self._outer_stages(plan) - 1 for c in plan.groups]
-        free_smem = self._free_smem(plan) - sum(
-            n * c.nbytes for n, c in zip(depths, plan.groups, strict=True)
-        )
-        return EpilogueOverlap.of(plan, self._epilogues(plan), registers, free_smem) if stages > 1 else None
+    def _epilogue_overlap(self, loops: Sequence[LoadPlan], registers: int) -> EpilogueOverlap | None:
+        for plan in (plan for plan in loops if self._stages(plan) > 1):
+            # One stage of each outer ring is not among the free bytes to begin with.
+            rings = sum((self._depth(plan, x) - (not x.is_innermost)) * x.nbytes for x in plan.groups)
+            epilogues = self._epilogues(plan)
+            found = EpilogueOverlap.of(plan, epilogues, registers, self._free_smem(plan) - rings)
+            if isinstance(found, EpilogueOverlap) and len(loops) == 1:
+                return found
+            for epilogue in epilogues if found else ():
+                plan.misses.note(epilogue.store, "overlap", found if isinstance(found, Miss) else _SHARED)
+        return None
 
 
 def _stage_bytes(plan: LoadPlan) -> int:

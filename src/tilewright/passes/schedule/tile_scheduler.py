@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.ir.tiling import TileOrder
-from tilewright.passes.schedule.async_loads import LoadPlan
+from tilewright.passes.schedule.load_plan import LoadPlan
 
 MAX_TILES = (1 << 31) - 1
 _TILES_IN_BAND = 512  # about four waves: fewer balance worse, and more lose their operands from L2
@@ -79,14 +79,14 @@ class CausalOrder(TileOrder):
 
 
 @contextmanager
-def snake_order(b: ir.Builder, block: ir.Value, turns: ir.Value, blocks: ir.Value) -> Iterator[ir.Value]:
+def snake_order(b: ir.Builder, block: ir.Value, tile_count: ir.Value, blocks: ir.Value) -> Iterator[ir.Value]:
     """A loop over a block's tiles, in which the first block of one wave is the last of the next."""
 
     def place(wave: ir.Value) -> ir.Value:
         return _mirrored(b, b.apply("eq", b.apply("mod", wave, 2), 1), block, blocks)
 
-    whole = b.apply("floordiv", turns, blocks)
-    is_in_last = b.apply("lt", place(whole), b.apply("mod", turns, blocks))
+    whole = b.apply("floordiv", tile_count, blocks)
+    is_in_last = b.apply("lt", place(whole), b.apply("mod", tile_count, blocks))
     waves = b.apply("add", whole, b.cast(is_in_last, ir.dtypes.int64))
     with b.loop(0, waves, 1, "wave") as wave:
         yield b.apply("add", b.apply("mul", wave, blocks), place(wave))

@@ -8,8 +8,9 @@ from dataclasses import replace
 from tilewright import ir
 from tilewright.passes.expand.lower_dot import TRUE, DotLowering, Operand, operand_view
 from tilewright.passes.remarks import Miss
-from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, LoadPlan, PrologueLoad
+from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, PrologueLoad
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
+from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.mma_skew import Skew
 
 
