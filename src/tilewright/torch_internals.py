@@ -159,7 +159,13 @@ def has_tangent(*tensors: Tensor | None) -> bool:
     if _knows_dual_level and forward_ad._current_level < 0:
         return False
     unpack: Any = forward_ad.unpack_dual
-    return any(x is not None and unpack(x).tangent is not None for x in tensors)
+    return any(isinstance(x, Tensor) and unpack(x).tangent is not None for x in tensors)
+
+
+def no_tangent_guard(name: Callable[[object], str], tensors: Iterable[str]) -> str:
+    """`not has_tangent(...)` as an expression."""
+    guard = f"not {name(has_tangent)}({', '.join(tensors)})"
+    return f"({name(forward_ad)}._current_level < 0 or {guard})" if _knows_dual_level else guard
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:

@@ -231,6 +231,21 @@ def test_mutation(device):
     assert torch.equal(torch.compile(in_place, fullgraph=True, backend="aot_eager")(x), 2 * x)
 
 
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_declared_write_to_a_tensor_that_requires_grad(pure):
+    op = Registered(scale_into, pure, mutates_args=("out",))
+    x, out = torch.ones(4), torch.zeros(4, requires_grad=True) + 0
+    with torch.no_grad():
+        for _ in range(8):
+            op.call(x, out)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, out: op.call(x, out), backend="aot_eager")
+    for call, kind in ((op.call, tw.ArgumentError), (compiled, RuntimeError)):  # Dynamo wraps the error
+        with pytest.raises(kind, match=r"(?s)writes 'out', which requires grad.*register_autograd"):
+            call(x + 1, out)
+    assert (out == 2).all()
+
+
 def test_arguments_that_come_to_overlap():
     op, whole, expected = (
         Registered(scale_into, mutates_args=("out",)),

@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -64,6 +65,18 @@ def test_a_tensor_that_requires_grad_is_written_only_without_grad_mode(kernel):
         assert (out == 3).all()
     warm(kernel, w, x)
     assert (x == 6).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_tensor_with_a_tangent_is_not_written(kernel):
+    x, out = torch.ones(4), poisoned(4)
+    with forward_ad.dual_level():
+        warm(kernel, forward_ad.make_dual(x, x), out)
+        with pytest.raises(tw.ArgumentError, match=r"writes 'out', which has a forward-mode tangent"):
+            kernel(x, dual := forward_ad.make_dual(out, x), 5.0)
+        assert (out == 2).all()
+        kernel(x, dual.detach(), 5.0)
+    assert (out == 5).all()
 
 
 def test_inference_tensors_have_no_version_counter(kernel):

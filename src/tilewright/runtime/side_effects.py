@@ -22,8 +22,13 @@ def before_writing(arrays: Mapping[str, Any], location: ir.Location | None) -> N
         check(list(arrays.values()))
     if not (tensors := {name: x for name, x in arrays.items() if type(x) in torch_types}):
         return
+    from tilewright.torch_internals import has_tangent  # it imports torch
+
     torch = sys.modules["torch"]
     for name, x in tensors.items():
+        if has_tangent(x):
+            message = f"the kernel writes '{name}', which has a forward-mode tangent that it cannot update"
+            raise ir.ArgumentError(message, location, hint="If no derivative is wanted, pass its detach().")
         if x.requires_grad and torch.is_grad_enabled():
             message = f"the kernel writes '{name}', which requires grad, and autograd cannot see a kernel"
             hint = f"{USE_CUSTOM_OP} If no gradient is wanted, call it under torch.no_grad()."

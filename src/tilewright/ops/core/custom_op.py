@@ -64,11 +64,14 @@ def _define(name: str, mutated: tuple[str, ...], policy: Policy, body: Callable[
     definition.register_fake(functools.partial(_without_launches, name, has_effect, body))
     namespace, _, short_name = name.partition("::")
     registered = differentiated = getattr(getattr(torch.ops, namespace), short_name).default
-    written = [i for i, x in enumerate(inspect.signature(body).parameters) if x in mutated]
+    written = {i: x for i, x in enumerate(inspect.signature(body).parameters) if x in mutated}
 
     # `replayed` passes every argument, and all tensors by position.
     @functools.wraps(body)
     def call(*args: Any, **kwargs: Any) -> Any:
+        for i, parameter in written.items():
+            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([args[i]])):
+                _refuse_write(name, parameter)
         if torch.compiler.is_dynamo_compiling() or not is_plain(args):
             return registered(*args, **kwargs)
         recorder = current_recorder()
@@ -96,6 +99,13 @@ def _define(name: str, mutated: tuple[str, ...], policy: Policy, body: Callable[
         # The function keeps its name, so pickle must find the operator under another.
         vars(body)[short_name], operator.__qualname__ = operator, f"{body.__qualname__}.{short_name}"
     return operator
+
+
+@torch_internals.assume_constant_result  # so that torch.compile runs it, and does not trace the raise
+def _refuse_write(name: str, parameter: str) -> None:
+    """Torch would let the write pass, and then differentiate as if it had not happened."""
+    hint = "Return a new tensor and give it a gradient with register_autograd, or call under torch.no_grad()."
+    raise ir.ArgumentError(f"{name} writes '{parameter}', which requires grad", hint=hint)
 
 
 def _without_launches(name: str, has_effect: bool, body: Any, /, *args: Any, **kwargs: Any) -> Any:

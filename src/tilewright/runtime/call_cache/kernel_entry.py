@@ -93,6 +93,7 @@ class _KernelWriter(EntryWriter):
         written = [self._arrays[i] for i in specialization.written]
         if any(self.values[int(name[1:])].requires_grad for name in written):
             self.guard(f"not {self.name(torch.is_grad_enabled)}()")
+        self.guard(torch_internals.no_tangent_guard(self.name, written))
         # The tensor guard notices torch's other tracers by their dispatch keys.
         traced = torch_internals.has_dispatch_mode, side_effects.torch_tracer
         self.guard("not ({}() and {}())".format(*map(self.name, traced)))
