@@ -12,6 +12,8 @@ from runtime.samples import add, copy, poisoned, scale, warm
 from tilewright import ir, passes, timeline
 from tilewright.backends import cpu
 from tilewright.kernels.matmul import matmul
+from tilewright.runtime import jit
+from tilewright.runtime.executors import cuda
 
 
 def freed():
@@ -151,6 +153,10 @@ def test_bad_options(options):
         tw.jit(**options)
 
 
+def as_the_tuner_builds(kernel, *args, directory):
+    cuda.build(jit.specialise(kernel, args, {}), passes.architecture("sm_80"), "sm_80")
+
+
 def recorded(kernel, *args, directory):
     with timeline.record(1, directory):
         kernel.on("sim:sm_90a")(*args)
@@ -164,12 +170,14 @@ def recorded(kernel, *args, directory):
         (passes, "lower", lambda kernel, *args, directory: kernel.on("sim:sm_90a")(*args)),
         (passes, "lower", lambda kernel, *args, directory: kernel.compile(*args)),
         (passes, "lower", recorded),
+        (passes, "lower", as_the_tuner_builds),
     ],
 )
 def test_the_compiler_runs_out_of_stack(module, step, use, monkeypatch, tmp_path):
     def endless(*args):
         endless()
 
+    monkeypatch.setenv("TILEWRIGHT_CACHE", "0")
     kernel, out = tw.jit(copy), poisoned(2, 8)
     with monkeypatch.context() as patch:
         patch.setattr(module, step, endless)

@@ -14,7 +14,7 @@ from tilewright.backends.cpu import compiler, program
 from tilewright.backends.cpu import instruction_set as instruction_set
 from tilewright.backends.launching import CacheableProgram
 from tilewright.runtime import disk_cache
-from tilewright.runtime.locks import build_lock
+from tilewright.runtime.locks import build_lock, compiling
 
 
 def build(source: str, flags: Sequence[str]) -> bytes:
@@ -30,7 +30,8 @@ def build(source: str, flags: Sequence[str]) -> bytes:
 
 
 def compile_for(kernel: ir.Kernel, instructions: cpu.InstructionSet) -> tuple[cpu.Module, bytes]:
-    module = cpu.emit(kernel, instructions)
+    with compiling(kernel.location):
+        module = cpu.emit(kernel, instructions)
     try:
         return module, build(module.source, instructions.flags)
     except ir.CompileError as error:

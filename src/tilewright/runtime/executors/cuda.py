@@ -15,6 +15,7 @@ from tilewright.passes.explain import explain
 from tilewright.passes.remarks import merged
 from tilewright.runtime import disk_cache
 from tilewright.runtime.executors import Compiled, Program, is_debugging
+from tilewright.runtime.locks import compiling
 from tilewright.runtime.user_warnings import PerformanceWarning, is_users, warn_at_caller
 
 
@@ -47,7 +48,8 @@ def build(kernel: ir.Kernel, chip: passes.Chip, assembled_for: str) -> tuple[cud
     settings = chip.name, chip.shared_bytes, assembled_for, debug, quoted
     name = disk_cache.key(ir.format_kernel(kernel), _compiler_identity(), repr(settings))
     if (payload := disk_cache.read(name)) is None:
-        module = replace(cuda.emit(passes.lower(kernel, chip, debug)), architecture=assembled_for)
+        with compiling(kernel.location):
+            module = replace(cuda.emit(passes.lower(kernel, chip, debug)), architecture=assembled_for)
         binary = cuda.compile_module(module)
         payload = cuda.pack(replace(module, spills=binary.spills, warnings=binary.warnings), binary.cubin)
         disk_cache.write(name, payload)
