@@ -74,9 +74,10 @@ def global_offset(role: Role, tensor: ir.Value, indices: Sequence[str]) -> str:
     return total(terms)
 
 
-def pointer(role: Role, array: ir.Value, indices: Sequence[str]) -> str:
+def pointer(role: Role, array: ir.Value, indices: Sequence[str], *, is_vector: bool = False) -> str:
     if array.type.kind == "shared":
-        is_packed = array.dtype.is_integer  # packed operands are read an element at a time
+        # Packed operands are read an element at a time. For vectors, splitting the address only adds work.
+        is_packed = array.dtype.is_integer and not is_vector
         return role.shared_pointer(
             array, shared_offset(role.plan.shared[array], indices, by_chunks=is_packed)
         )

@@ -54,7 +54,7 @@ class Access:
     def pointer(self, i: str) -> str:
         view = self.view
         if not self._first:
-            return addresses.pointer(self.role, view.base, self._base_indices(i))
+            return addresses.pointer(self.role, view.base, self._base_indices(i), is_vector=self.width > 1)
         starts = [read(i) if x.is_tile else "0" for x, read in zip(view.starts, self._starts, strict=True)]
         offsets = [along(i, self.layout.registers, axis) for axis in range(len(view.shape))]
         return total(
