@@ -90,7 +90,7 @@ def test_host_costs_of_operators(monkeypatch):
         for share, is_missed in ((0.49, True), (0.51, False)):
             peers = {"torch": replace(result.timing, microseconds=share * ours)}
             assert bool(host.over_the_floor([replace(result, peers=peers)])) == is_missed
-    monkeypatch.setitem(host.CALLS, "relu", host.CALLS["relu"]._replace(ours=torch.abs))
+    monkeypatch.setitem(host.SAMPLES, "relu", host.SAMPLES["relu"]._replace(operator=torch.abs))
     assert host.run(["relu"], ["repeated"], 1, None).exit_status == 1
 
 

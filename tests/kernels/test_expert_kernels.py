@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 from data import Output, laid_out, random
 from tilewright import harness, ops
-from tilewright.bench.blockscale import NOISE, dequantized
+from tilewright.bench.blockscale import NOISE
 from tilewright.kernels.gemm.blockscale.hopper import blockscale_matmul_hopper
 from tilewright.kernels.gemm.blockscale.matmul import blockscale_matmul
 from tilewright.kernels.gemm.blockscale.quantize import quantize_blocks, quantize_rows
@@ -17,6 +17,7 @@ from tilewright.kernels.moe.direct import direct_product
 from tilewright.kernels.moe.grouped import grouped_blockscale_matmul, grouped_matmul
 from tilewright.kernels.moe.grouped_sm90 import grouped_blockscale_matmul_hopper
 from tilewright.kernels.moe.tile_table import max_tiles, tiles_from_offsets
+from tilewright.ops.gemm.samples import dequantized
 
 E4M3 = torch.float8_e4m3fn
 on_hopper = pytest.mark.parametrize(

@@ -5,22 +5,10 @@ import inspect
 import torch
 
 from tilewright import passes
+from tilewright.ops.core.samples import Blank
 from tilewright.runtime import jit
 
 POISON = 0x7F  # in every byte: NaN, or a number near its type's greatest
-
-
-class Blank:
-    """A contiguous output that the kernel must write in full."""
-
-    def __init__(self, *shape, dtype=torch.bfloat16):
-        self.shape, self.dtype = shape, dtype
-
-    def made(self, device, poisoned):
-        x = torch.empty(self.shape, dtype=self.dtype, device=device)
-        if poisoned:
-            x.view(torch.uint8).fill_(POISON)
-        return x
 
 
 def name_of(kernel):
@@ -38,7 +26,8 @@ class Call:
 
         def made(x):
             if isinstance(x, Blank):
-                return x.made(device, poisoned)
+                out = torch.empty(x.shape, dtype=x.dtype, device=device)
+                return out.view(torch.uint8).fill_(POISON).view(x.dtype) if poisoned else out
             return x.to(device, copy=True) if isinstance(x, torch.Tensor) else x
 
         return [made(x) for x in self._arguments]

@@ -2,19 +2,20 @@
 
 import collections
 
-from library.call import name_of
-from library.calls import attention, dense, experts, lowbit, others, rows
-
-_FAMILIES = attention, dense, experts, lowbit, others, rows
+from library import other_launches
+from library.call import Call, name_of
+from tilewright.ops.core.samples import HopperLaunch
+from tilewright.ops.samples import SAMPLES
 
 CALLS = {}
 ON_HOPPER = set()
 
 _counts = collections.Counter()
-for _family in _FAMILIES:
-    for _call in [*_family.ANYWHERE, *_family.ON_HOPPER]:
-        _kernel = name_of(_call.kernel)
-        _counts[_kernel] += 1
-        CALLS[_name := f"{_kernel}-{_counts[_kernel]}"] = _call
-        if _call in _family.ON_HOPPER:
-            ON_HOPPER.add(_name)
+for _launch in [*(x for sample in SAMPLES.values() for x in sample.launches), *other_launches.LAUNCHES]:
+    _kernel = name_of(_launch.kernel)
+    _counts[_kernel] += 1
+    CALLS[_name := f"{_kernel}-{_counts[_kernel]}"] = Call(
+        _launch.kernel, *_launch.arguments, **_launch.constants
+    )
+    if isinstance(_launch, HopperLaunch):
+        ON_HOPPER.add(_name)

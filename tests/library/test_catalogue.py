@@ -45,7 +45,7 @@ def named_under(heading):
 
 
 def test_every_kernel_has_a_call():
-    """Give a new kernel one in tests/library/calls."""
+    """Give a new kernel one in its operator's sample, or in other_launches.py."""
     assert kernels_of(CALLS) == {*decorated_kernels(), *imported_kernels()}
 
 

@@ -13,10 +13,11 @@ import torch
 from torch.nn.functional import pad
 
 import tilewright as tw
-from library.call import Blank, Call
+from library.call import Call
 from library.catalogue import CALLS
 from library.chip import small_chip
 from targets import has_hopper
+from tilewright.ops.core.samples import Blank
 from tilewright.runtime import executors
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]  # the driver counts free memory for the whole card

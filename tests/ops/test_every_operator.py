@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import metal_shim
 import tilewright as tw
+from ops.usual_calls import CALLS
 from tilewright import harness, ops
 from tilewright.bench.contest import random_tensors
-from tilewright.bench.operator_calls import CALLS
 from tilewright.ops.core import custom_op
 from tilewright.runtime import call_cache
 

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import tilewright as tw
 from data import laid_out, random
 from tilewright import harness, ops, passes
-from tilewright.bench.blockscale import NOISE, dequantized
+from tilewright.bench.blockscale import NOISE
+from tilewright.ops.gemm.samples import dequantized
 from tilewright.runtime import hooks, targets
 
 E4M3 = torch.float8_e4m3fn

@@ -12,12 +12,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ops.random_calls import ARGUMENTS, run_of
+from ops.random_calls import run_of
 from tilewright import ops, passes
 from tilewright.backends.launching import CacheableProgram
 from tilewright.bench.contest import random_tensors
-from tilewright.bench.host import CALLS
 from tilewright.ops.core.recorder import Recorder
+from tilewright.ops.samples import SAMPLES
 from tilewright.runtime import call_cache, hooks, jit, targets
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_REPLAY_SEEDS", "2")))
@@ -76,7 +76,7 @@ def not_replayed():
 def outcome(name, args, kwargs):
     try:
         with ops.strict(False), warnings.catch_warnings(action="ignore"):
-            return tree_leaves(getattr(ops, name)(*args, **kwargs))
+            return tree_leaves(SAMPLES[name].operator(*args, **kwargs))
     except Exception as error:
         return [(type(error), str(error))]
 
@@ -101,10 +101,10 @@ def described(results, launches, arguments):
 def test_every_operator_is_tried():
     public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))}
     public -= {"coverage", "custom_op", "strict", "pack_2to4"}
-    assert public == set(ARGUMENTS) == {call.operator for call in CALLS.values()}
+    assert public == {sample.operator.__name__ for sample in SAMPLES.values()}
 
 
-@pytest.mark.parametrize("name", ARGUMENTS)
+@pytest.mark.parametrize("name", SAMPLES)
 def test_replays_launch_what_the_operator_would(name, device, log, watch, monkeypatch):
     replayed = 0
     for seed in SEEDS:
@@ -130,7 +130,7 @@ def test_threads_that_record_and_replay_at_once_launch_what_one_would(name, log)
         for args, kwargs in calls:
             try:
                 with ops.strict(False):
-                    results = tree_leaves(getattr(ops, name)(*args, **kwargs))
+                    results = tree_leaves(SAMPLES[name].operator(*args, **kwargs))
             except Exception as error:
                 results = [(type(error), str(error))]
             found.append(described(results, targets.executor(None, "cpu").launches, (args, kwargs)))
@@ -149,42 +149,43 @@ def test_threads_that_record_and_replay_at_once_launch_what_one_would(name, log)
         sys.setswitchinterval(usual)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", SAMPLES)
 def test_growing_sizes_seldom_run_the_operator(name, device, watch, request):
-    call, random = CALLS[name], random_tensors("bf16", device)
-    runs = [call.inputs(random, n) for n in range(260, 320)]
+    sample, random = SAMPLES[name], random_tensors("bf16", device)
+    runs = [sample.usual(random, n) for n in range(260, 320)]
     request.getfixturevalue("log")
     misses = 0
-    for inputs in runs:
+    for args, kwargs in runs:
         before = watch["kernels"]
-        call.ours(*inputs)
+        sample.operator(*args, **kwargs)
         misses += watch["kernels"] > before
     assert misses <= 20 and set(watch) == {"kernels"}
 
 
 @pytest.mark.parametrize(
     ("name", "device"),
-    [("swiglu", "cpu"), *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in CALLS)],
+    [("swiglu", "cpu"), *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in SAMPLES)],
 )
 def test_replays_give_the_same_bits(name, device):
-    call, random = CALLS[name], random_tensors("bf16", device)
+    sample, random = SAMPLES[name], random_tensors("bf16", device)
     call_cache.clear_all()
     for n in (*range(272, 400, 8), 273, 289, 300, 321):
-        inputs = call.inputs(random, n)
+        args, kwargs = sample.usual(random, n)
         with not_replayed():
-            expected = tree_leaves(call.ours(*inputs))
-        for got, wanted in zip(tree_leaves(call.ours(*inputs)), expected, strict=True):
+            expected = tree_leaves(sample.operator(*args, **kwargs))
+        for got, wanted in zip(tree_leaves(sample.operator(*args, **kwargs)), expected, strict=True):
             assert torch.equal(got.double(), wanted.double()), n
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", SAMPLES)
 def test_a_growing_size_does_not_keep_compiling(name, log):
     """Tiles change at powers of two, so between two of them only alignment may bring a new kernel."""
-    call, random = CALLS[name], random_tensors("bf16", "cpu")
+    sample, random = SAMPLES[name], random_tensors("bf16", "cpu")
 
     def kernels(sizes):
         for n in sizes:
-            call.ours(*call.inputs(random, n))
+            args, kwargs = sample.usual(random, n)
+            sample.operator(*args, **kwargs)
         return {id(kernel) for kernel, *_ in log}
 
     known = kernels([*range(257, 262), 272])

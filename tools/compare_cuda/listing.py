@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright import ir, ops, passes
 from tilewright.backends import cuda
+from tilewright.ops.samples import SAMPLES
 from tilewright.runtime import jit, targets
 
 OPERATOR_SEEDS = range(6)
@@ -64,13 +65,13 @@ def _launched_on_hopper(name: str, args: Any, kwargs: dict[str, Any]) -> list[ir
         ops.strict(),
         contextlib.suppress(tw.Error, RuntimeError, ValueError, IndexError),  # some calls are invalid
     ):
-        getattr(ops, name)(*args, **kwargs)
+        SAMPLES[name].operator(*args, **kwargs)
     return found
 
 
 def _operator_calls() -> Iterator[tuple[str, str, Kernels]]:
     random_calls = importlib.import_module("ops.random_calls")
-    for name in random_calls.ARGUMENTS:
+    for name in SAMPLES:
         for seed in OPERATOR_SEEDS:
             for args, kwargs in random_calls.run_of(name, seed, 1, "cpu"):
                 label = _label(f"ops.{name}", (args, kwargs))

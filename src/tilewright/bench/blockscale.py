@@ -13,17 +13,13 @@ from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Implementations, Inputs
 from tilewright.kernels.gemm.blockscale import BLOCK
+from tilewright.ops.gemm.samples import dequantized
 
 GPU_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 16384), (64, 7168, 16384)]
 CPU_SHAPES = [(512, 512, 512)]
 # Within a block, Hopper's tensor cores sum 8-bit products to about 14 bits. One block missing or wrongly
 # scaled, out of 128, would cost 40 times this.
 NOISE = 2e-3
-
-
-def dequantized(values: Tensor, scales: Tensor, rows: int = 1) -> Tensor:
-    spread = scales.double().repeat_interleave(rows, -2).repeat_interleave(BLOCK, -1)
-    return values.double() * spread[..., : values.shape[-2], : values.shape[-1]]
 
 
 def verified_race(

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from tilewright import harness, ops
 from tilewright.bench import blockscale, matmul
-from tilewright.bench.blockscale import accepting, dequantized, verified_race
+from tilewright.bench.blockscale import accepting, verified_race
 from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.kernels.gemm.blockscale import BLOCK
+from tilewright.ops.gemm.samples import dequantized
 
 GPU_SHAPES = [(32, 512, 4096, 2048), (128, 16, 1536, 2048)]
 CPU_SHAPES = [(4, 64, 256, 256)]

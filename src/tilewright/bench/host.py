@@ -11,15 +11,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright import harness, ops
-from tilewright.bench import operator_calls
 from tilewright.bench.contest import METHOD, random_tensors
-from tilewright.bench.operator_calls import Call
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import time_on_host
+from tilewright.ops.core.samples import Sample
+from tilewright.ops.samples import SAMPLES, in_float64, unpacked
 from tilewright.runtime import call_cache
 
-CALLS = operator_calls.CALLS | operator_calls.PACKED_CALLS
 SITUATIONS = ("repeated", "new-size", "gradient", "new-size-gradient")
 _FLOOR = 0.5  # torch's time over ours, in every situation
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -43,8 +42,8 @@ def run(names: Sequence[str], situations: Sequence[str], rounds: int | None, dev
         results = [
             measure(name, situation, device, rounds or (21 if device == "cuda" else 5))
             for situation in situations or SITUATIONS
-            for name in names or CALLS
-            if "gradient" not in situation or CALLS[name].differentiable != 0
+            for name in names or SAMPLES
+            if "gradient" not in situation or SAMPLES[name].differentiable != 0
         ]
     notes = [machine.summary(device), METHOD]
     if device == "cuda":
@@ -64,42 +63,48 @@ def over_the_floor(results: Sequence[Result]) -> list[str]:
 
 
 def measure(name: str, situation: str, device: str, rounds: int) -> Result:
-    call, case = CALLS[name], {"call": situation}
+    sample, case = SAMPLES[name], {"call": situation}
     random = random_tensors("bf16" if device == "cuda" else "f32", device)
     is_new = situation.startswith("new-size")
 
-    def inputs(rows: int) -> Sequence[Tensor]:
-        found = call.inputs(random, rows)
-        for x in found[: call.differentiable]:
+    def inputs(rows: int) -> Sequence[Any]:
+        """Our arguments, the baseline's, and the keywords of both."""
+        args, kwargs = sample.usual(random, rows)
+        for x in [x for x in args if isinstance(x, Tensor)][: sample.differentiable]:
             x.requires_grad_(situation.endswith("gradient"))
-        return found
+        return args, tuple(unpacked(args, random().dtype)), kwargs
 
     call_cache.clear_all()  # so that no situation gains from the recordings of another
     first = inputs(_ROWS)
     for _ in range(4):  # the last is a replay
-        verdict = _verify(call, first)
+        verdict = _verify(sample, first)
     if verdict.failure:
         return Result(case, name, failure=verdict.failure)
-    batches: Iterable[list[Sequence[Tensor]]] = [[first] * _CALLS_A_ROUND] * (rounds + 1)
+    batches: Iterable[list[Sequence[Any]]] = [[first] * _CALLS_A_ROUND] * (rounds + 1)
     sizes = range(_ROWS + 1, _ROWS + 1 + _CALLS_A_ROUND * (rounds + 1))
     if is_new:
         starts = range(0, len(sizes), _CALLS_A_ROUND)
         batches = ([inputs(n) for n in sizes[i : i + _CALLS_A_ROUND]] for i in starts)
+    ours, baseline = sample.operator, sample.baseline
+    functions = {
+        "ours": lambda args, _, kwargs: ours(*args, **kwargs),
+        "torch": lambda _, args, kwargs: baseline(*args, **kwargs),
+    }
     # cuDNN builds a graph for each new size of attention, which takes long enough to flatter us.
     with sdpa_kernel(_WITHOUT_CUDNN) if is_new else contextlib.nullcontext():
-        rivals = {"ours": call.ours, "torch": call.torchs}
-        timings = time_on_host(rivals, batches, after_round=torch.get_device_module(device).synchronize)
-    if is_new and (verdict := _verify(call, inputs(sizes.stop))).failure:
+        timings = time_on_host(functions, batches, after_round=torch.get_device_module(device).synchronize)
+    if is_new and (verdict := _verify(sample, inputs(sizes.stop))).failure:
         return Result(case, name, failure=verdict.failure)
     return Result(case, name, timings.pop("ours"), timings, error=verdict.error)
 
 
-def _verify(call: Call, inputs: Sequence[Tensor]) -> harness.Comparison:
+def _verify(sample: Sample, inputs: Sequence[Any]) -> harness.Comparison:
     """Compares the first result: where values tie, the indices that follow it may differ from torch's."""
-    got, expected = _first(call.ours(*inputs)), _first(call.expected(inputs))
+    args, _, kwargs = inputs
+    got, expected = _first(sample.operator(*args, **kwargs)), _first(in_float64(sample, args, kwargs))
     if not got.is_floating_point():
         return harness.compare(got.double(), expected.double(), noise=0)
-    rounds_midway = call.operator in _ROUNDING_MIDWAY
+    rounds_midway = sample.operator.__name__ in _ROUNDING_MIDWAY
     return harness.compare(got, expected, noise=1e-5 + 2 * torch.finfo(got.dtype).eps * rounds_midway)
 
 

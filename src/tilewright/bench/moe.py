@@ -13,12 +13,13 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench.blockscale import dequantized, verified_race
+from tilewright.bench.blockscale import verified_race
 from tilewright.bench.contest import METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs
 from tilewright.kernels.gemm.blockscale import BLOCK
+from tilewright.ops.gemm.samples import dequantized
 
 GPU_SHAPES = [(tokens, 256, 8, 512, 2048) for tokens in (1, 16, 128, 1024, 4096)]
 CPU_SHAPES = [(16, 8, 2, 128, 256)]

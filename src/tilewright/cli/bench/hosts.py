@@ -31,8 +31,9 @@ def host(
 ) -> None:
     """The host's cost of each eager operator, beside that of the torch code which it replaces."""
     from tilewright.bench import host
+    from tilewright.ops.samples import SAMPLES
 
-    names = chosen("--operator", operator, host.CALLS)
+    names = chosen("--operator", operator, SAMPLES)
     situations = chosen("--call", call, host.SITUATIONS)
     finish(lambda: host.run(names, situations, rounds, "cpu" if cpu else None), json)
 

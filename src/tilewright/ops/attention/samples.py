@@ -1,0 +1,59 @@
+"""Sample calls of attention."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilewright import ops
+from tilewright.kernels.attention.hopper import hopper_attention
+from tilewright.kernels.attention.plain import attention
+from tilewright.kernels.attention.split_kv import split_attention
+from tilewright.ops.attention.heuristics import HOPPER_TILES
+from tilewright.ops.core.samples import (
+    I32,
+    Arguments,
+    Blank,
+    HopperLaunch,
+    Inputs,
+    Launch,
+    Sample,
+    call,
+    random,
+)
+
+
+def _arguments(t: Inputs, queries: int, **usual: bool) -> Arguments:
+    batch = t.choose((t.b,), (t.b,), (1,), (), (t.h, t.b))
+    kv_heads, width = t.choose(2, 1, 4), t.choose(64, 64, 40)
+    k, v = (t(*batch, kv_heads, t.s, width) for _ in range(2))
+    mask = t(*t.choose((*batch, 1), ()), queries, t.s)
+    options: dict[str, Any] = t.choose(usual, {}, {"is_causal": True}, {"attn_mask": mask})
+    return call(t(*batch, 4, queries, width), k, v, **options, enable_gqa=True)
+
+
+def _heads(batch: int, count: int, queries: int, keys: int, width: int) -> tuple[Any, ...]:
+    """Q, K, V, the result and the scale. All query heads share one key head."""
+    k, v = (random(batch, 1, keys, width, seed=i) for i in range(2))
+    return random(batch, count, queries, width), k, v, Blank(batch, count, queries, width), 0.1
+
+
+SAMPLES = [
+    Sample(
+        ops.scaled_dot_product_attention, F.scaled_dot_product_attention,
+        lambda t: _arguments(t, t.m, is_causal=True),
+        [
+            Launch(attention, *_heads(1, 3, 150, 330, 64), 180, bn=64),
+            Launch(attention, *_heads(1, 2, 140, 150, 40), None, random(1, 2, 140, 150) > -1, bm=64, bn=32),
+            HopperLaunch(hopper_attention, *_heads(1, 3, 200, 280, 64), None, **HOPPER_TILES[64]),
+            HopperLaunch(hopper_attention, *_heads(1, 3, 140, 280, 128), 140, **HOPPER_TILES[128]),
+        ],
+        label="attention",
+    ),
+    Sample(
+        ops.scaled_dot_product_attention, F.scaled_dot_product_attention,
+        lambda t: _arguments(t, t.choose(1, 1, 4)),
+        [Launch(split_attention, *_heads(2, 2, 5, 700, 64), torch.tensor([70, 700], dtype=I32), splits=2)],
+        label="decoding",
+    ),
+]  # fmt: skip
