@@ -79,5 +79,5 @@ def test_clean_in_the_simulator(name, architecture):
 @pytest.mark.parametrize(("architecture", "by_one_lane"), [("sm_90a", True), ("sm_80", False)])
 def test_every_lane_releases_a_stage_only_where_racecheck_would_miss_its_reads(architecture, by_one_lane):
     lowered = passes.lower(CALLS["matmul.matmul-1"].ir(), passes.architecture(architecture))
-    arrivals = re.findall(r".*event_arrive(?:_if)?\(.*", cuda.emit(lowered).source)
+    arrivals = re.findall(r".*mbarrier_arrive(?:_if)?\(.*", cuda.emit(lowered).source)
     assert arrivals and any("lane == 0" in line for line in arrivals) == by_one_lane

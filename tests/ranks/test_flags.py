@@ -153,7 +153,8 @@ def test_flags_order_asynchronous_copies(name, debug, monkeypatch):
     if name == "shim":
         body = through_shared.compile(x, box, out, flags).source.split("__global__")[1]
         assert re.search(
-            r"(?s)bulk_wait<0>.*fence_async\(.*raise_flag.*await_flag.*fence_async\(.*bulk_load", body
+            r"(?s)tma_store_wait<0>.*fence_proxy_async\(.*raise_flag.*await_flag.*fence_proxy_async\(.*tma_load",
+            body,
         )
 
 

@@ -31,5 +31,5 @@ def check_features(architecture, source, functions):
     if _number(architecture) < 89 and (found := _FLOAT8.search(assembly)):
         raise Fault(f"{found[0]} needs sm_89, and this module is for {architecture}")
     for function in functions:
-        if function.maps or function.cluster > 1 or function.starts_early or function.least_registers:
+        if function.maps or function.cluster > 1 or function.uses_pdl or function.min_registers:
             raise Fault(f"{function} is a launch for Hopper, and this module is for {architecture}")

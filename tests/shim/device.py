@@ -87,7 +87,7 @@ class Device:
             _require(function.shared_bytes <= self.shared_bytes, f"{function.shared_bytes} shared bytes")
             _require(0 < function.threads <= 1024, f"{function.threads} threads a block")
             _require(function.threads % 32 == 0, f"{function.threads} threads are not whole warps")
-            _require(function.threads * function.least_registers <= 1 << 16, "too many registers a block")
+            _require(function.threads * function.min_registers <= 1 << 16, "too many registers a block")
             _require(0 < function.cluster <= 8, f"a cluster of {function.cluster}")
             _require(translate.argument_bytes(function) <= 4096, "more than 4,096 bytes of arguments")
         text = translate.to_host(code.decode(), functions)

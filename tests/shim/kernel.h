@@ -48,15 +48,15 @@ template <class Word> DEVICE Word atomic_cas(Word *at, Word expected, Word value
   return shim_compare_and_swap(at, sizeof(Word), expected, value);
 }
 
-template <int COUNT> DEVICE void grow_registers() { shim_set_registers(COUNT); }
-template <int COUNT> DEVICE void shrink_registers() { shim_set_registers(COUNT); }
-template <int PENDING> DEVICE void bulk_wait_read() { shim_bulk_wait(PENDING, false); }
-template <int PENDING> DEVICE void bulk_wait() { shim_bulk_wait(PENDING, true); }
-template <int BYTES> DEVICE void copy_bytes(unsigned to, const void *from, int present) { shim_copy_bytes(to, from, BYTES, present); }
+template <int COUNT> DEVICE void setmaxnreg_inc() { shim_set_registers(COUNT); }
+template <int COUNT> DEVICE void setmaxnreg_dec() { shim_set_registers(COUNT); }
+template <int PENDING> DEVICE void tma_store_wait_read() { shim_tma_store_wait(PENDING, false); }
+template <int PENDING> DEVICE void tma_store_wait() { shim_tma_store_wait(PENDING, true); }
+template <int BYTES> DEVICE void cp_async(unsigned to, const void *from, int present) { shim_cp_async(to, from, BYTES, present); }
 template <int PENDING> DEVICE void mma_wait() { shim_mma_wait(PENDING); }
-template <bool TRANSPOSED> DEVICE void load_matrices(unsigned *to, unsigned row) { shim_load_matrices(to, row, TRANSPOSED); }
-template <bool TRANSPOSED> DEVICE void store_matrices(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d) {
-  shim_store_matrices(row, a, b, c, d, TRANSPOSED);
+template <bool TRANSPOSED> DEVICE void ldmatrix(unsigned *to, unsigned row) { shim_ldmatrix(to, row, TRANSPOSED); }
+template <bool TRANSPOSED> DEVICE void stmatrix(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d) {
+  shim_stmatrix(row, a, b, c, d, TRANSPOSED);
 }
 template <class T> DEVICE T *in_block(T *at, unsigned rank) { return (T *)shim_in_block(at, rank); }
 template <class Word> DEVICE void send_word(unsigned to, Word word, unsigned event, unsigned rank) {
@@ -64,17 +64,17 @@ template <class Word> DEVICE void send_word(unsigned to, Word word, unsigned eve
   shim_send(to, word, sizeof(Word), event, rank);
 }
 template <class Word> DEVICE void pin_word(Word &) { static_assert(sizeof(Word) == 4, "an \"r\" operand has 32 bits"); }
-DEVICE void renew(unsigned &) {}
+DEVICE void make_opaque(unsigned &) {}
 DEVICE void end_schedule() {}
-DEVICE void event_arrive_if(bool does, unsigned event, unsigned count) { if (does) event_arrive(event, count); }
+DEVICE void mbarrier_arrive_if(bool does, unsigned event, unsigned count) { if (does) mbarrier_arrive(event, count); }
 DEVICE void pin_f32(float &) {}
 DEVICE int lesser_int(int a, int b) { return a < b ? a : b; }
 DEVICE unsigned lesser_word(unsigned a, unsigned b) { return a < b ? a : b; }
 DEVICE void fence_system() { asm volatile("" ::: "memory"); }
-#define event_acquire event_wait
-#define event_release_at event_arrive_at
-DEVICE void wait_for_previous_kernel() {}
-DEVICE void let_next_kernel_start() {}
+#define mbarrier_acquire mbarrier_wait
+#define mbarrier_release_at mbarrier_arrive_at
+DEVICE void pdl_wait() {}
+DEVICE void pdl_launch_dependents() {}
 DEVICE unsigned four_bytes(unsigned a, unsigned b, unsigned c, unsigned d, int byte) {
   const int by = 8 * byte;
   return (a >> by) % 256 | (b >> by) % 256 << 8 | (c >> by) % 256 << 16 | d >> by << 24;

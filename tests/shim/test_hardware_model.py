@@ -20,38 +20,38 @@ pytestmark = pytest.mark.skipif(bool(shim.why_unavailable()), reason=str(shim.wh
 GEMM = """
   const u32 tiles = shared_address(shared_memory), staging = tiles + 32768, full = staging + 8192, empty = full + 16;
   const int t = threadIdx.x, rank = blockIdx.x % 2, m = blockIdx.x * 64;
-  if (t == 0) for (int s = 0; s < 2; s++) event_init(full + 8 * s, 1), event_init(empty + 8 * s, 2);
+  if (t == 0) for (int s = 0; s < 2; s++) mbarrier_init(full + 8 * s, 1), mbarrier_init(empty + 8 * s, 2);
   sync_cluster();
   if (t == 128)
     for (int k = 0; k < 5; k++) {
       const u32 s = k % 2, stage = tiles + s * 16384;
-      event_wait(empty + 8 * s, (k / 2 & 1) ^ 1);
-      event_expect(full + 8 * s, 16384);
-      bulk_load_2d(stage, &arguments.maps[0], full + 8 * s, k * 64, m);
-      bulk_load_2d_multicast(stage + 8192 + rank * 4096, &arguments.maps[1], full + 8 * s, 0, k * 64 + rank * 32, 3);
+      mbarrier_wait(empty + 8 * s, (k / 2 & 1) ^ 1);
+      mbarrier_expect(full + 8 * s, 16384);
+      tma_load_2d(stage, &arguments.maps[0], full + 8 * s, k * 64, m);
+      tma_load_2d_multicast(stage + 8192 + rank * 4096, &arguments.maps[1], full + 8 * s, 0, k * 64 + rank * 32, 3);
     }
   if (t < 128) {
     float d[32];
     for (int k = 0; k < 5; k++) {
       const u32 stage = tiles + k % 2 * 16384;
       const u64 fields = 1ull << 16 | 64ull << 32 | 1ull << 62;
-      event_wait(full + k % 2 * 8, k / 2 & 1);
+      mbarrier_wait(full + k % 2 * 8, k / 2 & 1);
       mma_fence();
       for (int i = 0; i < 4; i++)
         wgmma_m64n64k16_f16_f16_k_mn(d, descriptor(stage + 32 * i, fields), descriptor(stage + 8192 + 2048 * i, fields), k | i);
       mma_commit();
       mma_wait<1>();
-      if (k > 0 && t < 2) event_arrive_at(empty + (k - 1) % 2 * 8, 1, t);
+      if (k > 0 && t < 2) mbarrier_arrive_at(empty + (k - 1) % 2 * 8, 1, t);
     }
     mma_wait<0>();
     for (int j = 0, row = t / 32 * 16 + t % 16; j < 4; j++) {
       const float *v = d + 8 * j;
-      store_matrices<false>(staging + row * 128 + ((2 * j + t % 32 / 16) ^ row % 8) * 16,
+      stmatrix<false>(staging + row * 128 + ((2 * j + t % 32 / 16) ^ row % 8) * 16,
         pair_f16(v[0], v[1]), pair_f16(v[2], v[3]), pair_f16(v[4], v[5]), pair_f16(v[6], v[7]));
     }
-    fence_async_shared();
-    sync_role(1, 128);
-    if (t == 0) bulk_store_2d(&arguments.maps[2], staging, 0, m), bulk_commit(), bulk_wait_read<0>();
+    fence_proxy_async_shared();
+    named_barrier_sync(1, 128);
+    if (t == 0) tma_store_2d(&arguments.maps[2], staging, 0, m), tma_store_commit(), tma_store_wait_read<0>();
   }
   sync_cluster();
 """  # noqa: E501
@@ -62,7 +62,7 @@ def run(
 ):
     """Runs a function body, in which `x0`, `x1`... point to the arrays. The first few have tensor maps."""
     helpers = Helpers(passes.architecture(chip))
-    helpers.bulk_load(2, False), helpers.bulk_load(2, True), helpers.bulk_store(2)
+    helpers.tma_load(2, False), helpers.tma_load(2, True), helpers.tma_store(2)
     helpers.wgmma(64, tw.float16, tw.float16, "k", "mn"), helpers.atomic("add", tw.uint32)
     for dtype in (tw.int8, tw.float16, tw.float32):
         helpers.wgmma(8, dtype, dtype, "registers", "k"), helpers.mma_sync(dtype, dtype)
@@ -115,7 +115,7 @@ def test_a_pipelined_multicast_gemm(seed, monkeypatch):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("mma_wait<1>", "mma_wait<2>"), ("sync_role(1, 128);", ""), ("64ull << 32", "32ull << 32")],
+    [("mma_wait<1>", "mma_wait<2>"), ("named_barrier_sync(1, 128);", ""), ("64ull << 32", "32ull << 32")],
 )
 def test_a_broken_gemm_gives_wrong_values(old, new):
     assert not gemm_is_right(GEMM.replace(old, new))
@@ -124,9 +124,9 @@ def test_a_broken_gemm_gives_wrong_values(old, new):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("s, 16384)", "s, 16400)", r"(?s)deadlock.*wait for an event\n  line \d+: event_wait\(full"),
-        ("fence_async_shared();", "", "no proxy fence"),
-        (", bulk_wait_read<0>()", "", "before thread 0 waited for a bulk store"),
+        ("s, 16384)", "s, 16400)", r"(?s)deadlock.*wait for an event\n  line \d+: mbarrier_wait\(full"),
+        ("fence_proxy_async_shared();", "", "no proxy fence"),
+        (", tma_store_wait_read<0>()", "", "before thread 0 waited for a bulk store"),
         ("s, 2);\n  sync_cluster();", "s, 2);", "not initialised"),
     ],
 )
@@ -145,10 +145,10 @@ def test_ldmatrix_gives_the_register_operand_of_an_mma(dtype, name):
     body = f"""
       const u32 t = threadIdx.x, base = shared_address(shared_memory);
       for (int i = t; i < 576; i += 128) *(u32 *)(shared_memory + swizzle<32>(4 * i)) = i < 512 ? x0[i] : x1[i - 512];
-      fence_async_shared(), sync_block();
+      fence_proxy_async_shared(), sync_block();
       u32 a[4];
       {"int" if dtype is np.int8 else "float"} d[4];
-      load_matrices<false>(a, base + swizzle<32>((t / 32 * 16 + t % 16) * 32 + t % 32 / 16 * 16));
+      ldmatrix<false>(a, base + swizzle<32>((t / 32 * 16 + t % 16) * 32 + t % 32 / 16 * 16));
       mma_fence(), wgmma_m64n8{name}_registers_k(d, a, descriptor(base + 2048, 16ull << 32 | 3ull << 62), false);
       mma_commit(), mma_wait<0>();
       for (int i = 0; i < 4; i++) x2[(t / 32 * 16 + t % 32 / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = bits_of(d[i]);
@@ -164,8 +164,8 @@ def test_matrices_are_transposed_on_either_side(load, store):
     body = f"""
       u32 *row = (u32 *)shared_memory + 4 * threadIdx.x, r[4];
       load_vector<4>(row, x0 + 4 * threadIdx.x);
-      load_matrices<{load}>(r, shared_address(row));
-      store_matrices<{store}>(shared_address(row), r[0], r[1], r[2], r[3]);
+      ldmatrix<{load}>(r, shared_address(row));
+      stmatrix<{store}>(shared_address(row), r[0], r[1], r[2], r[3]);
       store_vector<4, u32>(x0 + 4 * threadIdx.x, [&](int j) {{ return row[j]; }});
     """
     run(body, x, threads=32)
@@ -173,11 +173,12 @@ def test_matrices_are_transposed_on_either_side(load, store):
 
 
 @pytest.mark.parametrize(("columns", "is_refused"), [(56, False), (53, True)])
-def test_a_bulk_store_clips_only_at_a_multiple_of_16_bytes(columns, is_refused):
+def test_a_tma_store_clips_only_at_a_multiple_of_16_bytes(columns, is_refused):
     whole = np.zeros((8, 64), np.uint16)
     body = """
       if (threadIdx.x) return;
-      bulk_store_2d(&arguments.maps[0], shared_address(shared_memory), 0, 0), bulk_commit(), bulk_wait<0>();
+      tma_store_2d(&arguments.maps[0], shared_address(shared_memory), 0, 0);
+      tma_store_commit(), tma_store_wait<0>();
     """
     with pytest.raises(shim.Fault, match="past the end of rows of 106") if is_refused else nullcontext():
         run(body, whole[:, :columns], boxes=[[64, 8]])
@@ -197,8 +198,8 @@ def test_ldmatrix_gives_the_fragments_of_mma_sync(dtype, name):
       sync_warp();
       u32 a[4], b[4];
       {"int" if dtype is np.int8 else "float"} d[4] = {{1, 1, 1, 1}};
-      load_matrices<false>(a, base + t % 16 * 32 + t / 16 * 16);
-      load_matrices<false>(b, base + 512 + t % 8 * 32 + t / 8 % 2 * 16);
+      ldmatrix<false>(a, base + t % 16 * 32 + t / 16 * 16);
+      ldmatrix<false>(b, base + 512 + t % 8 * 32 + t / 8 % 2 * 16);
       mma_m16n8{name}(d, a, b);
       for (int i = 0; i < 4; i++) x2[(t / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = bits_of(d[i]);
     """
@@ -208,14 +209,14 @@ def test_ldmatrix_gives_the_fragments_of_mma_sync(dtype, name):
 
 THREAD_COPY = """
   const u32 t = threadIdx.x, base = shared_address(shared_memory), landed = base + 1024;
-  if (t == 0) event_init(landed, 66);
+  if (t == 0) mbarrier_init(landed, 66);
   sync_block();
-  copy_bytes<16>(base + 16 * t, x0 + 4 * t, extent(250 - 4 * (int)t, 4) * 4);
-  if (t == 0) event_arrive_early(landed, 2);
-  event_arrive_after_copies(landed);
-  event_wait(landed, 0);
+  cp_async<16>(base + 16 * t, x0 + 4 * t, extent(250 - 4 * (int)t, 4) * 4);
+  if (t == 0) mbarrier_arrive_early(landed, 2);
+  mbarrier_arrive_after_copies(landed);
+  mbarrier_wait(landed, 0);
   for (int i = t; i < 256; i += 64) x1[i] = ((u32 *)shared_memory)[i];
-  event_wait(landed, 0);
+  mbarrier_wait(landed, 0);
 """
 
 
@@ -230,7 +231,7 @@ def test_cp_async_fills_with_zeros():
 
 
 def test_cp_async_has_not_landed_at_a_barrier():
-    assert set(copied(THREAD_COPY.replace("event_wait(landed, 0)", "sync_block()", 1))) == {0xFFFFFFFF}
+    assert set(copied(THREAD_COPY.replace("mbarrier_wait(landed, 0)", "sync_block()", 1))) == {0xFFFFFFFF}
 
 
 @pytest.mark.parametrize(
@@ -241,7 +242,7 @@ def test_cp_async_has_not_landed_at_a_barrier():
         ("base + 16 * t", "base + 8 * t", "not aligned to 16"),
         ("(landed, 66)", "(landed, 2)", "noComplete arrival of 2 completed a phase"),
         ("(landed, 66)", "(landed, 67)", "deadlock"),
-        ("event_wait(landed, 0);", "", "ended with a cp.async"),
+        ("mbarrier_wait(landed, 0);", "", "ended with a cp.async"),
     ],
 )
 def test_a_broken_cp_async_is_refused(old, new, message):
@@ -251,9 +252,9 @@ def test_a_broken_cp_async_is_refused(old, new, message):
 
 @pytest.mark.parametrize(
     "body",
-    ["fence_async_shared();", "sync_cluster();", "mma_fence();", "grow_registers<64>();", "bulk_commit();",
-     "store_matrices<false>(0, 0, 0, 0, 0);", "event_expect(0, 16);", "atomic_add_bf16(x0, 0);",
-     "wait_for_previous_kernel();", "mma_m16n8k32_e4m3_e4m3((float *)x0, x0, x0);"],
+    ["fence_proxy_async_shared();", "sync_cluster();", "mma_fence();", "setmaxnreg_inc<64>();",
+     "tma_store_commit();", "stmatrix<false>(0, 0, 0, 0, 0);", "mbarrier_expect(0, 16);",
+     "atomic_add_bf16(x0, 0);", "pdl_wait();", "mma_m16n8k32_e4m3_e4m3((float *)x0, x0, x0);"],
 )  # fmt: skip
 def test_an_older_chip_lacks_newer_instructions(body):
     with pytest.raises(shim.Fault, match="this module is for sm_80"):
@@ -288,7 +289,7 @@ def test_blocks_can_wait_for_each_other():
         ("u32 r[4]; load_vector<4>(r, x0 + 2); x0[0] = r[0];", "misaligned"),
         ("u32 r[4] = {}; x0[0] = r[threadIdx.x % 5];", "index 4 is outside"),
         ("if (threadIdx.x % 2) sync_warp(); else shuffle_word(0, 1);", "diverged"),
-        ("sync_role(1 + threadIdx.x / 32, 64);", "deadlock"),
+        ("named_barrier_sync(1 + threadIdx.x / 32, 64);", "deadlock"),
         ("if (!threadIdx.x) while (!atomic_add_u32(x0, 0)) {}", "deadlock"),
         ("for (;;) {}", "time limit"),
     ],

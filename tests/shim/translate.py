@@ -22,17 +22,17 @@ def _corner(rank):
 
 def _model(name):
     match name.removesuffix("_once").split("_"):
-        case ["bulk", "load", rank, "im2col", *multicast]:
+        case ["tma", "load", rank, "im2col", *multicast]:
             offsets = ", ".join(f"offset{i}" for i in range(1, int(rank[0]) - 1))
             call = (
-                f"shim_bulk_load(to, map, event, {rank[0]}, corner, {'ranks' if multicast else -1}, offsets);"
+                f"shim_tma_load(to, map, event, {rank[0]}, corner, {'ranks' if multicast else -1}, offsets);"
             )
             return f"{_corner(rank[0])} const int offsets[] = {{{offsets}}}; {call}"
-        case ["bulk", "load", rank, *multicast]:
+        case ["tma", "load", rank, *multicast]:
             ranks = "ranks" if multicast else "-1"
-            return f"{_corner(rank[0])} shim_bulk_load(to, map, event, {rank[0]}, corner, {ranks}, nullptr);"
-        case ["bulk", "store", rank]:
-            return f"{_corner(rank[0])} shim_bulk_store(map, from, {rank[0]}, corner);"
+            return f"{_corner(rank[0])} shim_tma_load(to, map, event, {rank[0]}, corner, {ranks}, nullptr);"
+        case ["tma", "store", rank]:
+            return f"{_corner(rank[0])} shim_tma_store(map, from, {rank[0]}, corner);"
         case ["wgmma", shape, a, b, a_form, b_form, *sparse]:
             n = re.fullmatch(r"m64n(\d+)k\d+", shape)[1]
             fields = f"{n}, ShimType::{a}, ShimType::{b}, ShimForm::{a_form}, ShimForm::{b_form}"

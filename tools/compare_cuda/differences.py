@@ -9,7 +9,7 @@ from typing import NamedTuple
 _COMMENT = re.compile(r"\s*//.*")
 _HELPER = re.compile(r"\bDEVICE .*?[ *](\w+)\(")
 _HOST_PROGRAM = re.compile(r"^(?=def run\()", re.MULTILINE)  # it follows each module's source
-_WORD = re.compile(r"\b[A-Za-z_]\w*")
+_WORD = re.compile(r'"[^"\n]*"|\b[A-Za-z_]\w*')  # a string is one word: PTX inside it names no helper
 # The emitter ends each of the author's names with `_`, and starts each function's with `tw_`.
 _GENERATED = re.compile(r"tw_\w+|[A-Za-z]\w*_(parity|parities)?")
 

@@ -83,7 +83,7 @@ class Expressions:
         if value is ABSENT:
             fail(f"'{name}' has no value here")
         if isinstance(value, Tile) and value.weak:
-            return scalar(value.value) if isinstance(ir.settle(value.value), ir.Const) else value
+            return scalar(value.value) if isinstance(ir.as_value(value.value), ir.Const) else value
         return value
 
     def made_here(self, container: Any) -> Any:

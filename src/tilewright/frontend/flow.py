@@ -27,7 +27,7 @@ def truth(x: Any) -> ir.Value:
             f"the truth of {describe(x)} is ambiguous",
             hint="Use .any() or .all(), or choose for each element with tw.where, & and |.",
         )
-    return ir.settle(b.cast(b.reshape(value, ()), ir.dtypes.bool_))
+    return ir.as_value(b.cast(b.reshape(value, ()), ir.dtypes.bool_))
 
 
 Pairing = Callable[[Any, Any], tuple[Sequence[Any], Sequence[Any]]]
@@ -88,7 +88,9 @@ def _both(
 
 
 def _leaves(forms: Sequence[Form], values: Sequence[Any]) -> list[ir.Value]:
-    return [ir.settle(leaf) for form, value in zip(forms, values, strict=True) for leaf in form.leaves(value)]
+    return [
+        ir.as_value(leaf) for form, value in zip(forms, values, strict=True) for leaf in form.leaves(value)
+    ]
 
 
 def _rebuild(forms: Sequence[Form], leaves: Sequence[ir.Value]) -> list[Any]:

@@ -1,7 +1,7 @@
 """The intermediate representation: structured SSA, with a source location on every operation."""
 
 from tilewright.ir import dtypes
-from tilewright.ir.builder import INDEX, Builder, constant, settle
+from tilewright.ir.builder import INDEX, Builder, as_value, constant
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, Location
 from tilewright.ir.facts import Facts
@@ -68,6 +68,7 @@ __all__ = [
     "Value",
     "View",
     "accesses",
+    "as_value",
     "carried",
     "constant",
     "dtypes",
@@ -76,7 +77,6 @@ __all__ = [
     "format_shape",
     "is_const",
     "remove_dead_code",
-    "settle",
     "sizes_of",
     "strides_of",
     "tensors_touched",

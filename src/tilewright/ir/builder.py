@@ -27,7 +27,7 @@ def constant(number: Number, dtype: DType) -> Const:
     return Const(scalars.convert(number, dtype), dtype)
 
 
-def settle(operand: Operand) -> Value:
+def as_value(operand: Operand) -> Value:
     """The operand as a value, and as a constant if its facts leave it one choice."""
     if not isinstance(operand, Value):
         return Const(operand)
@@ -79,7 +79,7 @@ class Builder:
         **attrs: Any,
     ) -> Op:
         """Adds an operation as it is given."""
-        op = Op(name, [settle(x) for x in operands], [], attrs, list(blocks), self.location)
+        op = Op(name, [as_value(x) for x in operands], [], attrs, list(blocks), self.location)
         into = into or self.current
         for type in types:
             result = Value(type)
@@ -93,7 +93,7 @@ class Builder:
 
     def emit(self, name: str, operands: Sequence[Operand], type: Type, /, **attrs: Any) -> Value:
         """The result of an operation, which is added only if no simpler or earlier value will do."""
-        values = [settle(x) for x in operands]
+        values = [as_value(x) for x in operands]
         if not is_pure(name):
             return self.add(name, values, [type], **attrs).result
         if (simpler := self._simplify(name, values, type, attrs)) is not None:
@@ -115,7 +115,7 @@ class Builder:
 
     def apply(self, name: str, *operands: Operand) -> Value:
         """An elementwise operation whose result type follows from its operands."""
-        values = [settle(x) for x in operands]
+        values = [as_value(x) for x in operands]
         shapes = [x.shape for x in values if x.shape]
         shape = tuple(map(max, zip(*shapes, strict=True)))
         dtype = dtypes.bool_ if name in COMPARISONS else values[-1].dtype
@@ -186,7 +186,7 @@ class Builder:
 
     def loop_variable(self, start: Operand, stop: Operand, step: Operand, name: str = "") -> Value:
         """The first argument for the block of a loop over `range(start, stop, step)`."""
-        return Value(INDEX, facts.induction(*(settle(x).facts for x in (start, stop, step))), name)
+        return Value(INDEX, facts.induction(*(as_value(x).facts for x in (start, stop, step))), name)
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand, name: str = "") -> Iterator[Value]:
@@ -218,7 +218,7 @@ class Builder:
         if name == "reshape" and (inner := xs[0].made_by("reshape")):
             return self.reshape(inner.operands[0], type.shape)
         if name == "extent" and (outer := xs[1].made_by("extent")):
-            # A window inside a window keeps the outer limit, which is what a bulk copy can clip at.
+            # A window inside a window keeps the outer limit, which is what TMA can clip at.
             start = xs[0].facts
             if start.low >= 0 and start.high + attrs["capacity"] <= outer.attrs["capacity"]:
                 origin, limit = outer.operands
@@ -296,7 +296,7 @@ def collect_terms(value: Value, factor: int, terms: dict[Value, int]) -> None:
     pending = [(value, factor)]
     while pending:
         value, factor = pending.pop()
-        value = settle(value)
+        value = as_value(value)
         op = value.made_by("add", "sub", "mul")
         if isinstance(value, Const):
             terms[Const(1)] = terms.get(Const(1), 0) + factor * value.value

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tilewright.ir.builder import Builder, settle
+from tilewright.ir.builder import Builder, as_value
 from tilewright.ir.nodes import Block, Const, Kernel, Op, Value
 from tilewright.ir.ops import OPS, is_pure
 
@@ -20,7 +20,7 @@ class Rewriter:
 
     def __getitem__(self, value: Value) -> Value:
         """The copy of `value`."""
-        return value if isinstance(value, Const) else settle(self.mapping[value])
+        return value if isinstance(value, Const) else as_value(self.mapping[value])
 
     def all(self, values: Iterable[Value]) -> list[Value]:
         return [self[value] for value in values]

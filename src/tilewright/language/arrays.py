@@ -190,7 +190,7 @@ class Tile(Array):
 
     @property
     def extents(self) -> tuple[ir.Value, ...]:
-        return tuple(map(ir.settle, self._extents))
+        return tuple(map(ir.as_value, self._extents))
 
     def copy(self) -> Tile:
         return Tile(self.value, self._extents, self.weak)
@@ -233,7 +233,7 @@ class Tensor(Array):
 
     @property
     def extents(self) -> tuple[ir.Value, ...]:
-        return tuple(ir.settle(d.extent) for d in self.dimensions)
+        return tuple(ir.as_value(d.extent) for d in self.dimensions)
 
     def copy(self) -> Tile:
         return indexing.read(view_of(self))
@@ -261,7 +261,7 @@ def view_of(tensor: Tensor) -> ir.View:
 
 def _capacity(dimension: Dimension, tensor: Tensor) -> int:
     """Room for an axis that was never cut to a tile: its length, or failing that the whole array's."""
-    context, extent, (axis, step) = current(), ir.settle(dimension.extent), dimension.axis
+    context, extent, (axis, step) = current(), ir.as_value(dimension.extent), dimension.axis
     if not extent.host and extent.facts.high > LARGEST_CAPACITY and axis is not None and not tensor.remap:
         size = ir.sizes_of(tensor.base)[axis]
         if context.decide(context.b.apply("le", size, LARGEST_CAPACITY)):
@@ -284,7 +284,7 @@ def is_view(x: object) -> bool:
 
 def scalar(value: ir.Value) -> Any:
     """A Python number for a constant, and its stand-in for a run-time value."""
-    value = ir.settle(value)
+    value = ir.as_value(value)
     return value.value if isinstance(value, ir.Const) else Tile(value, weak=True)
 
 
@@ -315,7 +315,7 @@ def as_index(x: object, what: str) -> ir.Value:
 
 def constant_int(x: object, what: str, least: int | None = None) -> int:
     """An integer that the compiler needs. The kernel is specialised on one that its arguments give."""
-    value = ir.settle(as_index(x, what))
+    value = ir.as_value(as_index(x, what))
     if not value.host:
         fail(f"{what} must be known before launch, but this one is computed by the kernel")
     number = current().specialise(value)

@@ -51,7 +51,7 @@ class Context:
     def parameter(self, slot: int, dtype: ir.DType, facts: ir.Facts | None, name: str) -> ir.Value:
         value = self.b.add("param", [], [ir.tile_type(dtype)], slot=slot).result
         value.facts, value.name, value.host = facts or value.facts, name, True
-        return ir.settle(value)
+        return ir.as_value(value)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -108,7 +108,7 @@ class Context:
 
     def specialise(self, value: ir.Value) -> int:
         """Specialises the kernel on a host integer, and returns it."""
-        number = int(self.example[ir.settle(value)])
+        number = int(self.example[ir.as_value(value)])
         self.decide(self.b.apply("eq", value, number))
         value.facts = ir.Facts.exactly(number)
         return number
@@ -136,7 +136,7 @@ class Context:
 
     def capacity(self, extent: ir.Value) -> int:
         """How many elements an axis needs to hold `extent` of them."""
-        extent = ir.settle(extent)
+        extent = ir.as_value(extent)
         if clipped := extent.made_by("extent"):
             return int(clipped.attrs["capacity"])
         if extent.host:
@@ -150,7 +150,7 @@ class Context:
 
     def demand(self, condition: ir.Value, *message: str | ir.Value) -> None:
         """Makes it an error for `condition` to be false here: before launch, if that can be known."""
-        condition = ir.settle(condition)
+        condition = ir.as_value(condition)
         if ir.is_const(condition, True):
             return
         texts, values = split_message(message)
@@ -180,7 +180,7 @@ class Context:
 
     def greatest(self, index: ir.Value, depth: int = 32) -> ir.Value | None:
         """The most that an index reaches in its loops, if it grows with them and the host can tell."""
-        if (index := ir.settle(index)).host:
+        if (index := ir.as_value(index)).host:
             return index
         if index in self.ceilings:
             return self.ceilings[index]
@@ -218,7 +218,7 @@ class Context:
         """`value` with `known` values for the loop variables, or None if the host still cannot tell it."""
 
         def found(x: ir.Value) -> ir.Value | None:
-            return settled if (settled := ir.settle(x)).host else known.get(x)
+            return settled if (settled := ir.as_value(x)).host else known.get(x)
 
         def is_decided(x: ir.Value) -> bool:
             is_arithmetic = x.is_scalar and x.made_by("extent", *ELEMENTWISE - {"native"})
@@ -249,7 +249,7 @@ def _unknowns(value: ir.Value) -> list[ir.Value]:
     """What the host lacks to work a scalar out."""
     found, unseen, seen = [], [value], set()
     while unseen:
-        if (x := ir.settle(unseen.pop())).host or x in seen:
+        if (x := ir.as_value(unseen.pop())).host or x in seen:
             continue
         seen.add(x)
         if x.is_scalar and (op := x.made_by("extent", *ELEMENTWISE - {"native"})):

@@ -19,7 +19,7 @@ def lines_of(tile: Tile) -> list[Line]:
 
 def agree(a: ir.Value, b: ir.Value) -> ir.Value:
     """The extent of two axes that NumPy needs to be equally long."""
-    context, a, b = current(), ir.settle(a), ir.settle(b)
+    context, a, b = current(), ir.as_value(a), ir.as_value(b)
     build = context.b
     if a == b:
         return a

@@ -182,9 +182,9 @@ def _select(tensor: Tensor, key: Any) -> Tensor:
 
 def _guard_gather(tensor: Tensor, dimension: Dimension, index: Tile) -> None:
     """Checks indices into part of an axis. Those into a whole one are checked against the array itself."""
-    axis, size, facts = dimension.axis.base, ir.settle(dimension.extent), index.value.facts
+    axis, size, facts = dimension.axis.base, ir.as_value(dimension.extent), index.value.facts
     sizes = map(ir.Const, tensor.base.shape) if tensor.base.shape else ir.sizes_of(tensor.base)
-    is_whole = axis is not None and not tensor.remap and ir.settle(list(sizes)[axis]) == size
+    is_whole = axis is not None and not tensor.remap and ir.as_value(list(sizes)[axis]) == size
     if is_whole or -size.facts.low <= facts.low <= facts.high < size.facts.low:
         return
     b, message = builder(), f" is out of bounds for an axis of {_name(tensor)} with size "

@@ -178,4 +178,4 @@ def persistent(sizes: Any, tiles: Any, *, band: int = BAND, cluster_axis: int | 
     def item(turn: ir.Value) -> Any:
         return cut.item(order.starts(b, turn, scope.index), may_be_empty=scope.cluster > 1)
 
-    return SerialLoop(b.apply("floordiv", scope.index, scope.cluster), order.turns(b), clusters, item)
+    return SerialLoop(b.apply("floordiv", scope.index, scope.cluster), order.count(b), clusters, item)

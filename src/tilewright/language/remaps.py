@@ -80,7 +80,7 @@ def steadied(x: Tensor) -> Tensor:
 def merged(x: Tensor, sizes: Sequence[ir.Value]) -> Tensor | None:
     """The view with one run of its axes as one, if no span has cut the first and the last axis is kept."""
     context, b = current(), builder()
-    old = [d for d in x.dimensions if not ir.is_const(ir.settle(d.extent), 1)]
+    old = [d for d in x.dimensions if not ir.is_const(ir.as_value(d.extent), 1)]
     count = len(old) - len(sizes) + 1
     if count < 2 or x.base.type.kind != "tensor" or any(d.axis.base is None for d in old):
         return None

@@ -117,9 +117,9 @@ def _reshape_whole(x: Tensor, sizes: Sequence[ir.Value]) -> Tensor | None:
 def _split_axes(x: Tensor, sizes: Sequence[ir.Value]) -> Tensor | None:
     """The view with each of its axes kept, or split into one of any length and others of constant length."""
     context, b = current(), builder()
-    wanted, dimensions = [ir.settle(size) for size in sizes], list[Dimension]()
-    for old in reversed([d for d in x.dimensions if not ir.is_const(ir.settle(d.extent), 1)]):
-        left, inner = ir.settle(old.extent), 1
+    wanted, dimensions = [ir.as_value(size) for size in sizes], list[Dimension]()
+    for old in reversed([d for d in x.dimensions if not ir.is_const(ir.as_value(d.extent), 1)]):
+        left, inner = ir.as_value(old.extent), 1
         while True:
             if not wanted:
                 return None
@@ -142,7 +142,7 @@ def _split_axes(x: Tensor, sizes: Sequence[ir.Value]) -> Tensor | None:
 
 def _reshape_tile(tile: Tile, lines: Sequence[Line]) -> Tile:
     b, shape = builder(), tuple(size for size, _ in lines)
-    extents = [ir.settle(extent) for _, extent in lines]
+    extents = [ir.as_value(extent) for _, extent in lines]
     lines = list(zip(shape, extents, strict=True))
     if math.prod(shape) == tile.value.type.size and _same_padding(lines_of(tile), lines):
         return Tile(b.reshape(tile.value, shape), extents)
@@ -173,4 +173,4 @@ def _same_padding(old: Sequence[Line], new: Sequence[Line]) -> bool:
 
 
 def _product(values: Sequence[ir.Value]) -> ir.Value:
-    return reduce(partial(builder().apply, "mul"), values, ir.settle(1))
+    return reduce(partial(builder().apply, "mul"), values, ir.as_value(1))

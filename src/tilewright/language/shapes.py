@@ -37,7 +37,7 @@ def line_of(length: object) -> Line:
         return length.capacity, length.extent
     extent = as_index(length, "the length of an axis")
     current().demand(builder().apply("ge", extent, 0), "an axis cannot have the negative length ", extent)
-    return current().capacity(extent), ir.settle(extent)
+    return current().capacity(extent), ir.as_value(extent)
 
 
 def _lines(shape: ShapeLike) -> list[Line]:
@@ -113,7 +113,7 @@ def concatenate(arrays: Sequence[Array], axis: int = 0) -> Tile:
     if any(tile.ndim != tiles[0].ndim for tile in tiles):
         fail(f"cannot concatenate {' and '.join(map(describe, tiles))} along axis {axis}")
     lines = [
-        (sum(size for size, _ in column), ir.settle(0))
+        (sum(size for size, _ in column), ir.as_value(0))
         if i == axis
         else reduce(partial(match, tiles=tiles), column)
         for i, column in enumerate(zip(*map(lines_of, tiles), strict=True))

@@ -33,7 +33,7 @@ def _is_covered(index: ir.Value, size: ir.Value) -> bool:
 
 
 def cut(dimension: Dimension, key: Span | slice) -> Cut:
-    b, size = builder(), ir.settle(dimension.extent)
+    b, size = builder(), ir.as_value(dimension.extent)
     if isinstance(key, Span):
         if key.capacity == 1 and ir.is_const(key.extent, 1) and _is_covered(key.first, size):
             return key.first, Dimension(dimension.axis, key.extent, 1)
@@ -69,13 +69,13 @@ def _bounded(length: ir.Value, dimension: Dimension, skipped: int = 0) -> int | 
     bounds = [length.facts.high] if length.facts.high <= LARGEST_CAPACITY else []
     if dimension.capacity is not None:
         bounds.append(dimension.capacity - skipped)
-    elif isinstance(size := ir.settle(dimension.extent), ir.Const) and not length.made_by("extent"):
+    elif isinstance(size := ir.as_value(dimension.extent), ir.Const) and not length.made_by("extent"):
         bounds += [size.value - skipped] if size.value <= LARGEST_CAPACITY else []
     return max(min(bounds), 1) if bounds else None
 
 
 def _forward(dimension: Dimension, start: ir.Value, stop: ir.Value, capacity: int | None) -> Cut:
-    context, b, size = current(), builder(), ir.settle(dimension.extent)
+    context, b, size = current(), builder(), ir.as_value(dimension.extent)
     length = b.difference(stop, start)
     if not isinstance(length, ir.Const):  # dividing only one bound termwise would hide what cancels
         length = b.difference(_divided_termwise(stop), _divided_termwise(start))

@@ -156,7 +156,7 @@ class _Launch:
         itemsize = tensor.base.dtype.itemsize
         if boxes := self._plan.tma_copies.get(op):
             how, text = "tma", "TMA" + (" with multicast" if op.attrs.get("multicast") else "")
-            text += " for whole tiles, and threads for partial ones" if boxes.window.only_whole_rows else ""
+            text += " for whole tiles, and threads for partial ones" if boxes.spec.only_whole_rows else ""
         elif width := self._plan.cp_async.get(op):
             nbytes = width * itemsize
             how, text = "cp.async", f"cp.async, {nbytes} bytes at a time"

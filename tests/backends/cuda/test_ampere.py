@@ -44,7 +44,7 @@ def check_uses_tensor_cores(built):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("is_fused", [False, True], ids=["plain", "fused"])
-def test_the_librarys_products_compile(chip, is_fused):
+def test_the_librarys_dots_compile(chip, is_fused):
     x = empty(4096, 4096)
     if is_fused:
         built = matmul.matmul_bias_relu_residual.compile(x, x, empty(4096), x, x, target=chip)
@@ -63,7 +63,7 @@ def test_the_librarys_row_kernels_compile(chip):
 
 
 @on("sim:sm_86", "shim:sm_80", "shim:sm_86", "cuda:sm_80", "cuda:sm_86")
-def test_the_default_product_runs_with_as_many_stages_as_fit(run):
+def test_the_default_dot_runs_with_as_many_stages_as_fit(run):
     a, b, out = random(200, 456), random(456, 264), Output(200, 264)
     run(matmul.matmul, a, b, out.tensor)
     out.check(a.double() @ b.double(), sums=456)
@@ -71,7 +71,7 @@ def test_the_default_product_runs_with_as_many_stages_as_fit(run):
 
 @on("shim:sm_80", "shim:sm_89", "cuda:sm_80", "cuda:sm_89")
 @pytest.mark.parametrize("dtype", [*FLOAT8, torch.int8], ids=str)
-def test_a_product_of_bytes(run, dtype):
+def test_a_dot_of_bytes(run, dtype):
     # Small integers are exact in each of these types.
     a, b = ((2 * random(n, 208)).round().clamp(-4, 4).to(dtype) for n in (70, 90))
     out = Output(70, 90, torch.float32)
@@ -119,7 +119,7 @@ SHARED_LAYOUTS = [{}, {"swizzle": 0}, {"swizzle": 32}, {"swizzle": 64}, {"swizzl
 @on("sim:sm_80", "shim:sm_80", "cuda:sm_80")
 @pytest.mark.parametrize("layout", SHARED_LAYOUTS, ids=str)
 @pytest.mark.parametrize("strides", ["padded", "columns"])
-def test_an_explicit_product_runs(run, layout, strides):
+def test_an_explicit_dot_runs(run, layout, strides):
     a, b = laid_out(random(136, 264), strides), laid_out(random(264, 203), "padded")
     out = Output(136, 203)
     run(pipelined, a, b, out.tensor, **layout)
@@ -128,7 +128,7 @@ def test_an_explicit_product_runs(run, layout, strides):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("constants", [{"swizzle": 128, "registers": (40, 168)}, {"padding": 8}], ids=str)
-def test_an_explicit_product_compiles(chip, constants):
+def test_an_explicit_dot_compiles(chip, constants):
     x = empty(1024, 1024)
     check_uses_tensor_cores(pipelined.compile(x, x, x, target=chip, **constants))
 
@@ -149,7 +149,7 @@ def test_hoppers_features_are_refused(chip, constants, feature, line):
         pipelined.compile(x, x, x, target=chip, **constants)
 
 
-def test_the_librarys_explicit_product_is_refused():
+def test_the_librarys_explicit_dot_is_refused():
     x = empty(1024, 1024)
     with pytest.raises(tw.CompileError, match=r"matmul.py:\d+: a cluster needs sm_90a"):
         matmul.matmul_explicit.compile(x, x, x, target="sm_80")

@@ -1,4 +1,4 @@
-"""What a loop needs whose products feed each other, as attention's do."""
+"""What a loop needs whose dots feed each other, as attention's do."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""float32 `@` on the multiply-add units: exact, and as well fed as a product on the tensor cores."""
+"""float32 `@` on the multiply-add units: exact, and as well fed as a dot on the tensor cores."""
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ def chained(a, b, c, out):
         out[m, :] = (product - product.max(1, keepdims=True)) @ c[:, :]
 
 
-def test_a_product_may_be_reduced_and_multiplied_again(target):
+def test_a_dot_may_be_reduced_and_multiplied_again(target):
     a, b = operands(45, 40, 12, ("rows", "columns"))
     c, out = random(40, 24, dtype=torch.float32), Output(45, 24, torch.float32)
     target.run(chained, a, b, c, out.tensor)
@@ -42,7 +42,7 @@ def test_a_product_may_be_reduced_and_multiplied_again(target):
     out.check((product - product.amax(1, keepdim=True)) @ c.double(), sums=40)
 
 
-def test_operands_come_by_the_copy_engine_and_are_read_four_at_a_time():
+def test_operands_come_by_tma_and_are_read_four_at_a_time():
     a, b, out = (torch.empty(512, 512, device="meta") for _ in range(3))
     built = matmul.compile(a, b.T, out, bm=128, bn=128, bk=32)
     assert built.spills == 0 and "cp.async.bulk.tensor" in built.ptx and "wgmma" not in built.ptx

@@ -1,4 +1,4 @@
-"""Stores of products whose rows end where the data says, so that no tensor map can clip them."""
+"""Stores of GEMM results whose rows end where the data says, so that no tensor map can clip them."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ def test_rows_that_the_data_chooses(target, dtype, transposed):
     out.check(expected, sums=40)
 
 
-def test_whole_tiles_leave_by_the_copy_engine():
+def test_whole_tiles_leave_by_tma():
     a, b, bounds = random(200, 40), random(40, 72), torch.zeros(4, 2, dtype=torch.int32)
     assert "out" in tensors_by_tma(lowered(some_rows, a, b, bounds, random(200, 72)))
 

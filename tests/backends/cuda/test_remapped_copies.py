@@ -1,4 +1,4 @@
-"""Products of padded and merged views, which the copy engine takes with zero fill and in im2col mode."""
+"""Dots of padded and merged views, which TMA takes with zero fill and in im2col mode."""
 
 import runpy
 from pathlib import Path
@@ -40,7 +40,7 @@ def test_a_strided_convolution(target):
 
 
 @pytest.mark.parametrize(("shape", "stride"), [((0, 5, 5, 32), 1), ((2, 9, 9, 3), 2), ((2, 20, 20, 32), 9)])
-def test_what_the_engine_cannot_take(shape, stride):
+def test_what_tma_cannot_take(shape, stride):
     x, filters = normal(*shape), normal(16, 3, 3, shape[-1])
     check(Target("sim:sm_90a"), conv2d, x, filters, convolved(x, filters, stride), "", stride=stride, bp=64)
 

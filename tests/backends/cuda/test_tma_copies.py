@@ -1,4 +1,4 @@
-"""Tiles of tensors with many axes go by the copy engine, however those axes are ordered or broadcast."""
+"""Tiles of tensors with many axes go by TMA, however those axes are ordered or broadcast."""
 
 import pytest
 import torch
@@ -70,7 +70,7 @@ def poisoned(batch):
 
 
 @CASES
-def test_the_engine_is_used_at_both_levels(make, batch):
+def test_tma_is_used_at_both_levels(make, batch):
     x, y, out = make(batch, ROWS), make(batch, WIDTH), poisoned(batch)
     for kernel, tensors in ((relay, (x, out)), (product, (x, y, out))):
         assert tensors_by_tma(lowered(kernel, *tensors)) == set(["x", "out", "y"][: len(tensors)])

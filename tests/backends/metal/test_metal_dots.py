@@ -38,7 +38,7 @@ def gathered(a, order, b, scale, out):
         out[m, n] = left @ b[n, ::2].copy().T
 
 
-def test_gathers_steps_and_arithmetic_are_cut_with_their_product():
+def test_gathers_steps_and_arithmetic_are_cut_with_their_dot():
     a, b, scale = (random(*shape, dtype=torch.float32) for shape in [(40, 90), (70, 500), (250,)])
     order, out = torch.randint(90, (250,), generator=torch.manual_seed(0)), Output(40, 70, torch.float32)
     assert not compiled(gathered, a, order, b, scale, out.tensor).warnings
@@ -76,7 +76,7 @@ def attention(q, k, v, out):
         out[m, :] = acc / total
 
 
-def test_one_product_feeds_the_next_from_registers():
+def test_one_dot_feeds_the_next_from_registers():
     q, k, v = (random(n, 64, dtype=torch.float32, seed=i) for i, n in enumerate((45, 77, 77)))
     out = Output(45, 64, torch.float32)
     assert compiled(attention, q, k, v, out.tensor).shared_bytes == 2 * 32 * 64 * 4
@@ -90,7 +90,7 @@ def whole_product(a, b, out):
         out[m, :] = a[m, :] @ b
 
 
-def test_integer_products_are_exact():
+def test_integer_dots_are_exact():
     a, b = ((random(*shape, dtype=torch.float32) * 40).to(torch.int8) for shape in [(70, 400), (400, 33)])
     out = torch.full((70, 33), -1, dtype=torch.int32)
     metal_shim.call(whole_product, a, b, out)

@@ -32,7 +32,7 @@ def test_only_settled_tensors_are_read_before_the_wait(settled):
     assert found == ["pdl_launch", *first, "load x", "store out"]
 
 
-def test_a_loop_waits_before_its_first_turn():
+def test_a_loop_waits_before_its_first_iteration():
     @tw.jit
     def summed(weight, out):
         tw.start_early(weight)

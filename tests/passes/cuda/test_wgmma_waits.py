@@ -1,4 +1,4 @@
-"""An MMA that stays in flight into a loop's next turn must not see that turn's register operands."""
+"""An MMA that stays in flight into a loop's next iteration must not see its register operands."""
 
 import pytest
 import torch

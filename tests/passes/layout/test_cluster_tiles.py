@@ -1,4 +1,4 @@
-"""`cluster=` on a loop without products: a cluster's blocks hold each tile between them."""
+"""`cluster=` on a loop without dots: a cluster's blocks hold each tile between them."""
 
 import re
 
@@ -90,6 +90,6 @@ def test_a_cluster_holds_what_a_block_cannot():
     built = spread(standardise, 8, None).compile(x, torch.empty_like(x), rows=1, width=131072)
     assert built.spills == 0 and "st.async" in built.ptx and "sync_cluster" not in built.source
     # The least and the greatest travel together.
-    assert re.findall(r"(send_word|event_wait)\(shared", built.source)[:3] == ["send_word"] * 2 + [
-        "event_wait"
+    assert re.findall(r"(send_word|mbarrier_wait)\(shared", built.source)[:3] == ["send_word"] * 2 + [
+        "mbarrier_wait"
     ]

@@ -10,7 +10,7 @@ from tilewright.passes.schedule.tile_scheduler import CausalOrder
 
 def walk(sizes, steps, **options):
     b, order = ir.Builder(), CausalOrder([ir.Const(n) for n in sizes], steps, **options)
-    turns = range(order.turns(b).value)
+    turns = range(order.count(b).value)
     return [tuple(x.value for x in order.starts(b, ir.Const(turn), ir.Const(0))) for turn in turns]
 
 

@@ -34,7 +34,7 @@ static Barrier &checked(int barrier, int threads) {
   return named(barrier, threads);
 }
 
-void sync_role(int barrier, int threads) { meet(checked(barrier, threads), threads, "a named barrier"); }
+void named_barrier_sync(int barrier, int threads) { meet(checked(barrier, threads), threads, "a named barrier"); }
 
 bool in_any_thread(bool x, int number, int threads) {
   Barrier &barrier = checked(number, threads);
@@ -44,7 +44,7 @@ bool in_any_thread(bool x, int number, int threads) {
   return barrier.last_yes[round % 2] == round;
 }
 
-void signal_role(int number, int threads) {
+void named_barrier_arrive(int number, int threads) {
   Barrier &barrier = checked(number, threads);
   barrier.arrived++;
   release_if_complete(barrier, threads);
@@ -96,7 +96,7 @@ void shim_set_registers(int count) {
 }
 
 // Of each matrix, lane l holds row l / 4, columns 2 * (l % 4) and the next; or the transpose of that.
-void shim_load_matrices(unsigned *to, unsigned row, bool transposed) {
+void shim_ldmatrix(unsigned *to, unsigned row, bool transposed) {
   shared_at(*self->block, row, 16, 16, "a row of ldmatrix");
   touch(row - SHARED_START);
   const auto lanes = exchange("ldmatrix", {row});
@@ -113,7 +113,7 @@ void shim_load_matrices(unsigned *to, unsigned row, bool transposed) {
   exchange("ldmatrix", {});  // it is one instruction: no lane goes on to store before all have loaded
 }
 
-void shim_store_matrices(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d, bool transposed) {
+void shim_stmatrix(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d, bool transposed) {
   u16 *to = (u16 *)shared_at(*self->block, row, 16, 16, "a row of stmatrix");
   const auto lanes = exchange("stmatrix", {a, b, c, d});
   const int lane = self->index % 32;

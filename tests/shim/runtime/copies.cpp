@@ -10,7 +10,7 @@ static const Map &decode(const TensorMap *map) {
   return *(const Map *)map;
 }
 
-void prefetch_map(const TensorMap *map) { decode(map); }
+void prefetch_tensor_map(const TensorMap *map) { decode(map); }
 
 static u32 box_bytes(const Map &map) {
   u32 bytes = map.itemsize;
@@ -85,7 +85,7 @@ static void fill(Block &block, const Copy &copy, const char *data) {
 }
 
 // `ranks` is negative without multicast.
-void shim_bulk_load(unsigned to, const TensorMap *map, unsigned event, int rank, const int *corner, int ranks, const int *offsets) {
+void shim_tma_load(unsigned to, const TensorMap *map, unsigned event, int rank, const int *corner, int ranks, const int *offsets) {
   Copy copy = describe(map, to, rank, corner, offsets);
   if (ranks < 0) ranks = 1 << self->block->index % launch.cluster;
   if (!ranks || ranks >> launch.cluster) fail("the multicast mask %#x does not fit a cluster of %llu", ranks, launch.cluster);
@@ -109,7 +109,7 @@ bool land_a_load() {
   return true;
 }
 
-void shim_bulk_store(const TensorMap *map, unsigned from, int rank, const int *corner) {
+void shim_tma_store(const TensorMap *map, unsigned from, int rank, const int *corner) {
   if (*std::min_element(corner, corner + rank) < 0) fail("a bulk store cannot start at a negative coordinate");
   const Copy copy = describe(map, from, rank, corner);
   // Measured on an H100. Loads do clip exactly.
@@ -119,9 +119,9 @@ void shim_bulk_store(const TensorMap *map, unsigned from, int rank, const int *c
   self->stores.push_back(copy);
 }
 
-void bulk_commit() { self->store_groups.push_back(self->stores.size()); }
+void tma_store_commit() { self->store_groups.push_back(self->stores.size()); }
 
-void shim_bulk_wait(int pending, bool written) {
+void shim_tma_store_wait(int pending, bool written) {
   auto &groups = self->store_groups;
   if ((int)groups.size() <= pending) return;
   const size_t count = groups[groups.size() - 1 - pending];

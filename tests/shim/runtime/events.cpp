@@ -32,39 +32,39 @@ static bool is_over(const Event &event, u32 parity) {
   return event.phase % 2 != parity;
 }
 
-void event_init(unsigned event, unsigned count) {
+void mbarrier_init(unsigned event, unsigned count) {
   if (!count || count >= EVENT_LIMIT) fail("an event cannot expect %u arrivals", count);
   *(u64 *)shared_at(*self->block, event, 8, 8, "an event") = EVENT_MARK;
   self->block->events[event] = {(int)count, (int)count, 0, 0};
 }
 
-void fence_event_init() {}
+void fence_mbarrier_init() {}
 
-bool event_test(unsigned event, unsigned parity) {
+bool mbarrier_test(unsigned event, unsigned parity) {
   if (!is_over(event_at(*self->block, event), parity)) poll("an event");
   const bool over = is_over(event_at(*self->block, event), parity);
   progress |= over;
   return over;
 }
 
-void event_wait(unsigned address, unsigned parity) {
+void mbarrier_wait(unsigned address, unsigned parity) {
   const Event &event = event_at(*self->block, address);
   while (!is_over(event, parity)) sleep_until_changed(event.phase, "an event");
 }
 
-void event_arrive(unsigned event, unsigned count) { arrive(*self->block, event, count); }
+void mbarrier_arrive(unsigned event, unsigned count) { arrive(*self->block, event, count); }
 
-void event_arrive_early(unsigned event, unsigned count) {
+void mbarrier_arrive_early(unsigned event, unsigned count) {
   const u64 phase = phase_of(*self->block, event);
   arrive(*self->block, event, count);
   if (phase_of(*self->block, event) != phase) fail("a noComplete arrival of %u completed a phase", count);
 }
 
-void event_arrive_at(unsigned event, unsigned count, unsigned rank) {
+void mbarrier_arrive_at(unsigned event, unsigned count, unsigned rank) {
   if (rank >= launch.cluster) fail("a cluster of %llu has no rank %u", launch.cluster, rank);
   arrive(self->block->cluster->blocks[rank], event, count);
 }
 
-void event_expect(unsigned event, unsigned bytes) { update(event_at(*self->block, event), 1, bytes); }
+void mbarrier_expect(unsigned event, unsigned bytes) { update(event_at(*self->block, event), 1, bytes); }
 
 void complete_bytes(Block &block, u32 event, u32 bytes) { update(event_at(block, event), 0, -(long)bytes); }

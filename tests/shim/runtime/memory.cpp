@@ -49,13 +49,13 @@ void stamp(Block &block, u32 offset) {
   if (&block == self->block) touch(offset);
 }
 
-void fence_async_shared() {
+void fence_proxy_async_shared() {
   self->fenced_at = ++logical_time;
   for (const u32 piece : self->unfenced) self->block->stamps[piece].unfenced--;
   self->unfenced.clear();
 }
 
-void fence_async() { fence_async_shared(); }
+void fence_proxy_async() { fence_proxy_async_shared(); }
 
 // 16 bytes, as a bulk copy or an MMA reads them. The fence may be the writer's or the reader's.
 const char *read_async(Block &block, u32 address, const char *what) {

@@ -7,7 +7,7 @@ static void read_source(ThreadCopy &copy) {
   copy.unread = 0;
 }
 
-void shim_copy_bytes(unsigned to, const void *from, int bytes, int present) {
+void shim_cp_async(unsigned to, const void *from, int bytes, int present) {
   if (bytes != 4 && bytes != 8 && bytes != 16) fail("cp.async copies 4, 8 or 16 bytes, not %d", bytes);
   if (present < 0 || present > bytes) fail("a cp.async of %d bytes cannot read %d", bytes, present);
   if ((u64)from % bytes) fail("the source of a cp.async is not aligned to %d bytes", bytes);
@@ -19,7 +19,7 @@ void shim_copy_bytes(unsigned to, const void *from, int bytes, int present) {
   self->copies.push_back(copy);
 }
 
-void event_arrive_after_copies(unsigned event) {
+void mbarrier_arrive_after_copies(unsigned event) {
   phase_of(*self->block, event);
   late_arrivals.push_back({self, self->copies_landed + self->copies.size(), event});
 }

@@ -8,14 +8,14 @@ from tilewright.backends.cuda.module import Site, TensorMap
 from tilewright.backends.expressions import c_type
 from tilewright.backends.host import HostWriter
 from tilewright.backends.simt import arguments
-from tilewright.passes.analysis.tma import Window
+from tilewright.passes.analysis.tma import TensorMapSpec
 from tilewright.passes.target import Chip
 
 
 def _field(dtype: ir.DType) -> tuple[str, str]:
     """The C type and `struct` code of a scalar argument, which takes 8 bytes."""
     if dtype is ir.dtypes.float32:
-        return "alignas(8) float", "f4x"  # the assembler would convert a double at each use, even in a loop
+        return "alignas(8) float", "f4x"  # ptxas would convert a double at each use, even in a loop
     return ("double", "d") if dtype.is_float else ("i64", "Q" if dtype.kind == "uint" else "q")
 
 
@@ -39,7 +39,7 @@ class Arguments(arguments.Arguments):
     def __init__(self, launch: ir.Op, unit: Unit) -> None:
         super().__init__(launch)
         self._unit = unit
-        self._maps: dict[str, tuple[TensorMap, ir.Value, Window]] = {}
+        self._maps: dict[str, tuple[TensorMap, ir.Value, TensorMapSpec]] = {}
         self._has_report = False
 
     def report(self) -> str:
@@ -47,13 +47,13 @@ class Arguments(arguments.Arguments):
         return "arguments.report"
 
     def tensor_map(
-        self, tensor: ir.Value, window: Window, box: list[int], swizzle: int, is_last: bool
+        self, tensor: ir.Value, spec: TensorMapSpec, box: list[int], swizzle: int, is_last: bool
     ) -> str:
-        box = box + [1] * (len(window.order) - len(box))
+        box = box + [1] * (len(spec.order) - len(box))
         map = TensorMap(
-            self._unit.pointers[tensor], tensor.dtype.itemsize, box, swizzle, is_last, window.sweeps
+            self._unit.pointers[tensor], tensor.dtype.itemsize, box, swizzle, is_last, spec.sweeps
         )
-        wanted = map, tensor, window
+        wanted = map, tensor, spec
         name = next((name for name, known in self._maps.items() if known == wanted), None)
         name = name or self.names.fresh(f"{tensor.name}{'_last' * is_last}_map")
         self._maps[name] = wanted
@@ -100,16 +100,15 @@ class Arguments(arguments.Arguments):
     def for_host(self, host: HostWriter) -> str:
         """The Python expressions for a launch's scalars, and for its maps' sizes and strides."""
         maps = []
-        for _, tensor, window in self._maps.values():
+        for _, tensor, spec in self._maps.values():
             sizes, strides = ir.sizes_of(tensor), ir.strides_of(tensor)
             ends = [
                 " + ".join(f"{factor} * {host[term]}" for term, factor in end.items()) or "0"
-                for end in window.ends
+                for end in spec.ends
             ]
             clamped = [
-                f"max(min({end}, {host[sizes[axis]]}), 1)"
-                for end, axis in zip(ends, window.order, strict=True)
+                f"max(min({end}, {host[sizes[axis]]}), 1)" for end, axis in zip(ends, spec.order, strict=True)
             ]
-            steps = [f"{host[strides[axis]]} * {tensor.dtype.itemsize}" for axis in window.order[1:]]
+            steps = [f"{host[strides[axis]]} * {tensor.dtype.itemsize}" for axis in spec.order[1:]]
             maps.append(f"(({', '.join(clamped)},), ({''.join(f'{step}, ' for step in steps)}))")
         return f"{host.listed(list(self._scalars))}, [{', '.join(maps)}]"

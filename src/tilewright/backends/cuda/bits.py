@@ -1,4 +1,4 @@
-"""Products of packed bits on the binary tensor cores, in the layouts of `passes.expand.bits`."""
+"""Dots of packed bits on the binary tensor cores, in the layouts of `passes.expand.bits`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Asynchronous copies: by the bulk copy engine where it can, and else by the role's own threads."""
+"""Asynchronous copies: by TMA, or by the role's own threads."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from tilewright.passes.layout.tma_boxes import Boxes, sides
 _OUTSIDE = 1 << 30  # a coordinate past the end of every tensor map
 
 
-def _each_box(role: Role, op: ir.Op, cut: Boxes, sharers: int = 1) -> Iterator[tuple[str, str, str]]:
+def _each_box(role: Role, op: ir.Op, boxes: Boxes, multicast_size: int = 1) -> Iterator[tuple[str, str, str]]:
     """For each box that this block copies: its shared address, its tensor map and its coordinates."""
-    (tensor, shared), window = sides(op), cut.window
-    layout, count = role.plan.shared[shared.base], math.prod(cut.counts)
-    map = role.arguments.tensor_map(tensor.base, window, cut.sizes, layout.swizzle, cut.is_last)
+    (tensor, shared), spec = sides(op), boxes.spec
+    layout, count = role.plan.shared[shared.base], math.prod(boxes.counts)
+    map = role.arguments.tensor_map(tensor.base, spec, boxes.sizes, layout.swizzle, boxes.is_last)
     starts = [
         role.scalar(x) if x.facts.fits(ir.dtypes.int32) else f"extent({role.scalar(x)}, {_OUTSIDE})"
         for x in tensor.starts
     ]
-    for axis, end in zip([window.inner, 1 - window.inner], window.ends[: len(tensor.shape)], strict=False):
+    for axis, end in zip([spec.inner, 1 - spec.inner], spec.ends[: len(tensor.shape)], strict=False):
         if (
             sum(factor * (term.facts.low if factor > 0 else term.facts.high) for term, factor in end.items())
             < 1
@@ -38,30 +38,30 @@ def _each_box(role: Role, op: ir.Op, cut: Boxes, sharers: int = 1) -> Iterator[t
             if tensor.remap.fences_on(base):
                 has_some += f" && {starts[base]} + {role.scalar(tensor.extents[axis])} > 0"
             starts[base] = f"({has_some} ? {starts[base]} : {_OUTSIDE})"
-    for first in range(0, count, sharers):
-        box = total([str(first), "rank" if sharers > 1 else "0"])
+    for first in range(0, count, multicast_size):
+        box = total([str(first), "rank" if multicast_size > 1 else "0"])
         steps = [
-            digit(box, math.prod(cut.counts[:i]), n, count) if n > 1 else "0"
-            for i, n in enumerate(cut.counts)
+            digit(box, math.prod(boxes.counts[:i]), n, count) if n > 1 else "0"
+            for i, n in enumerate(boxes.counts)
         ]
-        offsets = [times(step, size) for step, size in zip(steps, cut.sizes, strict=True)]
-        offsets = offsets[:: -1 if window.inner else 1]
+        offsets = [times(step, size) for step, size in zip(steps, boxes.sizes, strict=True)]
+        offsets = offsets[:: -1 if spec.inner else 1]
         at = addresses.base_indices(shared, [role.scalar(x) for x in shared.starts], offsets)
         coordinates = addresses.base_indices(tensor, starts, offsets)
-        with role.only_if(*[f"{box} < {count}"] * (first + sharers > count)):
+        with role.only_if(*[f"{box} < {count}"] * (first + multicast_size > count)):
             address = role.shared_address(shared.base, addresses.shared_offset(layout, at, swizzled=False))
-            yield address, map, ", ".join(bare(x) for x in _in_map(role, tensor, window, coordinates))
+            yield address, map, ", ".join(bare(x) for x in _in_map(role, tensor, spec, coordinates))
 
 
-def _in_map(role: Role, tensor: ir.View, window: tma.Window, indices: Sequence[str]) -> list[str]:
+def _in_map(role: Role, tensor: ir.View, spec: tma.TensorMapSpec, indices: Sequence[str]) -> list[str]:
     """A box's coordinates. For im2col, they are its first row's place in the sweeps; offsets follow."""
-    ordered = [indices[axis] for axis in window.order]
-    if not window.sweeps:
+    ordered = [indices[axis] for axis in spec.order]
+    if not spec.sweeps:
         return ordered
     inner, *between, outer = ordered
     *places, highest = remaps.digits(tensor.remap.merges[0], indices[-1], role.scalar)[::-1]
-    swept = [f"{times(i, step)} + {lower}" for i, (lower, _, step) in zip(places, window.sweeps, strict=True)]
-    offsets = [f"{start} - {sweep.lower}" for start, sweep in zip(between, window.sweeps, strict=True)]
+    swept = [f"{times(i, step)} + {lower}" for i, (lower, _, step) in zip(places, spec.sweeps, strict=True)]
+    offsets = [f"{start} - {sweep.lower}" for start, sweep in zip(between, spec.sweeps, strict=True)]
     return [inner, *swept, total([outer, highest]), *offsets]
 
 
@@ -70,69 +70,69 @@ def _copy_in(role: Role, op: ir.Op) -> None:
     if op in role.plan.cp_async:
         thread_copies.by_cp_async(role, op)
         return
-    cut = role.plan.tma_copies.get(op)
-    if cut is None:
+    boxes = role.plan.tma_copies.get(op)
+    if boxes is None:
         thread_copies.by_elements(role, op)
         if role.plan.chip.is_hopper:
-            role.line("fence_async_shared();")
+            role.line("fence_proxy_async_shared();")
         events.arrive(role, op)
         return
     event = events.address(role, array, index)
-    sharers = role.launch.attrs["cluster"] if op.attrs["multicast"] else 1
-    ranks = f", {(1 << sharers) - 1}" * (sharers > 1)
-    load = role.unit.helpers.bulk_load(
-        len(cut.window.order), sharers > 1, bool(cut.window.sweeps), "once" in op.attrs
+    multicast_size = role.launch.attrs["cluster"] if op.attrs["multicast"] else 1
+    ranks = f", {(1 << multicast_size) - 1}" * (multicast_size > 1)
+    load = role.unit.helpers.tma_load(
+        len(boxes.spec.order), multicast_size > 1, bool(boxes.spec.sweeps), "once" in op.attrs
     )
 
-    def fetch(cut: Boxes, nbytes: str, guards: Sequence[str] = ()) -> None:
-        role.line(f"event_expect({event}, {nbytes});")
+    def fetch(boxes: Boxes, nbytes: str, guards: Sequence[str] = ()) -> None:
+        role.line(f"mbarrier_expect({event}, {nbytes});")
         if events.weight(array) > 1:
-            role.line(f"event_arrive({event}, {events.weight(array) - 1});")
-        for i, (address, map, coordinates) in enumerate(_each_box(role, op, cut, sharers)):
+            role.line(f"mbarrier_arrive({event}, {events.weight(array) - 1});")
+        for i, (address, map, coordinates) in enumerate(_each_box(role, op, boxes, multicast_size)):
             with role.only_if(*guards[i : i + 1]):
                 role.line(f"{load}({address}, {map}, {event}, {coordinates}{ranks});")
 
     tensor, nbytes = sides(op)[0], op.operands[1].type.nbytes
     with role.only_if(*role.elected):
         if "stops_at_edge" not in op.attrs:
-            fetch(cut, str(nbytes))
+            fetch(boxes, str(nbytes))
             return
         axis = op.attrs["loose"]
-        extent, capacity, (width, _) = role.scalar(tensor.extents[axis]), tensor.shape[axis], cut.sizes
-        if axis == cut.window.inner:
+        extent, capacity, (width, _) = role.scalar(tensor.extents[axis]), tensor.shape[axis], boxes.sizes
+        if axis == boxes.spec.inner:
             panels = [f"{extent} > {start}" for start in range(0, capacity, width)]
-            fetch(cut, f"({extent} + {width - 1}) / {width} * {nbytes // len(panels)}", panels)
+            fetch(boxes, f"({extent} + {width - 1}) / {width} * {nbytes // len(panels)}", panels)
             return
         with role.out.braces(f"if (0 < {extent} && {extent} < {capacity})"):
-            fetch(replace(cut, is_last=True), f"{extent} * {nbytes // capacity}")
+            fetch(replace(boxes, is_last=True), f"{extent} * {nbytes // capacity}")
         with role.out.braces("else"):
-            fetch(cut, str(nbytes))
+            fetch(boxes, str(nbytes))
 
 
 def _copy_out(role: Role, op: ir.Op) -> None:
-    cut = role.plan.tma_copies.get(op)
-    if cut is None:
+    boxes = role.plan.tma_copies.get(op)
+    if boxes is None:
         thread_copies.by_elements(role, op)
     if not role.plan.chip.is_hopper:
         return
     is_whole = []
-    if cut is not None and cut.window.only_whole_rows:
-        tensor, axis = sides(op)[0], 1 - cut.window.inner
+    if boxes is not None and boxes.spec.only_whole_rows:
+        tensor, axis = sides(op)[0], 1 - boxes.spec.inner
         is_whole = [f"{role.scalar(tensor.extents[axis])} == {tensor.shape[axis]}"]
         with role.only_if(f"!({is_whole[0]})"):
-            thread_copies.aligned_rows_out(role, op, cut.window.inner)
+            thread_copies.aligned_rows_out(role, op, boxes.spec.inner)
     with role.only_if(*role.elected):
-        if cut is not None:
-            store = role.unit.helpers.bulk_store(len(cut.window.order))
+        if boxes is not None:
+            store = role.unit.helpers.tma_store(len(boxes.spec.order))
             with role.only_if(*is_whole):
-                for address, map, coordinates in _each_box(role, op, cut):
+                for address, map, coordinates in _each_box(role, op, boxes):
                     role.line(f"{store}({map}, {address}, {coordinates});")
-        role.line("bulk_commit();")
+        role.line("tma_store_commit();")
 
 
 def _copy_wait(role: Role, op: ir.Op) -> None:
     if role.plan.chip.is_hopper:
-        wait = "bulk_wait_read" if op.attrs["source_only"] else "bulk_wait"
+        wait = "tma_store_wait_read" if op.attrs["source_only"] else "tma_store_wait"
         role.line(guarded(role.elected, f"{wait}<{op.attrs['pending']}>();"))
 
 

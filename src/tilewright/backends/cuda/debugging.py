@@ -13,7 +13,7 @@ from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare
 from tilewright.backends.simt.tiles import flat_index
 
-_MOST_VALUES = 60
+_MAX_VALUES = 60
 
 
 def _bits(value: ir.Value, text: str) -> str:
@@ -21,7 +21,7 @@ def _bits(value: ir.Value, text: str) -> str:
 
 
 def _check(role: Role, op: ir.Op) -> None:
-    condition, *values = op.operands[: 1 + _MOST_VALUES]
+    condition, *values = op.operands[: 1 + _MAX_VALUES]
     texts, report = list(op.attrs["message"][: len(values) + 1]), role.arguments.report()
     site = role.unit.site(op.location, texts, [(x.dtype.name, [], "") for x in values])
     with role.only_if(*role.elected, f"!{role.scalar(condition)}", f"first_failure({report}, {site})"):
@@ -35,7 +35,7 @@ def wait(role: Role, op: ir.Op, arguments: str) -> None:
     events, index = op.operands
     texts = [f"deadlock: role '{role.op.attrs['name']}' is stuck waiting for {events.name or 'events'}[", "]"]
     site, report = role.unit.site(op.location, texts, [("int64", [], "")]), role.arguments.report()
-    with role.only_if("!gave_up", f"!event_wait_or_give_up({arguments}, {report})"):
+    with role.only_if("!gave_up", f"!mbarrier_wait_or_give_up({arguments}, {report})"):
         role.line("gave_up = true;")
         with role.only_if(f"first_failure({report}, {site})"):
             role.line(f"{report}[1] = blockIdx.x, {report}[2] = {role.scalar(index)};")

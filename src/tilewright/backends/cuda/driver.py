@@ -130,7 +130,7 @@ class Device:
             handles = [_handle("cuModuleGetFunction", module, f.name.encode()) for f in functions]
             for handle, function in zip(handles, functions, strict=True):
                 _call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_LIMIT, function.shared_bytes)
-                if function.leaves_room:  # else the L1 cache takes what this function does not need
+                if function.shares_sm:  # else the L1 cache takes what this function does not need
                     _call("cuFuncSetAttribute", handle, _SHARED_PERCENTAGE, 100)
         return [c_void_p.from_param(handle.value) for handle in handles]  # else each launch converts one
 

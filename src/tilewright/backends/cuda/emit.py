@@ -128,7 +128,7 @@ class _FunctionWriter:
             role.line("mma_wait<0>();")
         if "copy_out" in names and self._plan.chip.is_hopper:
             with role.only_if(*role.elected):
-                role.line("bulk_wait_read<0>();")
+                role.line("tma_store_wait_read<0>();")
         if role.unit.debug and self._events:
             role.line(f"if (gave_up) let_copies_land({self.arguments.report()});")
 
@@ -137,7 +137,7 @@ class _FunctionWriter:
             out.line(line)
         out.line("const int lane = threadIdx.x % 32, block_warp = warp_index();")
         if count := self._attrs.get("reserved_registers"):
-            out.line(f"grow_registers<{count}>();  // it changes nothing, but ptxas then takes them all")
+            out.line(f"setmaxnreg_inc<{count}>();  // it changes nothing, but ptxas then takes them all")
         if self._plan.debug:
             out.line("bool gave_up = false;")
         if self._plan.shared_bytes:
@@ -147,13 +147,13 @@ class _FunctionWriter:
         if self._events:
             with out.braces("if (threadIdx.x == 0)"):
                 for address in self.arguments.map_addresses:
-                    out.line(f"prefetch_map({address});")
+                    out.line(f"prefetch_tensor_map({address});")
                 for array in self._events:
                     count = array.definition.attrs["arrivals"] * events.weight(array)
                     event = self._common.shared_address(array, f"{EVENT_BYTES} * i")
-                    out.line(f"for (int i = 0; i < {array.type.size}; i++) event_init({event}, {count});")
+                    out.line(f"for (int i = 0; i < {array.type.size}; i++) mbarrier_init({event}, {count});")
                 if self._plan.chip.is_hopper:
-                    out.line("fence_event_init();")
+                    out.line("fence_mbarrier_init();")
             out.line("sync_cluster();" if self._cluster > 1 else "sync_block();")
         for line in self._common.out.lines:
             out.line(line)
@@ -167,7 +167,7 @@ class _FunctionWriter:
             with out.braces(("else " * (first > 0) + f"if (block_warp < {last})" * (not is_last)).strip()):
                 out.line(f"// Role {re.sub(r'[^ -Z_a-z]|[?]', '', role.op.attrs['name'])}")
                 if self._uses_setmaxnreg and budget != at_launch:
-                    out.line(f"{'grow' if budget > at_launch else 'shrink'}_registers<{budget}>();")
+                    out.line(f"setmaxnreg_{'inc' if budget > at_launch else 'dec'}<{budget}>();")
                 thread, warp = (f" - {n * first}" * (first > 0) for n in (WARP, 1))
                 if role.blocks > 1:
                     thread, warp = (f" + blockIdx.x % {role.blocks} * {n * last}" for n in (WARP, 1))

@@ -32,7 +32,7 @@ def _advance(role: Role, op: ir.Op) -> None:
 
 def _wait(role: Role, op: ir.Op) -> None:
     if "named_barrier" in op.attrs:
-        role.line("sync_role({}, {});".format(*op.attrs["named_barrier"]))
+        role.line("named_barrier_sync({}, {});".format(*op.attrs["named_barrier"]))
         return
     events, index = op.operands
     parities, at = f"{role.names[events]}parities", role.scalar(index)
@@ -40,9 +40,9 @@ def _wait(role: Role, op: ir.Op) -> None:
     if role.unit.debug:
         debugging.wait(role, op, arguments)
     if "cluster_scope" in events.definition.attrs:
-        role.line(f"{'if (!gave_up) ' * role.unit.debug}event_acquire({arguments});")
+        role.line(f"{'if (!gave_up) ' * role.unit.debug}mbarrier_acquire({arguments});")
     elif not role.unit.debug:
-        role.line(f"event_wait({arguments});")
+        role.line(f"mbarrier_wait({arguments});")
     role.line(f"{parities} ^= 1u << {at};")
 
 
@@ -55,28 +55,30 @@ def arrive(role: Role, op: ir.Op) -> None:
     events, index = op.operands[-2:]
     blocks = role.launch.attrs["cluster"] if op.attrs.get("cluster") else 1
     event, count = address(role, events, index), weight(events) // role.warps
-    remotely = "event_release_at" if "cluster_scope" in events.definition.attrs else "event_arrive_at"
+    remotely = "mbarrier_release_at" if "cluster_scope" in events.definition.attrs else "mbarrier_arrive_at"
     if role.is_one_thread:
         for rank in range(blocks):
             role.line(
-                f"{remotely}({event}, {count}, {rank});" if blocks > 1 else f"event_arrive({event}, {count});"
+                f"{remotely}({event}, {count}, {rank});"
+                if blocks > 1
+                else f"mbarrier_arrive({event}, {count});"
             )
         return
     if blocks == 1 and "by_lanes" in op.attrs:
-        role.line(f"event_arrive({event}, {count // WARP});")
+        role.line(f"mbarrier_arrive({event}, {count // WARP});")
         return
     role.line("sync_warp();")
     if blocks > 1:
         role.line(f"if (lane < {blocks}) {remotely}({event}, {count}, lane);")
     elif role.plan.chip.is_hopper:
-        role.line(f"event_arrive_if(lane == 0, {event}, {count});")
+        role.line(f"mbarrier_arrive_if(lane == 0, {event}, {count});")
     else:
-        role.line(f"if (lane == 0) event_arrive({event}, {count});")
+        role.line(f"if (lane == 0) mbarrier_arrive({event}, {count});")
 
 
 def _arrive(role: Role, op: ir.Op) -> None:
     if "named_barrier" in op.attrs:
-        role.line("signal_role({}, {});".format(*op.attrs["named_barrier"]))
+        role.line("named_barrier_arrive({}, {});".format(*op.attrs["named_barrier"]))
     else:
         arrive(role, op)
 
@@ -85,6 +87,6 @@ RULES: dict[str, Rule] = {
     "advance": _advance,
     "wait": _wait,
     "arrive": _arrive,
-    "pdl_wait": lambda role, _: role.line("wait_for_previous_kernel();"),
-    "pdl_launch": lambda role, _: role.line("let_next_kernel_start();"),
+    "pdl_wait": lambda role, _: role.line("pdl_wait();"),
+    "pdl_launch": lambda role, _: role.line("pdl_launch_dependents();"),
 }

@@ -12,7 +12,7 @@ from tilewright.backends.expressions import total
 from tilewright.backends.simt.role import Reader, along
 from tilewright.passes.layout.fma import VECTOR
 
-_MOST_UNROLLED = 8  # elements of K; longer code outgrows the instruction cache
+_MAX_UNROLLED = 8  # elements of K; longer code outgrows the instruction cache
 
 
 def _read(role: Role, op: ir.Op, side: int, name: str, k: str) -> Reader:
@@ -49,7 +49,7 @@ def _mma(role: Role, op: ir.Op) -> None:
         role.for_each(layout.count, lambda i: f"if (!{role.scalar(accumulate)}) {acc}[{i}] = 0;")
     width = math.prod(mode.size for mode in layout.registers if mode.axis == 1)
     k = role.names.fresh("depth")
-    role.line(f"#pragma unroll {_MOST_UNROLLED // VECTOR}")
+    role.line(f"#pragma unroll {_MAX_UNROLLED // VECTOR}")
     with role.out.braces(f"for (int {k} = 0; {k} < {depth}; {k} += {VECTOR})"):
         a, b = (
             _read(role, op, side, role.names.fresh(name), k) for side, name in enumerate(("left", "right"))

@@ -1,4 +1,4 @@
-"""Sums and products of 16-bit floats, two to an instruction.
+"""Additions and multiplications of 16-bit floats, two to an instruction.
 
 The IR widens their operands to float32 and rounds the result, which comes to the same as rounding once.
 """

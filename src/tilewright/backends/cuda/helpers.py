@@ -28,12 +28,12 @@ class Helpers(helpers.Helpers):
         software = [helpers.FLOAT8] * (not chip.tensor_cores.has_float8)
         super().__init__(*map(Path(__file__).with_name, files), *software)
 
-    def bulk_load(self, rank: int, multicast: bool, im2col: bool = False, once: bool = False) -> str:
+    def tma_load(self, rank: int, multicast: bool, im2col: bool = False, once: bool = False) -> str:
         """`(u32 to, const TensorMap *map, u32 event, int c0, ..., [u16 offset1, ...], [u16 ranks])`
 
         c0 is the innermost coordinate. With `im2col`, all but the first and the last have an offset.
         """
-        name = f"bulk_load_{rank}d" + "_im2col" * im2col + "_multicast" * multicast + "_once" * once
+        name = f"tma_load_{rank}d" + "_im2col" * im2col + "_multicast" * multicast + "_once" * once
         parameters, slots, bindings = _coordinates(rank, 3)
         offsets = range(1, rank - 1 if im2col else 0)
         parameters += "".join(f", u16 offset{i}" for i in offsets)
@@ -49,9 +49,9 @@ class Helpers(helpers.Helpers):
         signature = f"u32 to, const TensorMap *map, u32 event, {parameters}" + ", u16 ranks" * multicast
         return self.define(name, _function("void", name, signature, _asm(instruction, "", operands)))
 
-    def bulk_store(self, rank: int) -> str:
+    def tma_store(self, rank: int) -> str:
         """`(const TensorMap *map, u32 from, int c0, ...)`"""
-        name = f"bulk_store_{rank}d"
+        name = f"tma_store_{rank}d"
         parameters, slots, bindings = _coordinates(rank, 2)
         instruction = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {{{slots}}}], [%1];"
         body = _asm(instruction, "", f'"l"(map), "r"(from), {bindings}')

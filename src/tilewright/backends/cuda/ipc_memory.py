@@ -15,7 +15,7 @@ from tilewright.backends.cuda.driver import Device, _call
 # The driver's constants, from cuda.h.
 _PINNED = _FILE_DESCRIPTOR = _ON_DEVICE = 1
 _READ_AND_WRITE = 3
-_LEAST_GRANULARITY = 0
+_MIN_GRANULARITY = 0
 _NO_FLAGS = c_uint64(0)
 
 
@@ -30,7 +30,7 @@ def granularity(device: Device) -> int:
             "cuMemGetAllocationGranularity",
             byref(size := c_size_t()),
             _properties(device),
-            _LEAST_GRANULARITY,
+            _MIN_GRANULARITY,
         )
     return size.value
 

@@ -77,7 +77,7 @@ def _load(role: Role, op: ir.Op) -> None:
     elif op.result.is_tile and (matrices := _matrix_rows(role, access)):
         name, (transposed, address) = memory.declare_words(access), matrices
         role.for_each(
-            access.layout.count, lambda i: f"load_matrices<{transposed}>({name} + {i} / 2, {address(i)});", 8
+            access.layout.count, lambda i: f"ldmatrix<{transposed}>({name} + {i} / 2, {address(i)});", 8
         )
     else:
         memory.load(access)
@@ -92,7 +92,7 @@ def _store(role: Role, op: ir.Op) -> None:
 
         def statement(i: str) -> str:
             words = ", ".join(bare(word(total([i, str(j)]))) for j in range(0, 8, 2))
-            return f"store_matrices<{transposed}>({address(i)}, {words});"
+            return f"stmatrix<{transposed}>({address(i)}, {words});"
 
         with role.only_if(*role.is_first_holder(access.layout)):
             role.for_each(access.layout.count, statement, 8)
@@ -123,11 +123,11 @@ def _store_between_loads(role: Role, access: Access) -> None:
 def _opaque(role: Role, op: ir.Op) -> None:
     if (x := op.operands[0]) in role.words:
         with role.each(role.layouts[x].count * x.dtype.itemsize // 4) as i:
-            role.line(f"renew({role.words[x]}[{i}]);")
+            role.line(f"make_opaque({role.words[x]}[{i}]);")
 
 
 def _proxy_fence(role: Role, op: ir.Op) -> None:
-    role.line("fence_async_shared();" if op.attrs["shared_only"] else "fence_async();")
+    role.line("fence_proxy_async_shared();" if op.attrs["shared_only"] else "fence_proxy_async();")
 
 
 def _atomic(role: Role, op: ir.Op) -> None:

@@ -46,17 +46,17 @@ def accumulator(role: Role, op: ir.Op) -> str:
     if role.can_overwrite(acc, op) and role.layouts[acc] == role.layouts[value]:
         role.adopt(value, role.arrays[acc])
     elif acc.made_by("undefined"):
-        _finish_with_last_product(role, op)
+        _finish_with_last_mma(role, op)
         role.declare(value)
     else:
         role.define(value, role.reader(acc, role.layouts[value]))
     return role.arrays[value]
 
 
-def _finish_with_last_product(role: Role, op: ir.Op) -> None:
-    """Keeps the sums that use up the last product ahead of `op`, which can then take its registers.
+def _finish_with_last_mma(role: Role, op: ir.Op) -> None:
+    """Keeps the sums that use up the last MMA's result ahead of `op`, which can then take its registers.
 
-    The assembler would overlap the two, and spill to make room for both products.
+    ptxas would overlap the two, and spill to hold both results.
     """
     assert op.result.block is not None
     ops = op.result.block.ops[: op.result.block.ops.index(op)]

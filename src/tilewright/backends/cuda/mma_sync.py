@@ -26,7 +26,7 @@ def _load_fragments(role: Role, op: ir.Op, side: int, to: str, across: str, dept
     order = -1 if side else 1
     offset = mma_operands.operand_offset(role, view, own[::order], (across, str(depth))[::order])
     address = role.shared_address(view.base, offset)
-    return f"load_matrices<{str(is_transposed).lower()}>({to}, {address});"
+    return f"ldmatrix<{str(is_transposed).lower()}>({to}, {address});"
 
 
 def _mma(role: Role, op: ir.Op) -> None:

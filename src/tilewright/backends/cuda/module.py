@@ -43,11 +43,9 @@ class Function:
     maps: list[TensorMap]
     pointers: list[int]
     scalars: str
-    least_registers: int  # for each thread at launch; roles that grow wait for ever on fewer
-    starts_early: bool = (
-        False  # it may start before the kernel before it has ended, and waits for that itself
-    )
-    leaves_room: bool = False  # another kernel's block, with much shared memory, is meant to run beside it
+    min_registers: int  # for each thread at launch; roles that grow wait for ever on fewer
+    uses_pdl: bool = False  # it may start before the kernel ahead has ended, and waits for that itself
+    shares_sm: bool = False  # another kernel's block, with much shared memory, is meant to run beside it
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Compiles CUDA source with NVRTC, and reads the assembler's report."""
+"""Compiles CUDA source with NVRTC, and reads the report of `ptxas`."""
 
 from __future__ import annotations
 
@@ -104,10 +104,10 @@ def compile_module(module: Module) -> Binary:
             raise ir.CompileError(message, module.location, hint="Clamp it with tw.clip.")
     used = dict(re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", log, re.DOTALL))
     for function in module.functions:
-        if int(used[function.name]) < function.least_registers:
+        if int(used[function.name]) < function.min_registers:
             raise ir.CompileError(
-                f"the roles' register budgets need {function.least_registers} a thread at launch, "
-                f"but the assembler gave {used[function.name]}",
+                f"the roles' register budgets need {function.min_registers} a thread at launch, "
+                f"but ptxas gave {used[function.name]}",
                 module.location,
             )
     spills = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)

@@ -77,9 +77,9 @@ DEVICE i64 *reserve_print(i64 *report, int words) {
 }
 
 // Debug mode's wait. It gives up after two seconds, and soon once anything else has failed.
-DEVICE bool event_wait_or_give_up(u32 event, u32 parity, const i64 *report) {
+DEVICE bool mbarrier_wait_or_give_up(u32 event, u32 parity, const i64 *report) {
   const u64 start = nanoseconds();
-  while (!event_test(event, parity))
+  while (!mbarrier_test(event, parity))
     if (has_failed(report) || nanoseconds() - start > 2000000000) return false;
   return true;
 }
@@ -111,7 +111,7 @@ template <class T> DEVICE int extent(T length, int capacity) {
   return sizeof(T) > 4 && length > capacity ? capacity : lesser_word(length < 0 ? 0 : length, capacity);
 }
 
-// For an accumulator that a loop's first MMA overwrites. Before 12.9, the assembler serialises every wgmma
+// For an accumulator that a loop's first MMA overwrites. Before 12.9, ptxas serialises every wgmma
 // of a kernel in which one is undefined.
 template <int N, class T> DEVICE void leave_undefined(T (&sums)[N]) {
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9

@@ -102,7 +102,7 @@ class _LoadedFunction:
         self.stream = functools.partial(device.current_stream, device.index)
         self.pack = struct.Struct(f"<{len(function.pointers)}Q{function.scalars}64x").pack
         self.block = _BLOCK.pack(1, 1, function.threads, 1, 1, function.shared_bytes)
-        self.attributes = _ATTRIBUTES.pack(ctypes.addressof(_PDL), function.starts_early)
+        self.attributes = _ATTRIBUTES.pack(ctypes.addressof(_PDL), function.uses_pdl)
         self.launch = device.launch if device.is_only_one else functools.partial(_on_own_device, device)
         # Encoding a TMA tensor map takes about as long as a launch, and weights stay where they are.
         remembered = functools.lru_cache(maxsize=MAX_CACHED)

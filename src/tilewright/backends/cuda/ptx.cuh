@@ -10,7 +10,7 @@ struct __align__(64) TensorMap { u64 opaque[16]; };
 
 DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// The broadcast tells the assembler that the whole warp agrees, so it can use uniform registers.
+// The broadcast tells ptxas that the whole warp agrees, so it can use uniform registers.
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 DEVICE void assume(bool fact) { __builtin_assume(fact); }
@@ -32,9 +32,9 @@ DEVICE bool in_any_thread(bool x, int barrier, int threads) {
   return any;
 }
 
-DEVICE void signal_role(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
+DEVICE void named_barrier_arrive(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
 
-DEVICE void sync_role(int barrier, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
+DEVICE void named_barrier_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
@@ -54,9 +54,9 @@ template <class Word> DEVICE void send_word(u32 to, Word word, u32 event, u32 ra
   else asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" :: "r"(to), "l"(word), "r"(event) : "memory");
 }
 
-template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 
-template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 
 DEVICE float widen_f16(f16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x.bits)); return r; }
 
@@ -124,71 +124,71 @@ DEVICE u32 rotate_left(u32 word, int by) { return __funnelshift_l(word, word, by
 template <class Word> DEVICE Word atomic_cas(Word *at, Word expected, Word value) { return atomicCAS(at, expected, value); }
 
 // Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
-template <bool TRANSPOSED> DEVICE void store_matrices(u32 row, u32 a, u32 b, u32 c, u32 d) {
+template <bool TRANSPOSED> DEVICE void stmatrix(u32 row, u32 a, u32 b, u32 c, u32 d) {
   if (TRANSPOSED) asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" :: "r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
   else asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" :: "r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
-template <bool TRANSPOSED> DEVICE void load_matrices(u32 *to, u32 row) {
+template <bool TRANSPOSED> DEVICE void ldmatrix(u32 *to, u32 row) {
   if (TRANSPOSED) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
   else asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
 }
 
-DEVICE void event_init(u32 event, u32 count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(event), "r"(count) : "memory"); }
+DEVICE void mbarrier_init(u32 event, u32 count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(event), "r"(count) : "memory"); }
 
-DEVICE void fence_event_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Whether the phase of this parity is over. It may sleep for a while before it says no.
-DEVICE bool event_test(u32 event, u32 parity) {
+DEVICE bool mbarrier_test(u32 event, u32 parity) {
   u32 over;
   asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(over) : "r"(event), "r"(parity) : "memory");
   return over;
 }
 
-DEVICE void event_wait(u32 event, u32 parity) {
+DEVICE void mbarrier_wait(u32 event, u32 parity) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" :: "r"(event), "r"(parity) : "memory");
 }
 
-// With event_release_at: what another block of the cluster did to global memory is seen as well.
-DEVICE void event_acquire(u32 event, u32 parity) {
+// With mbarrier_release_at: what another block of the cluster did to global memory is seen as well.
+DEVICE void mbarrier_acquire(u32 event, u32 parity) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}" :: "r"(event), "r"(parity) : "memory");
 }
 
-DEVICE void event_release_at(u32 event, u32 count, u32 rank) {
+DEVICE void mbarrier_release_at(u32 event, u32 count, u32 rank) {
   asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %2; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a], %1;}" :: "r"(event), "r"(count), "r"(rank) : "memory");
 }
 
-DEVICE void event_arrive(u32 event, u32 count) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" :: "r"(event), "r"(count) : "memory"); }
+DEVICE void mbarrier_arrive(u32 event, u32 count) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" :: "r"(event), "r"(count) : "memory"); }
 
-// The same without a branch. Around one, the assembler may lose sight of the warp being together, and with
+// The same without a branch. Around one, ptxas may lose sight of the warp being together, and with
 // that the uniform registers of its MMAs.
-DEVICE void event_arrive_if(bool does, u32 event, u32 count) {
+DEVICE void mbarrier_arrive_if(bool does, u32 event, u32 count) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1;}" :: "r"(event), "r"(count), "r"((int)does) : "memory");
 }
 
 // The same, on the event at that address in another block of the cluster.
-DEVICE void event_arrive_at(u32 event, u32 count, u32 rank) {
+DEVICE void mbarrier_arrive_at(u32 event, u32 count, u32 rank) {
   asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %2; mbarrier.arrive.shared::cluster.b64 _, [a], %1;}" :: "r"(event), "r"(count), "r"(rank) : "memory");
 }
 
 // One arrival, after which the phase also waits for that many more bytes.
-DEVICE void event_expect(u32 event, u32 bytes) { asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(event), "r"(bytes) : "memory"); }
+DEVICE void mbarrier_expect(u32 event, u32 bytes) { asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(event), "r"(bytes) : "memory"); }
 
-// Orders this thread's earlier loads and stores in shared memory before later bulk copies and MMAs.
-DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's earlier loads and stores in shared memory before later TMA copies and MMAs.
+DEVICE void fence_proxy_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void fence_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
 DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-DEVICE void prefetch_map(const TensorMap *map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
+DEVICE void prefetch_tensor_map(const TensorMap *map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
 
-DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the newest groups of copies have read their sources.
-template <int PENDING> DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
 
-template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group %0;" :: "n"(PENDING) : "memory"); }
 
 DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -196,7 +196,7 @@ DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "
 
 template <int PENDING> DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
-// The assembler lifts an MMA wait over any arithmetic before it, but not over a branch. This one is never taken.
+// ptxas lifts an MMA wait over any arithmetic before it, but not over a branch. This one is never taken.
 DEVICE void end_schedule() { asm volatile("{.reg .pred p; .reg .b32 y; again: mov.u32 y, %nctaid.y; setp.eq.u32 p, y, 0; @p bra.uni again;}" ::: "memory"); }
 
 // Keeps the compiler from moving uses of a register across the MMA fences and waits around this.
@@ -204,8 +204,8 @@ DEVICE void pin_f32(float &x) { asm volatile("" : "+f"(x) :: "memory"); }
 
 template <class Word> DEVICE void pin_word(Word &x) { asm volatile("" : "+r"(x) :: "memory"); }
 
-// Adds a zero that the assembler cannot see through, so that it keeps nothing that it made of the word before.
-DEVICE void renew(u32 &word) { asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(blockIdx.z)); }
+// Adds a zero that ptxas cannot see through, so that it keeps nothing that it made of the word before.
+DEVICE void make_opaque(u32 &word) { asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(blockIdx.z)); }
 
 DEVICE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
 
@@ -213,10 +213,10 @@ DEVICE u64 sm_cycles() { u64 t; asm volatile("mov.u64 %0, %%clock64;" : "=l"(t) 
 
 DEVICE u32 sm_index() { u32 i; asm volatile("mov.u32 %0, %%smid;" : "=r"(i)); return i; }
 
-// A kernel that starts early sets itself up while the one before it ends. It must wait before it touches a tensor.
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Programmatic dependent launch: a kernel sets itself up while the one before it ends. It must wait before it touches a tensor.
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // A signed min by way of an unsigned one. In C++ the flipped sign bits would be folded, wrongly, into addresses.
 DEVICE int lesser_int(int a, int b) {

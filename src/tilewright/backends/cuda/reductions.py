@@ -31,8 +31,8 @@ def write_cluster_role(role: Role, ops: Sequence[ir.Op]) -> None:
         role.line(f"u32 {', '.join(f'{_parity(role, op)} = 0' for op in reductions)};")
         with role.only_if("threadIdx.x == 0"):
             for op in reductions:
-                role.line(f"event_init({role.shared_address(op.result, '0')}, 1);")
-            role.line("fence_event_init();")
+                role.line(f"mbarrier_init({role.shared_address(op.result, '0')}, 1);")
+            role.line("fence_mbarrier_init();")
     role.line("cluster_arrive();")
     control.write_ops(role, ops[:first])
     role.line("cluster_wait();")
@@ -55,7 +55,7 @@ class _ClusterReduction(Reduction):
             word = f"bits_of(({C_TYPES[partials.dtype]}){self.name}[{i}])"
             return guarded(self.present(i), f"send_word({slot}, {word}, {event}, to);")
 
-        role.line(f"if (threadIdx.x == 0) event_expect({event}, {partials.type.nbytes});")
+        role.line(f"if (threadIdx.x == 0) mbarrier_expect({event}, {partials.type.nbytes});")
         receivers = f"for (int to = {self.lane}; to < {role.blocks}; to += {self.lanes})"
         with role.only_if(*role.is_first_holder(self.source)), role.out.braces(receivers):
             role.for_each(self.layout.count, send)
@@ -67,7 +67,7 @@ class _ClusterReduction(Reduction):
 
     def _receive(self) -> None:
         role, parity = self.role, _parity(self.role, self.op)
-        role.line(f"event_wait({role.shared_address(self.value, '0')}, {parity});")
+        role.line(f"mbarrier_wait({role.shared_address(self.value, '0')}, {parity});")
         role.line(f"{parity} ^= 1;")
         self.fold_partials()
 

@@ -44,7 +44,9 @@ class Role(role.Role):
             self.line("sync_cluster();")
         elif self.warps > 1:
             self.line(
-                f"sync_role({self.barrier_id}, {WARP * self.warps});" if self.barrier_id else "sync_block();"
+                f"named_barrier_sync({self.barrier_id}, {WARP * self.warps});"
+                if self.barrier_id
+                else "sync_block();"
             )
         elif not self.is_one_thread:
             self.line("sync_warp();")

@@ -18,9 +18,9 @@ def _flag(role: Role, op: ir.Op) -> tuple[str, list[str]]:
 
 
 def _fence_copies(role: Role) -> None:
-    """Bulk copies go by another path to memory, which a flag alone does not order."""
+    """TMA copies go by another path to memory, which a flag alone does not order."""
     if role.plan.chip.is_hopper and any(op.name[:5] == "copy_" for op in role.launch.walk()):
-        role.line("fence_async();")
+        role.line("fence_proxy_async();")
 
 
 def _notify(role: Role, op: ir.Op) -> None:

@@ -74,7 +74,7 @@ def by_cp_async(role: Role, op: ir.Op) -> None:
         guard = " && ".join(role.within(layout, capacities, i))
         return (
             f"if ({guard}) " * bool(guard)
-            + f"copy_bytes<{nbytes}>({address}, {bare(source.pointer(i))}, {present});"
+            + f"cp_async<{nbytes}>({address}, {bare(source.pointer(i))}, {present});"
         )
 
     def present(i: str) -> str:
@@ -99,6 +99,6 @@ def by_cp_async(role: Role, op: ir.Op) -> None:
     event = events.address(role, *op.operands[2:])
     own = 0 if "arrives_with_next" in op.attrs else WARP * role.warps
     if rest := events.weight(op.operands[2]) - own:
-        role.line(f"if (thread == 0) event_arrive_early({event}, {rest});")
+        role.line(f"if (thread == 0) mbarrier_arrive_early({event}, {rest});")
     if own:
-        role.line(f"event_arrive_after_copies({event});")
+        role.line(f"mbarrier_arrive_after_copies({event});")

@@ -13,7 +13,7 @@ from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses
 from tilewright.passes.analysis.resources import registers_at_launch
 
-_WIDEST = 256
+_MAX_N = 256
 _SPARE_REGISTERS = 32  # that `ptxas` wants beside an instruction's accumulators
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -87,7 +87,7 @@ def _mma(role: Role, op: ir.Op) -> None:
     in_parts = _LeftInParts(role, op) if op.attrs.get("unpacked") else None
     words = in_parts.words if in_parts else mma_operands.left_words(role, op) if left.is_tile else ""
     # `ptxas` refuses an instruction that outgrows the registers at launch, whatever the role's budget.
-    widest = min(_WIDEST, max(2 * (registers_at_launch(role.launch) - _SPARE_REGISTERS), b.unit))
+    widest = min(_MAX_N, max(2 * (registers_at_launch(role.launch) - _SPARE_REGISTERS), b.unit))
     n = max((n for n in range(b.unit, widest + 1, b.unit) if split.width % n == 0), default=split.width)
     variant = n, left.dtype, right.dtype, a.form if a else "registers", b.form
     positions = Positions(role, op)

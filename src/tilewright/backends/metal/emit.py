@@ -17,8 +17,8 @@ from tilewright.ir.integers import round_up
 from tilewright.passes.pipeline import Lowered
 from tilewright.passes.target import WARP
 
-_MOST_TENSORS = 29  # of 31 buffers, beside the scratch and the scalars
-_MOST_SCALARS = 511  # beside the first threadgroup's number, in the 4 KB that can be passed by value
+_MAX_TENSORS = 29  # of 31 buffers, beside the scratch and the scalars
+_MAX_SCALARS = 511  # beside the first threadgroup's number, in the 4 KB that can be passed by value
 _PRECISE = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh")
 _EXACT = ("floor", "ceil", "rint", "fabs")
 
@@ -72,8 +72,8 @@ def emit(lowered: Lowered) -> Module:
 def _describe(role: Role, name: str, places: dict[ir.Value, int]) -> Function:
     tensors, scalars = role.arguments.tensors, role.arguments.scalars
     for what, count, most in (
-        ("tensors", len(tensors), _MOST_TENSORS),
-        ("scalars", len(scalars), _MOST_SCALARS),
+        ("tensors", len(tensors), _MAX_TENSORS),
+        ("scalars", len(scalars), _MAX_SCALARS),
     ):
         if count > most:
             message = f"this loop uses {count} {what}, and a Metal function can take {most}"

@@ -1,4 +1,4 @@
-"""Products on SIMD-group matrices."""
+"""MMAs on SIMD-group matrices."""
 
 from __future__ import annotations
 

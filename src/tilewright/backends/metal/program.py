@@ -13,8 +13,8 @@ from tilewright.backends import host
 from tilewright.backends.metal.device import compile_functions
 from tilewright.backends.metal.module import Function, Module
 
-_MOST_GROUPS = (1 << 31) - 1
-_MOST_THREADS = 1 << 31  # in one dispatch, whose positions have 32 bits
+_MAX_GROUPS = (1 << 31) - 1
+_MAX_THREADS = 1 << 31  # in one dispatch, whose positions have 32 bits
 _SPILL_BYTES = 64 << 20  # the scratch of one dispatch; later ones use it again
 
 
@@ -36,9 +36,9 @@ class Program:
     def _make_plan(self, key: str, *parameters: ir.Number) -> tuple[host.Plan, list[_Dispatch]]:
         plan, dispatches = self._host(parameters), []
         for launch in plan.launches:
-            if launch.blocks > _MOST_GROUPS:
+            if launch.blocks > _MAX_GROUPS:
                 raise ir.ArgumentError(
-                    f"this needs {launch.blocks:,} threadgroups, and a loop can have {_MOST_GROUPS:,}",
+                    f"this needs {launch.blocks:,} threadgroups, and a loop can have {_MAX_GROUPS:,}",
                     self._location,
                     hint="Use larger tiles.",
                 )
@@ -73,7 +73,7 @@ class Program:
 
 
 def _groups_at_once(function: Function) -> int:
-    most = _SPILL_BYTES // function.scratch_bytes if function.spills else _MOST_THREADS // function.threads
+    most = _SPILL_BYTES // function.scratch_bytes if function.spills else _MAX_THREADS // function.threads
     return max(most, 1)
 
 

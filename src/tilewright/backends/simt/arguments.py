@@ -17,7 +17,7 @@ class Arguments:
         self._tensors: dict[ir.Value, str] = {}
 
     def scalar(self, value: ir.Value) -> str:
-        value = ir.settle(value)
+        value = ir.as_value(value)
         if isinstance(value, ir.Const):
             return literal(value)
         return (

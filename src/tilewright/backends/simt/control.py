@@ -70,11 +70,11 @@ def _assign(role: Role, variable: ir.Value, read: Reader) -> None:
     role.for_each(role.layouts[variable].count, lambda i: f"{role.arrays[variable]}[{i}] = {bare(read(i))};")
 
 
-def _holds_product(value: ir.Value) -> bool:
+def _is_accumulator(value: ir.Value) -> bool:
     if value.op is None or not value.op.blocks:
         return value.made_by("mma") is not None
     return any(
-        _holds_product(x) for result, flows, _ in ir.carried(value.op) if result is value for x in flows
+        _is_accumulator(x) for result, flows, _ in ir.carried(value.op) if result is value for x in flows
     )
 
 
@@ -104,7 +104,7 @@ def _declare_variables(role: Role, op: ir.Op) -> None:
             role.declare(result)
         if arg:
             role.adopt(arg, role.arrays[result])
-        if _holds_product(result):
+        if _is_accumulator(result):
             role.accumulators.append(result)
             if arg and first.made_by("undefined"):
                 role.leave_undefined(result)

@@ -111,7 +111,7 @@ def load_statements(access: Access) -> Statements:
     role, value, per_word = access.role, access.op.result, access.per_word
     name = role.names[value]
     if value.dtype is ir.dtypes.bool_ and access.width == 2:
-        # As a product's layout holds them. Splitting each pair as it arrives would wait for every load.
+        # As an accumulator's layout holds them. Splitting each pair as it arrives would wait for every load.
         role.line(f"u16 {name}[{access.layout.count // 2}] = {{}};")
         role.readers[value] = lambda i: f"(({name}[{i} / 2] & 255 << {i} % 2 * 8) != 0)"
         return Statements(

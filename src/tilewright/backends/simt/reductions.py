@@ -11,7 +11,7 @@ from tilewright.backends.simt.tiles import flat_index
 from tilewright.ir import scalars
 from tilewright.passes.layout.register_layouts import WARP, Mode, weighted
 
-_MOST_FOLDED_ALONE = 8  # partial results that a thread reads by itself; lanes share a longer list
+_MAX_FOLDED_ALONE = 8  # partial results that a thread reads by itself; lanes share a longer list
 
 
 class Reduction:
@@ -108,7 +108,7 @@ class Reduction:
             fold_with_lane(mask)
 
     def fold_partials(self) -> None:
-        role, ways = self.role, math.gcd(self.lanes, self.warps) if self.warps > _MOST_FOLDED_ALONE else 1
+        role, ways = self.role, math.gcd(self.lanes, self.warps) if self.warps > _MAX_FOLDED_ALONE else 1
         first = f"({self.lane} & {ways - 1})" if ways > 1 else "0"
         with role.each(self.layout.count) as i, role.only_if(*self.present(i)):
             role.line(f"{self.name}[{i}] = {self._partial(i, first)};")

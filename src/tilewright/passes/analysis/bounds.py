@@ -1,7 +1,7 @@
 """Proves that one index is at most another, to drop clips that cannot clip.
 
 The front end cuts a span at the edge of each tensor that it indexes. Where a loop's end is not known
-before launch, equal extents then look different, and nothing can tell that a product's operands agree.
+before launch, equal extents then look different, and nothing can tell that a dot's operands agree.
 """
 
 from __future__ import annotations

@@ -11,10 +11,10 @@ _STEPS = ELEMENTWISE | {"reshape", "transpose"}
 Users = Mapping[ir.Value, Sequence[ir.Op]]
 
 
-def unpacking(dot: ir.Op, side: int, users: Users) -> list[ir.Op]:
+def operand_prologue(dot: ir.Op, side: int, users: Users) -> list[ir.Op]:
     """The loads and steps that make an operand and nothing else, in program order.
 
-    Empty unless they stand in the product's own block, and do more to a load than move its elements.
+    Empty unless they stand in the dot's own block, and do more to a load than move its elements.
     """
     operand = dot.operands[side]
     if dot.result.block is None or list(users[operand]) != [dot]:

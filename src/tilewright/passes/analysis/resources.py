@@ -20,7 +20,7 @@ def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
     dots = [op for op in loop.walk() if op.name == "dot"]
     tiles = [x for op in loop.walk() for x in op.results if x.is_tile]
     largest = max((x.type.size for x in tiles), default=1) // spread
-    if accumulators := [dot.result for dot in dots if cores.suit(dot)]:
+    if accumulators := [dot.result for dot in dots if cores.supports(dot)]:
         warps = cores.warps_for(max(accumulators, key=lambda value: value.type.size).shape)
         # A small dot may stand beside larger tiles, which must fit too.
         while warps < 8 and largest > _MAX_PER_THREAD * WARP * warps:

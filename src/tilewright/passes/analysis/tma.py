@@ -1,4 +1,4 @@
-"""Which copies the bulk copy engine (TMA) can do, as far as the tensor's side decides."""
+"""Which copies TMA can do, as far as the tensor's side decides."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from tilewright.ir.facts import SMALL
 from tilewright.passes.remarks import Miss
 
 ALIGNMENT = 16
-LARGEST_BOX = 256
-_LARGEST_STEP = 8
+MAX_BOX = 256
+_MAX_STEP = 8
 _CORNER_BITS = {3: 16, 4: 8, 5: 5}  # of each corner and offset of an im2col copy, by the tensor's rank
 Sum = dict[ir.Value, int]  # host values, each with a factor
 
@@ -57,7 +57,7 @@ def unit_axis(view: ir.View) -> int | None:
 def edge(view: ir.View, axis: int) -> Sum | None:
     """Where the view is clipped along an axis, if that is the same for the whole launch.
 
-    The engine clips only at the size in a tensor map, so the map is made to end there.
+    TMA clips only at the size in a tensor map, so the map is made to end there.
     """
     base = view.axes[axis].base
     assert base is not None
@@ -65,7 +65,7 @@ def edge(view: ir.View, axis: int) -> Sum | None:
         return {view.sizes[base]: 1}
     clipped = view.extents[axis].made_by("extent")
     if isinstance(view.extents[axis], ir.Const):
-        first, limit = ir.settle(0), view.extents[axis]
+        first, limit = ir.as_value(0), view.extents[axis]
     elif clipped is None or clipped.attrs["capacity"] != view.shape[axis]:
         return None
     else:
@@ -95,7 +95,7 @@ class Sweep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Window:
+class TensorMapSpec:
     """A view that a tensor map can describe."""
 
     inner: int  # the view's contiguous axis
@@ -105,7 +105,7 @@ class Window:
     sweeps: tuple[Sweep, ...] = ()  # if the rows are merged axes: for all in `order` but the first and last
 
 
-def window(view: ir.View, *, is_written: bool = False) -> Window | Miss:
+def tensor_map_spec(view: ir.View, *, is_written: bool = False) -> TensorMapSpec | Miss:
     if view.is_gather:
         return GATHER
     if view.is_shared or not 1 <= len(view.shape) <= 2 or len(ir.sizes_of(view.base)) > 5:
@@ -146,13 +146,13 @@ def window(view: ir.View, *, is_written: bool = False) -> Window | Miss:
 
 
 def _is_at_edges(fence: ir.Fence, view: ir.View) -> bool:
-    """Whether the padding begins where the tensor ends, which is where the engine makes zeros."""
+    """Whether the padding begins where the tensor ends, which is where TMA makes zeros."""
     sizes = ir.sizes_of(view.base)
     is_whole = fence.axis < len(sizes) and ir.is_const(fence.low, 0) and fence.high == sizes[fence.axis]
     return is_whole and view.starts[fence.axis].facts.fits(ir.dtypes.int32)
 
 
-def _box(view: ir.View, inner: int, is_written: bool) -> Window | Miss:
+def _box(view: ir.View, inner: int, is_written: bool) -> TensorMapSpec | Miss:
     sizes = ir.sizes_of(view.base)
     axes = [inner, *(axis for axis in range(len(view.shape)) if axis != inner)]
     order = [base for base, step in (view.axes[axis] for axis in axes) if base is not None and step == 1]
@@ -165,11 +165,13 @@ def _box(view: ir.View, inner: int, is_written: bool) -> Window | Miss:
     if len(ends) < len(axes):
         return _CLIPPED
     order += [base for base in reversed(range(len(sizes))) if base not in order]
-    return Window(inner, order, ends + [{sizes[base]: 1} for base in order[len(axes) :]], only_whole_rows)
+    return TensorMapSpec(
+        inner, order, ends + [{sizes[base]: 1} for base in order[len(axes) :]], only_whole_rows
+    )
 
 
-def _merged_rows(view: ir.View, inner: int) -> Window | Miss:
-    """A matrix whose rows are all of its tensor's other axes, merged: the engine's im2col mode."""
+def _merged_rows(view: ir.View, inner: int) -> TensorMapSpec | Miss:
+    """A matrix whose rows are all of its tensor's other axes, merged: TMA's im2col mode."""
     sizes, (size, digits), *others = ir.sizes_of(view.base), *view.remap.merges
     rank, columns = len(sizes), view.axes[inner].base or 0
     order, highest = [columns, *(digit.axis for digit in reversed(digits))], digits[0]
@@ -183,13 +185,15 @@ def _merged_rows(view: ir.View, inner: int) -> Window | Miss:
     sweeps = [sweep for digit in digits[:0:-1] if (sweep := _sweep(view, digit, _CORNER_BITS[rank]))]
     if len(sweeps) < rank - 2 or highest.step != 1 or view.remap.fences_on(highest.axis):
         return Miss("The steps or the padding of the merged axes may exceed what TMA's im2col mode takes.")
-    return Window(inner, order, [first, *({sizes[axis]: 1} for axis in order[1:-1]), last], False, (*sweeps,))
+    return TensorMapSpec(
+        inner, order, [first, *({sizes[axis]: 1} for axis in order[1:-1]), last], False, (*sweeps,)
+    )
 
 
 def _sweep(view: ir.View, digit: ir.Digit, bits: int) -> Sweep | None:
     """The map sweeps from the least start that the view can have, and each copy adds an offset to that."""
     low, high, _ = view.starts[digit.axis].facts
-    if digit.spare is None or not 0 < digit.step <= _LARGEST_STEP or high - low >= 1 << bits:
+    if digit.spare is None or not 0 < digit.step <= _MAX_STEP or high - low >= 1 << bits:
         return None
     corners = low, low - digit.spare
     return Sweep(*corners, digit.step) if all(-(1 << bits) <= 2 * n < 1 << bits for n in corners) else None

@@ -51,7 +51,7 @@ def _can_stop_at_edge(copy: ir.Op, boxes: Boxes) -> bool:
         return False
     if tensor.remap:  # its rows do not end with the tensor's
         return False
-    if axis == boxes.window.inner:
+    if axis == boxes.spec.inner:
         return boxes.counts[0] > 1
     # The last tile has a box of its own, whose height follows from the tensor's if tiles are evenly spaced.
-    return bool(tensor.starts[boxes.window.order[1]].facts.multiple % tensor.shape[axis] == 0)
+    return bool(tensor.starts[boxes.spec.order[1]].facts.multiple % tensor.shape[axis] == 0)

@@ -1,4 +1,4 @@
-"""Products of packed bits: their layouts on the binary tensor cores, and plain arithmetic for elsewhere."""
+"""Dots of packed bits: their layouts on the binary tensor cores, and plain arithmetic for elsewhere."""
 
 from __future__ import annotations
 

@@ -42,14 +42,14 @@ class DotLowering(ir.Rewriter):
         self._early: dict[ir.Value, list[Operand]] = {}
         for dot in (op for op in body.walk() if op.name == "dot" and op.operands[2].host):
             for side, operand in enumerate(dot.operands[:2]):
-                if operand.block is not dot.result.block and cores.suit(dot, warps):
+                if operand.block is not dot.result.block and cores.supports(dot, warps):
                     self._early.setdefault(operand, []).append((dot, side))
 
     def visit(self, op: ir.Op) -> None:
         if op.name != "dot":
             self.copy(op)
             self._place_early(op.results)
-        elif self.cores.suit(op, self.warps):
+        elif self.cores.supports(op, self.warps):
             self.start_mma(op)
             self.b.add("mma_wait", pending=0)
         else:
@@ -92,7 +92,7 @@ class DotLowering(ir.Rewriter):
                 f"The left operand has too few rows for {self.warps} warps, so they share its columns.",
                 "Give the tile more rows, or the kernel fewer warps.",
             )
-        if not is_unpacked and not cores.lay_out(left):
+        if not is_unpacked and not cores.in_accumulator_layout(left):
             return Miss(
                 "The left operand is not in an accumulator's layout, as it would be if it followed from a "
                 "dot's result with no transpose, slice or reshape.",

@@ -21,7 +21,7 @@ from tilewright.passes.target import WARP
 _VECTORS, _ELEMENTS = 3, 4  # the axes along a group, after those of the network's keys
 _VECTOR_BYTES = 16
 _VECTORS_ACROSS_BANKS = 8
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4
 
 Winners = Callable[[ir.Value, ir.Value], ir.Value]  # from rows and ranks to the first columns of groups
 
@@ -35,7 +35,7 @@ def group_sizes(width: int, kept: int, threads: int) -> list[int]:
         each = max((kept << fan) // threads, 1)
         return each * (levels * (levels + 1) // 2 + levels + 4) + fan * (levels + 1) + 12
 
-    plans = [[(spare + i) // n for i in reversed(range(n))] for n in range(1, _MOST_ROUNDS + 1)]
+    plans = [[(spare + i) // n for i in reversed(range(n))] for n in range(1, _MAX_ROUNDS + 1)]
     fans = min(plans, key=lambda plan: sum(map(cost, plan)))
     return [1 << sum(fans[i + 1 :]) for i in range(len(fans))]
 
@@ -169,9 +169,9 @@ class Selection:
         start = b.apply("min", first, self._stored - size)
         if vectors > 1:
             # Neighbouring threads take their vectors in different orders, and so from different banks.
-            turn = b.apply("floordiv", b.iota(shape, THREADS), max(_VECTORS_ACROSS_BANKS // vectors, 1))
-            turn = b.apply("mod", b.apply("add", turn, b.iota(shape, _VECTORS)), vectors)
-            start = b.apply("add", start, b.apply("mul", turn, vector))
+            rotation = b.apply("floordiv", b.iota(shape, THREADS), max(_VECTORS_ACROSS_BANKS // vectors, 1))
+            rotation = b.apply("mod", b.apply("add", rotation, b.iota(shape, _VECTORS)), vectors)
+            start = b.apply("add", start, b.apply("mul", rotation, vector))
         start = b.apply("mul", b.apply("floordiv", start, vector), vector)  # states the alignment
         view = replace(_box(self._array, (row, start), shape), axes=(*[ir.Axis(None)] * 4, ir.Axis(1)))
         x = b.emit("load", [b.view(view)], ir.tile_type(dtype, shape), thread_axis=THREADS)

@@ -13,7 +13,7 @@ from tilewright.passes.target import Chip
 
 
 def spread_of(loop: ir.Op, options: ir.Options, chip: Chip) -> int:
-    """How many blocks run one iteration. A loop with a product uses its cluster to share operands instead."""
+    """How many blocks run one iteration. A loop with a dot uses its cluster to share operands instead."""
     if not chip.is_hopper or not options.cluster:
         return 1
     ops = list(loop.walk())

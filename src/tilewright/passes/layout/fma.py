@@ -1,4 +1,4 @@
-"""Exact float32 products, which no tensor core makes: each thread keeps a block of sums in its registers.
+"""Exact float32 dots, which no tensor core makes: each thread keeps a block of sums in its registers.
 
 To the scheduler these are one more kind of core, so their operands arrive through the same rings.
 """
@@ -18,7 +18,7 @@ from tilewright.passes.remarks import Miss
 
 VECTOR = 4  # elements in one read of shared memory
 _LANES = 4, 8  # a warp's grid; each read is then at most 128 bytes, which shared memory serves at once
-_LEAST_SIDE = 16
+_MIN_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,18 @@ class FmaCores(TensorCores):
 
     @staticmethod
     def of(kernel: ir.Kernel) -> FmaCores | None:
-        """Those for a kernel whose products are all exact float32 ones, if it is such a kernel."""
-        products = [op for op in kernel.body.walk() if op.name in ("dot", "mma")]
-        if not products or not all(op.name == "dot" and _is_exact(op) for op in products):
+        """Those for a kernel whose dots are all exact float32 ones, if it is such a kernel."""
+        dots = [op for op in kernel.body.walk() if op.name in ("dot", "mma")]
+        if not dots or not all(op.name == "dot" and _is_exact(op) for op in dots):
             return None
-        left, right = max(products, key=lambda op: op.result.type.size).operands[:2]
+        left, right = max(dots, key=lambda op: op.result.type.size).operands[:2]
         return FmaCores(across=(_contiguous_axis(left) == 0, _contiguous_axis(right) == 1))
 
     def takes(self, dtype: ir.DType) -> bool:
         return dtype is dtypes.float32
 
     def refusal(self, dot: ir.Op, warps: int = 0) -> Miss | None:
-        if _is_exact(dot) and min(dot.result.shape) >= _LEAST_SIDE:
+        if _is_exact(dot) and min(dot.result.shape) >= _MIN_SIDE:
             return None
         return ONE_LINE if 1 in dot.result.shape else EXACT_FLOAT32
 

@@ -57,11 +57,9 @@ class _Inference:
         pinned = [op for op in self._ops if "thread_axis" in op.attrs]
         self._spread([(op.result, by_thread(op.result.shape, op.attrs["thread_axis"])) for op in pinned])
         self._anchor_bits()
-        products = [op for op in self._ops if op.name == "mma"]
-        self._spread(
-            [(op.result, cores.split(op.result.shape, self._warps).accumulator()) for op in products]
-        )
-        for op in products:
+        mmas = [op for op in self._ops if op.name == "mma"]
+        self._spread([(op.result, cores.split(op.result.shape, self._warps).accumulator()) for op in mmas])
+        for op in mmas:
             if (left := op.operands[0]).is_tile:
                 split = cores.split(op.result.shape, self._warps)
                 self._layouts[op] = split.left_operand(left.shape[1], left.dtype)

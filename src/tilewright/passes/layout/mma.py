@@ -1,4 +1,4 @@
-"""Each kind of tensor core: which products it takes, how it cuts them up, and the layouts that this fixes."""
+"""Each kind of tensor core: which dots it takes, how it cuts them up, and the layouts that this fixes."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Split:
         return self._layout(2, self.width, Mode(self.column_groups, 1, self.width))
 
     def left_operand(self, depth: int, dtype: ir.DType) -> Layout:
-        """Of A in registers. For 16-bit types it is the accumulator's, so one product can feed the next."""
+        """Of A in registers. For 16-bit types it is the accumulator's, so one MMA can feed the next."""
         return self._layout(4 // dtype.itemsize, depth, Mode(self.column_groups, None))
 
 
@@ -78,16 +78,16 @@ class TensorCores:
     is_exact = False  # whether float32 operands keep all their bits
 
     def for_kernel(self, kernel: ir.Kernel) -> TensorCores:
-        """Rows stay together in kernels that reduce a product, or multiply it again."""
+        """Rows stay together in kernels that reduce a dot's result, or multiply it again."""
         readers = [op for op in kernel.body.walk() if op.name in ("reduce", "dot", "mma")]
-        return replace(self, by_rows=any(self.lay_out(op.operands[0]) for op in readers))
+        return replace(self, by_rows=any(self.in_accumulator_layout(op.operands[0]) for op in readers))
 
     def takes(self, dtype: ir.DType) -> bool:
         if dtype.is_float and dtype.itemsize == 1:
             return self.has_float8
         return dtype.is_narrow_float or dtype in (dtypes.int8, dtypes.uint8, dtypes.float32)
 
-    def suit(self, dot: ir.Op, warps: int = 0) -> bool:
+    def supports(self, dot: ir.Op, warps: int = 0) -> bool:
         """Whether a `dot` becomes an `mma` in a role of that many warps."""
         return self.refusal(dot, warps) is None
 
@@ -115,7 +115,7 @@ class TensorCores:
         return dtype.itemsize == 2
 
     def takes_registers(self, left: ir.Value, warps: int) -> bool:
-        """Whether a left operand that was computed from a product is best left where it is."""
+        """Whether a left operand that was computed from a dot's result is best left where it is."""
         return left.dtype.itemsize == 2 and self.split(left.shape, warps).column_groups == 1
 
     def warps_for(self, shape: ir.Shape) -> int:
@@ -141,14 +141,14 @@ class TensorCores:
         columns = 8 if is_narrow else round_up(shape[1], _COLUMNS * column_groups)
         return Split(self.group, row_groups, column_groups, rows, columns)
 
-    def lay_out(self, value: ir.Value) -> bool:
-        """Whether the value is an elementwise function of a product, and so has an accumulator's layout."""
+    def in_accumulator_layout(self, value: ir.Value) -> bool:
+        """It is, if it is an elementwise function of a dot's result."""
         seen, pending = {value}, [value]
         while pending:
             op = (value := pending.pop()).op
             if op is None:
                 continue
-            if op.name == "mma" or (op.name == "dot" and self.suit(op)):
+            if op.name == "mma" or (op.name == "dot" and self.supports(op)):
                 return True
             if op.blocks:
                 inputs = next(flows for result, flows, _ in ir.carried(op) if result is value)

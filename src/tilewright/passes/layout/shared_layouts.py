@@ -176,8 +176,11 @@ def _check_operand(
     if across == layout.inner and not cores.can_transpose(view.base.dtype):
         refuse("must have K as its contiguous axis")
     unit = layout.panel_width if across == layout.inner and cores.is_asynchronous else 8
-    room, start = layout.shape[across] if across == layout.inner else layout.rows, view.starts[across].facts
-    if (needed > view.shape[side] and start.high + needed > room) or share % unit:
+    available, start = (
+        layout.shape[across] if across == layout.inner else layout.rows,
+        view.starts[across].facts,
+    )
+    if (needed > view.shape[side] and start.high + needed > available) or share % unit:
         multiple = max(unit, 16) * split.column_groups if side else split.height
         refuse(f"needs {'N' if side else 'M'} to be a multiple of {multiple}")
     # For each step along the kept values of a sparse left operand, the right one goes two.

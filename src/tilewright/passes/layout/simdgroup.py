@@ -12,7 +12,7 @@ from tilewright.passes.layout.register_layouts import Layout, Mode
 from tilewright.passes.remarks import Miss
 
 SIDE = 8  # of one matrix
-_MOST_WARPS = 16  # a threadgroup of more leaves each thread too few registers
+_MAX_WARPS = 16  # a threadgroup of more leaves each thread too few registers
 
 # Each lane holds two neighbours in one row of a matrix. Apple's specification leaves this open, so
 # `backends.metal.device` asks the GPU before the first launch.
@@ -21,7 +21,7 @@ PAIR = Mode(2, 1, 1)
 
 
 class MatrixSplit(Split):
-    """Operands and results have one layout, so one product can feed the next from registers."""
+    """Operands and results have one layout, so one MMA can feed the next from registers."""
 
     def _rows(self, width: int, across: Mode) -> Layout:
         matrices = Mode(WARP_ROWS // SIDE, 0, SIDE), Mode(width // SIDE, 1, SIDE)
@@ -69,7 +69,7 @@ class SimdgroupMatrices(TensorCores):
         wanted = ceil_div(math.prod(shape), 32 * 32)
         if self.by_rows:
             wanted = max(min(wanted, shape[0] // WARP_ROWS), ceil_div(wanted, 2))
-        return min(power_of_two(wanted), _MOST_WARPS)
+        return min(power_of_two(wanted), _MAX_WARPS)
 
     def split(self, shape: ir.Shape, warps: int) -> MatrixSplit:
         return MatrixSplit(*astuple(super().split(shape, warps)))

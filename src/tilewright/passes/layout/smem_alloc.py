@@ -1,4 +1,4 @@
-"""Finds room in shared memory for a launch's arrays. Scratch arrays that are never live at once share it."""
+"""Allocates shared memory for a launch's arrays. Scratch arrays that are never live at once share it."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _lifetimes(role: ir.Op, scratch: dict[ir.Op, ir.Value]) -> dict[ir.Value, tu
             born, last = lives[array]
             # A use inside a loop that began after the array was made comes round again.
             lives[array] = born, max(last, i, *(stop for start, stop in loops if born < start < i < stop))
-    # Reusing the room of one reduction for the next would cost a barrier between them.
+    # Reusing one reduction's array for the next would cost a barrier between them.
     reductions = [scratch[op] for op in ops if op in scratch and op.name == "reduce"]
     for array, following in itertools.pairwise(reductions):
         if array.type.nbytes <= _SMALL_BYTES:

@@ -26,7 +26,7 @@ _NO_BOXES = Miss(
 class Boxes:
     """A copy cut into equal boxes: `counts` of them along the inner axis and the other, each of `sizes`."""
 
-    window: tma.Window
+    spec: tma.TensorMapSpec
     sizes: list[int]
     counts: list[int]
     is_last: bool = False  # they have only as many rows as are left for the tensor's last tile
@@ -45,19 +45,19 @@ def tma_copies(launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> dict[
 
 def needs_threads(boxes: Boxes | None) -> bool:
     """Whether a role's own threads make the copy, always or at times."""
-    return boxes is None or boxes.window.only_whole_rows
+    return boxes is None or boxes.spec.only_whole_rows
 
 
 def boxes_of(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> Boxes | Miss:
     """How TMA makes a copy, or why it cannot."""
     tensor, shared = sides(op)
-    window, layout = tma.window(tensor, is_written=op.name == "copy_out"), layouts[shared.base]
-    if isinstance(window, Miss):
-        return window
-    if shared.axes[window.inner] != ir.Axis(layout.inner):
+    spec, layout = tma.tensor_map_spec(tensor, is_written=op.name == "copy_out"), layouts[shared.base]
+    if isinstance(spec, Miss):
+        return spec
+    if shared.axes[spec.inner] != ir.Axis(layout.inner):
         return _OTHER_ORDER
-    length, is_matrix = shared.shape[window.inner], len(shared.shape) == 2
-    if is_matrix and shared.axes[1 - window.inner] != ir.Axis(layout.outer):
+    length, is_matrix = shared.shape[spec.inner], len(shared.shape) == 2
+    if is_matrix and shared.axes[1 - spec.inner] != ir.Axis(layout.outer):
         return _NO_BOXES
     # What each start must be a multiple of, for a box to begin on a boundary of the swizzle or of 128 bytes.
     units = [
@@ -69,26 +69,26 @@ def boxes_of(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout])
     elif is_matrix:
         width = layout.row_bytes // layout.itemsize
     else:
-        widths = range(min(length, tma.LARGEST_BOX), 0, -1)
+        widths = range(min(length, tma.MAX_BOX), 0, -1)
         width = next(
             (n for n in widths if length % n == 0 and (n == length or n % units[layout.inner] == 0)), 0
         )
-    if not 0 < width <= tma.LARGEST_BOX or length % width or (layout.swizzle and not is_matrix):
+    if not 0 < width <= tma.MAX_BOX or length % width or (layout.swizzle and not is_matrix):
         return _NO_BOXES
     if layout.alignment % _BOX_ALIGNMENT or any(
         x.facts.multiple % unit for x, unit in zip(shared.starts, units, strict=True)
     ):
         return _NO_BOXES
     if not is_matrix:
-        return Boxes(window, [width], [length // width])
-    rows, sharers = (
-        shared.shape[1 - window.inner],
+        return Boxes(spec, [width], [length // width])
+    rows, multicast_size = (
+        shared.shape[1 - spec.inner],
         launch.attrs["cluster"] if op.attrs.get("multicast") else 1,
     )
     assert layout.outer is not None
-    cuts = [n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= tma.LARGEST_BOX]
+    cuts = [n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= tma.MAX_BOX]
     cuts = [n for n in cuts if n == 1 or rows // n % units[layout.outer] == 0]
     if not cuts:
         return _NO_BOXES
-    cut = next((n for n in cuts if n * (length // width) % sharers == 0), cuts[0])
-    return Boxes(window, [width, rows // cut], [length // width, cut])
+    cut = next((n for n in cuts if n * (length // width) % multicast_size == 0), cuts[0])
+    return Boxes(spec, [width, rows // cut], [length // width, cut])

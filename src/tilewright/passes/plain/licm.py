@@ -1,4 +1,4 @@
-"""Does once, before a loop with products, what each step would do alike: read an operand, or fill a table."""
+"""Does once, before a loop with dots, what each step would do alike: read an operand, or fill a table."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
 from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.layout.queries import MOVES
 
-_MOST_HELD = 5000  # elements of a loop's tables, which hold registers throughout: 64 x 64, and some rows
+_MAX_HELD = 5000  # elements of a loop's tables, which hold registers throughout: 64 x 64, and some rows
 
 
 def hoist_invariants(kernel: ir.Kernel) -> ir.Kernel:
@@ -39,7 +39,7 @@ def _tables(loop: ir.Op, users: dict[ir.Value, list[ir.Op]]) -> list[ir.Op]:
             steady.add(op)
             if op.name in FLOAT_UNARY or costly.intersection(op.operands):
                 costly.add(op.result)
-    if sum(x.type.size for x in costly if not steady.issuperset(users[x])) > _MOST_HELD:
+    if sum(x.type.size for x in costly if not steady.issuperset(users[x])) > _MAX_HELD:
         return []
     for op in reversed(loop.body.ops):
         if op in steady and op.result in costly:

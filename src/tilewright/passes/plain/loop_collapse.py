@@ -1,11 +1,11 @@
-"""Makes one loop of a nest that only accumulates products, so that one pipeline runs through all of it."""
+"""Makes one loop of a nest that only accumulates dots, so that one pipeline runs through all of it."""
 
 from __future__ import annotations
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
 
-_MOST_TURNS = 256  # of an outer loop; counting through a longer one would take 64-bit divisions
+_MAX_TRIP_COUNT = 256  # of an outer loop; counting through a longer one would take 64-bit divisions
 
 
 def collapse_loops(kernel: ir.Kernel) -> ir.Kernel:
@@ -23,7 +23,7 @@ def _nest(loop: ir.Op) -> list[ir.Op]:
     is_handed_on = carried and last.operands[3:] == carried and last.results == loop.body.yields
     if not (inner and is_idle and is_handed_on and _is_short(loop)):
         return [loop]
-    # Flattened, a value from the start of an outer turn could not be told from the running one.
+    # Collapsed, a value from the start of an outer iteration could not be told from the running one.
     readers = [*before, *last.body.walk()]
     read = {*last.body.yields, *(x for op in readers for x in op.inputs())}
     does_more = any(op.name in ("for", "while", "store") for op in inner[-1].body.walk())
@@ -38,7 +38,7 @@ def has_fixed_range(loop: ir.Op) -> bool:
 
 def _is_short(loop: ir.Op) -> bool:
     start, stop, step = (x.facts for x in loop.operands[:3])
-    return stop.high - start.low <= _MOST_TURNS * step.low
+    return stop.high - start.low <= _MAX_TRIP_COUNT * step.low
 
 
 class _Collapser(ir.Rewriter):
@@ -46,15 +46,15 @@ class _Collapser(ir.Rewriter):
         if len(nest := _nest(op)) < 2:
             self.copy(op)
             return
-        b, counts, total = self.b, [], ir.settle(1)
+        b, counts, total = self.b, [], ir.as_value(1)
         for loop in nest:
             start, stop, step = self.all(loop.operands[:3])
             counts.append(b.apply("max", b.ceil_div(b.apply("sub", stop, start), step), 0))
             total = b.apply("mul", total, counts[-1])
         inits, innermost = self.all(op.operands[3:]), nest[-1].body
-        turn = b.loop_variable(0, total, 1, "step")
-        with b.block(turn, *(ir.Value(x.type) for x in inits)) as body:
-            places, rest = list[ir.Value](), turn
+        iteration = b.loop_variable(0, total, 1, "step")
+        with b.block(iteration, *(ir.Value(x.type) for x in inits)) as body:
+            places, rest = list[ir.Value](), iteration
             for count in (b.apply("max", n, 1) for n in counts[:0:-1]):
                 places.insert(0, b.apply("mod", rest, count))
                 rest = b.apply("floordiv", rest, count)

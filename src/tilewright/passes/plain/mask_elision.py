@@ -1,4 +1,4 @@
-"""Skips a `where` on a product in the steps of a loop in which it would change nothing.
+"""Skips a `where` on a dot's result in the steps of a loop in which it would change nothing.
 
 A causal or windowed mask compares indices. A tile's corners tell whether it hides anything, and most do not.
 """
@@ -21,8 +21,8 @@ def elide_masks(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
         op: sides[0]
         for body in bodies
         for op in body.ops
-        if op.name == "select" and op.operands[0].is_tile and cores.lay_out(op.result)
-        if len(sides := [side for side in (1, 2) if cores.lay_out(op.operands[side])]) == 1
+        if op.name == "select" and op.operands[0].is_tile and cores.in_accumulator_layout(op.result)
+        if len(sides := [side for side in (1, 2) if cores.in_accumulator_layout(op.operands[side])]) == 1
         if op.operands[sides[0]].type == op.result.type
     }
     return _Elider(masks).run(kernel) if masks else kernel
@@ -30,7 +30,7 @@ def elide_masks(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
 
 class _Elider(ir.Rewriter):
     def __init__(self, masks: dict[ir.Op, int]) -> None:
-        """`masks` tells which operand of each is the product."""
+        """`masks` tells which operand of each is the dot's result."""
         super().__init__()
         self._masks = masks
 

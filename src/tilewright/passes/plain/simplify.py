@@ -62,15 +62,15 @@ class _Simplifier(ir.Rewriter):
 
     def _accumulate(self, op: ir.Op) -> bool:
         """`acc + a @ b` accumulates in place."""
-        for product, acc in (op.operands[::-1], op.operands):
-            dot = product.made_by("dot")
-            if not dot or len(dot.operands) > 3 or not self._only_user(product, "add"):
+        for term, acc in (op.operands[::-1], op.operands):
+            dot = term.made_by("dot")
+            if not dot or len(dot.operands) > 3 or not self._only_user(term, "add"):
                 continue
             # The tensor cores keep fewer bits when they sum 8-bit floats, so long sums stay outside them.
             is_float8 = dot.operands[0].dtype.is_float and dot.operands[0].dtype.itemsize == 1
-            if acc.type == product.type and product.block is op.result.block and not is_float8:
+            if acc.type == term.type and term.block is op.result.block and not is_float8:
                 operands = self.all([*dot.operands, acc])
-                self.bind(op.results, [self.b.emit("dot", operands, product.type, **dot.attrs)])
+                self.bind(op.results, [self.b.emit("dot", operands, term.type, **dot.attrs)])
                 return True
         return False
 

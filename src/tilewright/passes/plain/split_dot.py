@@ -1,4 +1,4 @@
-"""Cuts a product along K, so that the operands of each piece fit in threadgroup memory."""
+"""Cuts a dot along K, so that the operands of each piece fit in threadgroup memory."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Splitter(ir.Rewriter):
     def _depth(self, dot: ir.Op) -> int:
         """How much of K each of the fewest, most even pieces takes."""
         (rows, columns), left = dot.result.shape, dot.operands[0]
-        if self._cores.suit(dot):
+        if self._cores.supports(dot):
             rows, columns = (padded_shape(dot, side, self._warps, self._cores)[side] for side in (0, 1))
         step = self._cores.step(left.dtype)
         steps = ceil_div(left.shape[1], step)

@@ -10,30 +10,30 @@ from dataclasses import replace
 
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
-from tilewright.passes.analysis.operand_prologue import Users, unpacking
+from tilewright.passes.analysis.operand_prologue import Users, operand_prologue
 from tilewright.passes.layout import mma
 from tilewright.passes.plain.simplify import simplify
 from tilewright.passes.target import Chip
 
 
 def swap_operands(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
-    users, turned = ir.users_of(kernel.body), set[ir.Value]()
+    users, transposed = ir.users_of(kernel.body), set[ir.Value]()
     for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
         dots = [op for op in loop.walk() if op.name == "dot"]
-        # All or none, since products that meet in a sum or a gate must keep one layout.
+        # All or none, since dots that meet in a sum or a gate must keep one layout.
         if dots and all(dot not in loop.body.ops and _gains(dot, users, chip.tensor_cores) for dot in dots):
-            turned |= _sums(dots, loop, users)
-    return simplify(_Swapper(turned, users).run(kernel)) if turned else kernel
+            transposed |= _sums(dots, loop, users)
+    return simplify(_Swapper(transposed, users).run(kernel)) if transposed else kernel
 
 
 def _gains(dot: ir.Op, users: Users, cores: mma.TensorCores) -> bool:
     left, right = dot.operands[:2]
     fits = right.dtype.itemsize == 2 and right.shape[1] % (mma.WARP_ROWS * cores.group) == 0
-    return fits and cores.suit(dot) and bool(left.made_by("load") and unpacking(dot, 1, users))
+    return fits and cores.supports(dot) and bool(left.made_by("load") and operand_prologue(dot, 1, users))
 
 
 def _sums(dots: list[ir.Op], loop: ir.Op, users: Users) -> set[ir.Value]:
-    """The products, and the tiles that they reach element by element."""
+    """The dots, and the tiles that they reach element by element."""
     slots = [slot for op in loop.walk() if op.blocks for slot in ir.carried(op)]
     found, unseen = set(), [dot.result for dot in dots]
     while unseen:
@@ -47,52 +47,56 @@ def _sums(dots: list[ir.Op], loop: ir.Op, users: Users) -> set[ir.Value]:
 
 
 class _Swapper(ir.Rewriter):
-    """Each turned value is mapped to its transpose. Whatever else reads one gets it turned back."""
+    """Each chosen value is mapped to its transpose. Whatever else reads one gets it transposed back."""
 
-    def __init__(self, turned: set[ir.Value], users: Users) -> None:
+    def __init__(self, transposed: set[ir.Value], users: Users) -> None:
         super().__init__()
-        self._turned, self._users = turned, users
+        self._transposed, self._users = transposed, users
 
     def __getitem__(self, value: ir.Value) -> ir.Value:
         copy = super().__getitem__(value)
-        return self._transpose(copy) if value in self._turned else copy
+        return self._transpose(copy) if value in self._transposed else copy
 
     def _transpose(self, x: ir.Value) -> ir.Value:
         if inner := x.made_by("transpose"):
             return inner.operands[0]
         return self.b.emit("transpose", [x], _flipped(x.type), order=(1, 0))
 
-    def _turn(self, value: ir.Value) -> ir.Value:
+    def _transpose_of(self, value: ir.Value) -> ir.Value:
         """The transpose of `value`. It is pushed towards the loads, whose views can take it for nothing."""
-        if value in self._turned or value.is_scalar:
+        if value in self._transposed or value.is_scalar:
             return super().__getitem__(value)
         op = value.made_by(*ELEMENTWISE)
         is_here = self[value].block is self.b.current
         if op and is_here and len(self._users[value]) == 1:
-            return self._turned_copy(op)
+            return self._transposed_copy(op)
         return self._transpose(self[value])
 
-    def _turned_copy(self, op: ir.Op) -> ir.Value:
-        return self.b.emit(op.name, list(map(self._turn, op.operands)), _flipped(op.result.type), **op.attrs)
+    def _transposed_copy(self, op: ir.Op) -> ir.Value:
+        return self.b.emit(
+            op.name, list(map(self._transpose_of, op.operands)), _flipped(op.result.type), **op.attrs
+        )
 
     def _flows(self, values: list[ir.Value], results: list[ir.Value]) -> list[ir.Value]:
         """Operands or yields, of which the last flow into `results`."""
         first = len(values) - len(results)
         return [
-            self._turn(x) if i >= first and results[i - first] in self._turned else self[x]
+            self._transpose_of(x) if i >= first and results[i - first] in self._transposed else self[x]
             for i, x in enumerate(values)
         ]
 
     def _type(self, value: ir.Value) -> ir.Type:
-        return _flipped(value.type) if value in self._turned else value.type
+        return _flipped(value.type) if value in self._transposed else value.type
 
     def visit(self, op: ir.Op) -> None:
         b = self.b
-        is_turned_store = op.name == "store" and op.operands[1] in self._turned
-        if is_turned_store and not (view := ir.View.of(self[op.operands[0]])).is_gather:
-            turned = replace(view, axes=view.axes[::-1], shape=view.shape[::-1], extents=view.extents[::-1])
-            b.store(turned, self._turn(op.operands[1]))
-        elif self._turned.isdisjoint(op.results):
+        is_transposed_store = op.name == "store" and op.operands[1] in self._transposed
+        if is_transposed_store and not (view := ir.View.of(self[op.operands[0]])).is_gather:
+            transposed = replace(
+                view, axes=view.axes[::-1], shape=view.shape[::-1], extents=view.extents[::-1]
+            )
+            b.store(transposed, self._transpose_of(op.operands[1]))
+        elif self._transposed.isdisjoint(op.results):
             self.copy(op)
         elif op.blocks:
             operands = self._flows(op.operands, [] if op.name == "if" else op.results)
@@ -102,10 +106,15 @@ class _Swapper(ir.Rewriter):
             self.bind(op.results, b.add(op.name, operands, types, blocks, **op.attrs).results)
         elif op.name == "dot":
             left, right, extent, *acc = op.operands
-            operands = [self._turn(right), self._turn(left), self[extent], *map(self._turn, acc)]
+            operands = [
+                self._transpose_of(right),
+                self._transpose_of(left),
+                self[extent],
+                *map(self._transpose_of, acc),
+            ]
             self.bind(op.results, [b.emit("dot", operands, self._type(op.result), **op.attrs)])
         else:
-            self.bind(op.results, [self._turned_copy(op)])
+            self.bind(op.results, [self._transposed_copy(op)])
 
     def copy_block(self, owner: ir.Op, block: ir.Block) -> ir.Block:
         args = self.copy_arguments(owner, block)

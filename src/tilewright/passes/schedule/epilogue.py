@@ -49,15 +49,15 @@ class Epilogue:
     def of(store: ir.Op, plan: LoadPlan) -> Epilogue | Miss | None:
         """None unless the operation writes an accumulator, whose layout suits no store from registers."""
         view, value = ir.View.of(store.operands[0]), store.operands[1]
-        if len(view.shape) != 2 or not plan.cores.lay_out(value):
+        if len(view.shape) != 2 or not plan.cores.in_accumulator_layout(value):
             return None
         if store.name == "atomic":
             return Miss(
                 "The TMA epilogue only stores, so each thread updates its own elements.",
                 "Store partial sums to a workspace, and add them up in a second loop.",
             )
-        if isinstance(window := tma.window(view, is_written=True), Miss):
-            return window
+        if isinstance(spec := tma.tensor_map_spec(view, is_written=True), Miss):
+            return spec
         (rows, columns), itemsize = view.shape, value.dtype.itemsize
         widths = [n // itemsize for n in (128, 64, 32) if columns * itemsize % n == 0 and n >= 8 * itemsize]
         if plan.cores.split(view.shape, plan.warps).column_groups > 1:

@@ -92,10 +92,10 @@ class EpilogueOverlap:
 
 def _suits_staging(load: ir.Op, epilogue: Epilogue) -> bool:
     source, result = (ir.View.of(op.operands[0]) for op in (load, epilogue.store))
-    window = tma.window(source)
+    spec = tma.tensor_map_spec(source)
     return (
-        isinstance(window, tma.Window)
-        and window.inner == tma.unit_axis(result)
+        isinstance(spec, tma.TensorMapSpec)
+        and spec.inner == tma.unit_axis(result)
         and load.result.dtype is epilogue.subtile.dtype
     )
 

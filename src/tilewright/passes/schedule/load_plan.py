@@ -13,7 +13,7 @@ from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE, is_pure
 from tilewright.passes.analysis import tma
 from tilewright.passes.analysis.aliasing import groups_touched
-from tilewright.passes.analysis.operand_prologue import unpacking
+from tilewright.passes.analysis.operand_prologue import operand_prologue
 from tilewright.passes.expand.lower_dot import padded_shape
 from tilewright.passes.layout import mma
 from tilewright.passes.remarks import Miss, Misses
@@ -152,7 +152,7 @@ class LoadPlan:
         dots = [op for op in self.users[value] if op.name == "dot" and value in op.operands[:2]]
         if not dots:
             return None
-        if not all(self.cores.suit(dot, self.warps) for dot in dots):
+        if not all(self.cores.supports(dot, self.warps) for dot in dots):
             return Miss("Its dot does not become an MMA; see the remark on that.")
         if other := next((op for op in self.users[value] if op not in dots), None):
             use = "transposed" if other.name == "transpose" else "used in another way"
@@ -170,9 +170,9 @@ class LoadPlan:
         if k != view.extents[1 - side] and any(dot.result.block is not value.block for dot in dots):
             return Miss("The length of K is decided in a loop or a branch after it.", _OWN_LOAD)
         copy = AsyncLoad(load, uses, ir.Type("shared", value.dtype, min(shapes)))
-        if isinstance(window := tma.window(copy.source(view, ir.Builder())), Miss):
-            return window
-        if window.inner != 1 - side and not self.cores.can_transpose(value.dtype):
+        if isinstance(spec := tma.tensor_map_spec(copy.source(view, ir.Builder())), Miss):
+            return spec
+        if spec.inner != 1 - side and not self.cores.can_transpose(value.dtype):
             return Miss(
                 f"The tensor cores read {value.dtype} only with K as the contiguous axis.",
                 "Pass the tensor with K contiguous.",
@@ -186,13 +186,13 @@ class LoadPlan:
         source = squeezed(view)
         if len(source.shape) != 2 or 1 in source.shape:
             return Miss("Only a matrix is copied ahead.")
-        if isinstance(window := tma.window(source), Miss):
-            return window
+        if isinstance(spec := tma.tensor_map_spec(source), Miss):
+            return spec
         stage = ir.Type("shared", view.base.dtype, source.shape)
-        dots = [op for op in block.ops if op.name == "dot" and self.cores.suit(op, self.warps)]
+        dots = [op for op in block.ops if op.name == "dot" and self.cores.supports(op, self.warps)]
         dots = [] if self.cores.is_exact else dots
         for dot, side in itertools.product(dots, (0, 1)):
-            if load in (steps := unpacking(dot, side, self.users)):
+            if load in (steps := operand_prologue(dot, side, self.users)):
                 reached: list[ir.Op] = []
                 for op in steps:
                     if op.operands == load.operands if op.name == "load" else _reads(op, reached):

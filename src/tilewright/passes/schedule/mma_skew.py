@@ -38,7 +38,7 @@ class Skew:
             return None
         if not all(dot in body.ops for dot in dots):
             return NESTED_DOT
-        if not all(plan.cores.suit(dot, plan.warps) for dot in dots):
+        if not all(plan.cores.supports(dot, plan.warps) for dot in dots):
             return Miss("One of its dots does not become an MMA; see the remark on that.")
         *_, leader, dot = dots
         own = [

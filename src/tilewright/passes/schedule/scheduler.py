@@ -230,7 +230,7 @@ class _Scheduler(ir.Rewriter):
         """The id of each loop's first tile among the tiles of all the loops, and last their total."""
         first_ids: list[ir.Value] = [ir.Const(0)]
         for order in orders:
-            first_ids.append(self.b.apply("add", first_ids[-1], order.turns(self.b)))
+            first_ids.append(self.b.apply("add", first_ids[-1], order.count(self.b)))
         return first_ids
 
     def _iteration(
@@ -303,7 +303,7 @@ class _Scheduler(ir.Rewriter):
                 tile_id = b.apply("floordiv", block, cluster)
                 if not ir.is_const(first, 0):
                     tile_id = b.apply("mod", b.apply("sub", tile_id, first), stride)
-                return tile_id, b.apply("min", order.turns(b), MAX_TILES), stride
+                return tile_id, b.apply("min", order.count(b), MAX_TILES), stride
 
             def role(
                 name: str, warps: int, registers: int | None, body: Callable[[LoadPlan], ir.Rewriter]

@@ -59,7 +59,7 @@ class CausalOrder(TileOrder):
     def starts(self, b: ir.Builder, tile_id: ir.Value, block: ir.Value) -> list[ir.Value]:
         counts = [b.apply("max", count, 1) for count in self.counts(b)]
         length, others = counts[self.axis], [axis for axis in range(len(counts)) if axis != self.axis]
-        lines = functools.reduce(lambda x, axis: b.apply("mul", x, counts[axis]), others, ir.settle(1))
+        lines = functools.reduce(lambda x, axis: b.apply("mul", x, counts[axis]), others, ir.as_value(1))
         band = b.apply("max", b.ceil_div(_TILES_IN_BAND, length), _MIN_BAND)
         # Counted from the end, so that the last band is whole and leads downhill.
         tile_id = b.apply("sub", b.apply("sub", b.apply("mul", lines, length), 1), tile_id)

@@ -199,7 +199,9 @@ class Consumer(DotLowering):
         if isinstance(skew, Skew):
             return self.why_not_in_registers(skew.dot) or skew
         # A skew is for dots that feed each other, so only there is its reason the telling one.
-        is_chain = any(op.name == "dot" and self.cores.lay_out(op.operands[0]) for op in loop.walk())
+        is_chain = any(
+            op.name == "dot" and self.cores.in_accumulator_layout(op.operands[0]) for op in loop.walk()
+        )
         return skew if skew and is_chain else dots
 
     def _release(self, groups: Iterable[BufferGroup]) -> None:
