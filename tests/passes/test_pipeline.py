@@ -1,6 +1,7 @@
 """The list of passes, the checks between them, and the dump."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -82,3 +83,9 @@ def test_the_passes_leave_their_input_alone(chip):
     before = ir.format_kernel(kernel)
     passes.lower(kernel, chip)
     assert ir.format_kernel(kernel) == before
+
+
+def test_the_manual_lists_the_passes_in_their_order():
+    page = (Path(__file__).parents[2] / "docs" / "compiler.md").read_text()
+    table = page.partition("## The passes\n")[2].partition("\n#")[0]
+    assert re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE) == NAMES
