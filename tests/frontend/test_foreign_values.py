@@ -407,6 +407,8 @@ class Guessing:
         (None, lambda x, one: sum(map(np.random.randint, [2])), "draws random"),
         (None, lambda x, one: torch.randint(2, ()).item(), "torch's 'randint', which draws random"),
         (None, lambda x, one: torch.empty(()).uniform_().item(), "draws random"),
+        (torch.ones(()), lambda x, one: x.add_(1).item(), "'add_', which changes a tensor"),
+        (nn.Linear(1, 1), lambda x, one: x.bias.zero_().item(), "'zero_', which changes a tensor"),
         (None, lambda x, one: random.random(), "cannot call 'random'"),
         (None, lambda x, one: time.time(), "cannot call 'time'"),
         (functools.cache(unmarked), lambda x, one: x(1), "cannot call 'unmarked'"),
@@ -487,6 +489,53 @@ def test_equal_constants_may_differ_in_an_attribute(kind, builds):
         kernel.on("sim")(out, setting=setting)
         assert out.item() == extra[0]
     assert len(builds) == 4
+
+
+@tw.jit
+def store_answer(out, *, setting, read):
+    out[0] = read(setting)
+
+
+def answer(setting, read):
+    store_answer.on("sim")(out := torch.full((1,), math.nan), setting=setting, read=read)
+    return out.item()
+
+
+@pytest.mark.parametrize(
+    ("held", "bind", "read"),
+    [
+        ([1], lambda x: functools.partial(lambda a: a[0], x), lambda f: f()),
+        (np.ones(1), lambda x: functools.partial(lambda a: a[0], a=x), lambda f: f()),
+        ({0: 1}, lambda x: Pair(functools.partial(lambda a: a[0], x), 0), lambda f: f.first()),
+        ({0: 1}, lambda x: x.get, lambda f: f(0)),
+        ({0: 1}, lambda x: x.values(), lambda f: sum(f)),
+    ],
+)
+def test_a_constant_that_is_bound_to_a_container(held, bind, read, builds):
+    setting = bind(held)
+    assert answer(setting, read) == answer(setting, read) == 1
+    held[0] = 2
+    assert answer(setting, read) == 2 and len(builds) == 2
+
+
+def test_equal_ranges_may_differ_in_their_ends():
+    ranges, read = (range(0, 4, 2), range(0, 3, 2)), lambda x: x.stop
+    assert [answer(x, read) for x in ranges] == [4, 3]
+
+
+def test_a_dict_whose_attributes_are_its_items():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    assert [answer(Config(scale=n), lambda x: x.scale) for n in (1, 2, 1)] == [1, 2, 1]
+
+
+def test_a_weak_proxy_is_no_iterator():
+    layer = nn.Dropout(0.5)
+    call = caller(lambda x, one: x.p, [weakref.proxy(layer)])
+    assert call() == 0.5
+    layer.p = 0.25
+    assert call() == 0.25
 
 
 def test_an_object_that_was_read_is_not_kept_alive(builds):

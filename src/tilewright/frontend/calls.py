@@ -153,6 +153,11 @@ def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> N
             f"a kernel cannot call {library}'s '{name}', which draws random numbers while it is compiled",
             hint="Draw them outside, and pass them as arguments.",
         )
+    if library == "torch" and name.endswith("_") and not name.endswith("__"):  # each check would repeat it
+        fail(
+            f"a kernel cannot call torch's '{name}', which changes a tensor",
+            hint="Pass the tensor as an argument, and assign to its elements.",
+        )
     if not (values.is_library(module) or inspect.isclass(function) or isinstance(function, NativeFunction)):
         hint = hints.for_function(name) if library == "triton" else "Mark a helper with @tw.inline."
         fail(f"a kernel cannot call '{name}'", hint=hint)

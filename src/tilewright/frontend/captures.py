@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import keyword
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -36,7 +36,11 @@ class Reads:
         self._sources: dict[int, tuple[Any, str]] = {}  # each object from outside, and its variable
         self._labels: dict[int, str] = {}
         for x in values.nested(constants):
-            if not (values.is_plain(x) or values.is_frozen(x)):
+            if id(x) in self._sources or values.is_frozen(x):
+                continue
+            if values.is_bound(x):  # it is equal to itself, whatever it holds by then
+                self._expect(self._hold(x), x, "this")
+            elif not values.is_plain(x):
                 self._sources[id(x)] = x, self._hold(x)
 
     def is_outside(self, x: object) -> bool:
@@ -65,7 +69,7 @@ class Reads:
         value = getattr(holder, name)
         if _is_definition(holder, value):
             return values.for_kernel(value)
-        if isinstance(value, Iterator) and getattr(holder, name) is not value:  # a property that yields
+        if values.is_iterator(value) and getattr(holder, name) is not value:  # a property that yields
             return self.call(getattr, [holder, name], {})
         source = self._spell(holder)
         is_word = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
@@ -76,7 +80,7 @@ class Reads:
         spelled = [*map(self._spell, args), *([f"**{self._spell(dict(kwargs))}"] if kwargs else [])]
         expression = f"{self._spell(function)}({', '.join(spelled)})"
         value = function(*args, **kwargs)
-        if isinstance(value, Iterator):
+        if values.is_iterator(value):
             expression, value = f"{self._hold(unroll)}({expression})", unroll(value)
         labels = (self._labels.get(id(x)) for x in (*values.owner_of(function), *args))
         return self._read(expression, value, next(filter(None, labels), "this"))

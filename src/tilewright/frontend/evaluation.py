@@ -114,7 +114,7 @@ def call(
 
 
 def refuse_iterator(x: object) -> None:
-    if isinstance(x, Iterator):
+    if values.is_iterator(x):
         fail(
             f"'{_reads.get().label(x)}' is an iterator, which reading would use up",
             hint="Make a tuple of it outside the kernel.",

@@ -59,6 +59,10 @@ def is_tensor(x: object) -> bool:
     return hasattr(type(x), "__dlpack__") and not isinstance(x, np.ndarray)
 
 
+def is_iterator(x: object) -> bool:
+    return isinstance(x, Iterator) and hasattr(x, "__next__")  # a weak proxy's class has every method
+
+
 def _is_from_torch(x: object, name: str) -> bool:
     return type(x) is getattr(sys.modules.get("torch"), name, None)
 
@@ -114,6 +118,11 @@ def parts(x: Any) -> tuple[Any, ...] | None:
     if owner := owner_of(x):
         return owner[0], x.__func__ if isinstance(x, MethodType) else x.__name__
     return None
+
+
+def is_bound(x: object) -> bool:
+    """Whether `x` only refers to other values: a partial, a built-in method or a view of a dict."""
+    return isinstance(x, (functools.partial, BuiltinMethodType, MethodWrapperType, *_VIEWS))
 
 
 def member(kind: type, name: str) -> Any:

@@ -173,6 +173,8 @@ def frozen(constant: Any) -> Any:
         return kind, frozenset(map(frozen, constant))
     if isinstance(constant, np.generic):
         return kind, constant.tobytes()
+    if kind is range:
+        return kind, constant.start, constant.stop, constant.step
     if kind.__eq__ is object.__eq__ or isinstance(constant, enum.Enum):
         return kind, constant
     if dataclasses.is_dataclass(kind):

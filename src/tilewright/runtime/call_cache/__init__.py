@@ -53,7 +53,7 @@ class CallCache:
     def bucket(self, values: Values) -> Bucket:
         try:
             key = hash(tuple([None if type(x) is list else getattr(x, "shape", x) for x in values]))
-        except (TypeError, RuntimeError):  # a symbolic or nested shape, or an unhashable argument
+        except Exception:  # a symbolic or nested shape, an unhashable argument, or a user's __getattr__
             key = 0
         if (bucket := self._buckets.get(key)) is None:
             if len(self._buckets) >= MAX_BUCKETS:
