@@ -50,3 +50,16 @@ def test_a_candidate_that_stops_where_the_zeros_begin(check, files, forward, inp
 def test_values_that_fade_out_on_any_input(check, files):
     forward = "(x.sin() / 2).cumprod(1)"
     check(files.reference(forward, LONG), files.candidate(forward)).ends(3, "negligible on all inputs")
+
+
+def test_a_second_output_that_is_zero_on_any_input(check, files):
+    reference = files.reference("2 * x, (x.sin() - 2).relu()")
+    check(reference, files.candidate("2 * x, torch.zeros_like(x)")).ends(3, "zero or negligible")
+
+
+@pytest.mark.parametrize(
+    "second",
+    ["x.new_zeros(())", "x.isnan()", "torch.ones(9, 9).tril().log()", "F.pad(x[0, :1], (1, 1 << 18))"],
+)
+def test_a_loss_a_flag_a_mask_or_a_lone_value_is_no_obstacle(check, files, second):
+    check(files.reference(f"2 * x, {second}"), files.candidate(f"x + x, {second}")).passes()

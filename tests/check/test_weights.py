@@ -28,6 +28,7 @@ FOLD = """
     self.a.bias.data = (self.a.bias - n.running_mean) * scale + n.bias
 """
 AVERAGE = 'self.register_buffer("average", torch.zeros(16))'
+TRAINED_AVERAGE = "if self.training: self.average.lerp_(x.mean(0), 0.1)"
 SIGNED, HALF, BRAIN = "torch.randn(32, 16)", "torch.randn(32, 16).half()", "torch.randn(32, 16).bfloat16()"
 
 
@@ -123,6 +124,10 @@ RIGHT = {
         "self.a = nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16))", "self.a(x)", None,
         "x @ self.a.weight.T + self.a.bias",
     ),
+    "an average beside dropout": (
+        f"{AVERAGE}\nself.drop = nn.Dropout()", f"{TRAINED_AVERAGE}\nreturn self.drop(x)", None,
+        f"{TRAINED_AVERAGE}\nreturn x + 0",
+    ),
     "a cache that is not saved": (
         "self.register_buffer('last', torch.zeros(32, 16), False)", "self.last.copy_(x) * 2", "", "x + x",
     ),
@@ -179,6 +184,10 @@ STALE = {
     ),
     "a biased variance": (BATCH, "self.n(x)", None, BY_HAND.format(1), SIGNED),
     "an average that is never read": (AVERAGE, "self.average.lerp_(x.mean(0), 0.01)\nreturn -x", None, "-x"),
+    "an average beside dropout": (
+        f"{AVERAGE}\nself.drop = nn.Dropout()", f"{TRAINED_AVERAGE}\nreturn self.drop(x)", None,
+        "self.drop(x)",
+    ),
     "an average that forgets": (
         AVERAGE, "self.average.lerp_(x.mean(0), 0.5)\nreturn -x", None,
         "self.average = x.mean(0) / 2\nreturn -x",
@@ -220,6 +229,12 @@ def test_a_buffer_that_is_not_kept_up(check, files, case):
 @pytest.mark.parametrize("case", UNSHOWN)
 def test_a_tensor_without_a_sure_counterpart_is_no_pass(check, files, case):
     run(check, files, *UNSHOWN[case]).ends(3, "gate" if "gate" in case else "n.running_mean")
+
+
+def test_buffers_that_eval_mode_leaves_alone_are_named(check, files):
+    forward = f"{TRAINED_AVERAGE}\nreturn F.dropout(x, 0.5, self.training)"
+    outcome = run(check, files, AVERAGE, forward, None, None).passes()
+    assert "(dropout, buffer updates)" in outcome.verdict_line
 
 
 def test_mere_rounding_behind_a_gate_is_no_failure(check, files):

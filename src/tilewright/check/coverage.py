@@ -27,9 +27,16 @@ def levels(pair: Pair) -> Levels:
 class Coverage:
     def __init__(self) -> None:
         self._best: Levels = {}
+        self._is_blank: dict[str, bool] = {}
 
-    def add(self, new: Levels) -> None:
-        for name, x in new.items():
+    def add(self, pair: Pair) -> None:
+        """Counts the reference's last outputs as tested."""
+        for output in judging.expected(pair):
+            # A flag or a loss may be zero by design. The sample could miss a lone value, and the peak cannot.
+            is_zero = not (output.peak or pair.profile()[output.name]["nonfinite"])
+            is_blank = is_zero and output.dtype.is_floating_point and output.count >= judging.FEW
+            self._is_blank[output.name] = is_blank and self._is_blank.get(output.name, True)
+        for name, x in levels(pair).items():
             best = self._best.setdefault(name, x)
             # The elements of an output whose size varies cannot be followed.
             self._best[name] = best.maximum(x) if best.shape == x.shape else torch.full_like(best, _TESTED)
@@ -49,7 +56,7 @@ class Coverage:
         """Zeros by design, as in a one-hot row or a band, are exact. Values that underflow fade out first."""
         for name, x in self._best.items():
             tested = _share(x == _TESTED)
-            if tested < 0.1 and _share(x == _NEGLIGIBLE) > tested / 8:
+            if self._is_blank[name] or (tested < 0.1 and _share(x == _NEGLIGIBLE) > tested / 8):
                 return (
                     f"{1 - tested:.1%} of the reference's '{name}' is zero or negligible on all inputs that "
                     "were tried, so a candidate could skip it"

@@ -17,7 +17,7 @@ from tilewright.check.results import CannotTell, Wrong
 from tilewright.check.tolerance import Expected, Finding
 from tilewright.workers import Message
 
-_FEW = 32  # an output of fewer elements says little about its own typical size
+FEW = 32  # an output of fewer elements says little about its own typical size
 _RARE = 0.01  # the share of the elements that could lie at a threshold
 _NEARBY = {"above": (2, 1024), "below": (-2, -1024)}  # steps for narrow and wide inputs: about the tolerance
 _LATE_SECONDS = 0.1
@@ -149,10 +149,8 @@ def _in_float64(
 def _with_sizes(pair: Pair, outputs: list[Expected], recipe: Recipe) -> list[Expected]:
     """A lone sum can be near zero by chance, so small outputs take their typical size from other draws."""
     sizes: Message = {}
-    if any(x.count < _FEW for x in outputs):
+    if any(x.count < FEW for x in outputs):
         with contextlib.suppress(WorkerError):
             seeds = [pair.config.seed + i for i in range(2, 6)]
             sizes = pair.reference.ask("typical_sizes", recipe=asdict(recipe), seeds=seeds)
-    return [
-        replace(x, typical=max(x.typical, sizes.get(x.name, 0))) if x.count < _FEW else x for x in outputs
-    ]
+    return [replace(x, typical=max(x.typical, sizes.get(x.name, 0))) if x.count < FEW else x for x in outputs]

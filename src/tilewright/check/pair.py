@@ -96,8 +96,8 @@ class Pair:
         if self.traits.mode != "as built":
             why = f"the reference draws random numbers, so both ran in the mode '{self.traits.mode}'"
             self.omitted["dropout"] = why
-            if self.traits.mode == "eval" and self.traits.has_batch_norm:
-                self.omitted["batch statistics"] = why
+            if self.traits.mode == "eval" and (self.traits.has_batch_norm or self.traits.state):
+                self.omitted["batch statistics" if self.traits.has_batch_norm else "buffer updates"] = why
 
     def close(self) -> None:
         for worker in list(self._workers):
@@ -236,7 +236,7 @@ class Pair:
         traits.continuous, traits.state = survey["continuous"], survey["state"]
         traits.has_batch_norm = survey["batch_norm"]
         self._configure(self.reference)
-        for mode in ("no dropout", "eval") if traits.has_batch_norm else ("eval",):
+        for mode in ("no dropout", "eval") if traits.has_batch_norm or traits.state else ("eval",):
             if is_random:
                 traits.mode = mode
                 self._configure(self.reference)

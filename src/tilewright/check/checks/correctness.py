@@ -155,7 +155,7 @@ class _Trials:
         except CannotTell:
             part.status = "inconclusive"
             raise
-        self._coverage.add(coverage.levels(pair))
+        self._coverage.add(pair)
         if self._first is None:
             self._first = answer["structure"]
             pair.reference.ask("keep", slot="first")
