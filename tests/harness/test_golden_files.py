@@ -237,6 +237,40 @@ def test_a_change_behind_a_module_makes_it_stale(through_module, tmp_path, old, 
         validate(through_module(HELPERS.replace(old, new)), golden=tmp_path)
 
 
+WRAPPED = {
+    "a scripted function": "@torch.jit.script\ndef inner(x):\n    return x + @@",
+    "a custom operator": """
+@torch.library.custom_op("golden::inner", mutates_args=())
+def inner(x: torch.Tensor) -> torch.Tensor:
+    return x + @@""",
+    "a vectorised function": "add = np.vectorize(lambda x: x + @@)\ninner = lambda x: torch.tensor(add(x))",
+    "an overload": "inner = functools.singledispatch(abs)\ninner.register(torch.Tensor, lambda x: x + @@)",
+    "a hook": "inner = torch.nn.Identity()\ninner.register_forward_hook(lambda m, i, x: x + @@)",
+    "a distribution": "NORMAL = torch.distributions.Normal(@@, 1.0)\ninner = lambda x: x + NORMAL.mean",
+    "a default": "P = collections.namedtuple('P', 'a', defaults=[@@])\ninner = lambda x: x + P()[0]",
+    "an enum's members": "E = enum.IntEnum('E', {'A': int(@@)})\ninner = lambda x: x + sum(E)",
+    "a read-only dict": "D = types.MappingProxyType({0: @@})\ninner = lambda x: x + D[0]",
+    "a chain of dicts": "D = collections.ChainMap({0: @@})\ninner = lambda x: x + D[0]",
+    "a private attribute": """
+class Adder:
+    __k = @@
+
+    def __call__(self, x):
+        return x + self.__k
+inner = Adder()""",
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("kind", WRAPPED)
+def test_a_change_behind_a_librarys_object_makes_it_stale(through_module, tmp_path, kind):
+    text = f"{HELPERS}\nimport enum, numpy as np\n{WRAPPED[kind]}\n"
+    validate(through_module(text.replace("@@", "0.0")), save_golden=tmp_path)
+    validate(through_module(text.replace("@@", "0.0")), golden=tmp_path)
+    with pytest.raises(tw.ArgumentError, match="is stale"):
+        validate(through_module(text.replace("@@", "10.0")), golden=tmp_path)
+
+
 def test_what_is_not_read_or_is_only_a_cache_leaves_it_fresh(through_module, tmp_path):
     saved = validate(case := through_module(HELPERS), save_golden=tmp_path)
     edited = "# A comment\n" + HELPERS.replace("x + 7", "x + 8").replace("unread=0", "unread=1")

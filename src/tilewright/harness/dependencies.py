@@ -12,10 +12,10 @@ import importlib.util
 import inspect
 import numbers
 import sys
-from collections import defaultdict
+from collections import ChainMap, UserDict, defaultdict
 from collections.abc import Iterator, Mapping, MutableSequence
 from pathlib import PurePath
-from types import FunctionType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,17 +26,20 @@ from tilewright.harness import digests
 from tilewright.runtime.jit import Kernel
 
 _MODULE_STATE = {"_parameters", "_buffers", "_modules"}  # of a torch.nn.Module
+_IMPLIED = {"forward", "_field_defaults", "_member_map_"}  # of a module, a named tuple and an enum
+_MAPPINGS = (dict, MappingProxyType, UserDict, ChainMap)
 _WRAPPED = {
     property: "fget",
     functools.cached_property: "func",
     staticmethod: "__func__",
     classmethod: "__func__",
+    defaultdict: "default_factory",
 }
 
 
 def dependencies(functions: Mapping[str, Any]) -> dict[str, str]:
     """A digest for each function or value, such as `helpers.SCALE`, that these named functions reach."""
-    names = {"forward"}
+    names = set(_IMPLIED)
     while True:  # a function that is found late may name an attribute of an object that was found early
         walk = _Walk(frozenset(names))
         for name, function in functions.items():
@@ -85,6 +88,7 @@ class _Walk:
         if _is_installed(function.__code__.co_filename):
             return None
         read = digests.values_read(function)
+        self.names_used.update(x for x in function.__code__.co_names if x.startswith("_"))  # as mangled
         for node in (inner for outer in nodes for inner in ast.walk(outer)):
             if isinstance(node, ast.Attribute):
                 self.names_used.add(node.attr)
@@ -113,9 +117,19 @@ class _Walk:
         tables = state if isinstance(state, tuple) else (state,)
         own = {name: value for table in tables for name, value in (table or {}).items()}
         wanted = {*self._names, *values.fields(x), "__wrapped__"}
-        if isinstance(x, torch.nn.Module):  # torch's own code reads these
-            wanted |= _MODULE_STATE | {name for name in own if not name.startswith("_")}
-        return [(name, own[name]) for name in sorted(wanted & own.keys())]
+        public = {name for name in own if not name.startswith("_")}  # a library's own code may read these
+        if isinstance(x, torch.nn.Module):
+            wanted |= _MODULE_STATE | public
+        elif values.is_library(type(x).__module__):
+            wanted |= {name for name in public if isinstance(own[name], torch.Tensor | np.ndarray)}
+        # A wrapper calls the functions that it holds, under whatever name.
+        held = [(name, inner) for name in sorted(own.keys() - wanted) if (inner := _functions_in(own[name]))]
+        return [(name, own[name]) for name in sorted(wanted & own.keys())] + held
+
+
+def _functions_in(x: Any) -> list[FunctionType]:
+    """The function itself, or those in a table of hooks or overloads."""
+    return [y for y in (x.values() if isinstance(x, _MAPPINGS) else [x]) if isinstance(y, FunctionType)]
 
 
 def _own_name(x: Any) -> str | None:
@@ -140,6 +154,8 @@ def _text(x: Any) -> str | None:
 
 def _parts(x: Any) -> Iterator[Any]:
     yield from values.parts(x) or (x if isinstance(x, MutableSequence) else ())
+    if isinstance(x, _MAPPINGS) and not isinstance(x, dict):
+        yield from x.items()
     if isinstance(x, np.ndarray):
         yield from x.flat
     if type(x) in _WRAPPED:
