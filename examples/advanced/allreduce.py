@@ -39,20 +39,20 @@ def each_rank(platform: str, bench: bool, peers: ranks.Peers) -> None:
     peers.target, length = platform, 1 << 20 if bench else 5003
     inbox, flags = peers.window((2, peers.size, length)), peers.window(peers.size, torch.int64)
     # The library's moves less data, takes any size, and goes across hosts.
-    rivals = {"library": ranks.AllReduce(peers)}
+    versions = {"library": ranks.AllReduce(peers)}
     if len(peers.hosts) == 1:
-        rivals["example"] = lambda x: all_reduce.on(platform)(x, inbox, flags, peers.rank)
+        versions["example"] = lambda x: all_reduce.on(platform)(x, inbox, flags, peers.rank)
     me, everyone = peers.rank, peers.size
     if dist.is_initialized():
-        rivals["torch"], me, everyone = dist.all_reduce, dist.get_rank(), dist.get_world_size()
+        versions["torch"], me, everyone = dist.all_reduce, dist.get_rank(), dist.get_world_size()
     for seed in range(3):
         inputs = torch.randn(everyone, length, generator=torch.Generator().manual_seed(seed))
-        for reduce in rivals.values():
+        for reduce in versions.values():
             reduce(x := inputs[me].to(peers.device, copy=True))
             torch.testing.assert_close(x.cpu(), inputs.double().sum(0).float())
     if me == 0:
-        print(f"all-reduce over {everyone} ranks on {platform}: passed ({', '.join(rivals)})")
-    for name, reduce in rivals.items() if bench else ():
+        print(f"all-reduce over {everyone} ranks on {platform}: passed ({', '.join(versions)})")
+    for name, reduce in versions.items() if bench else ():
         reduce(x.zero_())
         start = time.perf_counter()
         for _ in range(20):

@@ -2,7 +2,7 @@
 
 Each tap of the filter sees the padded images shifted by its place. That view, with batch, rows and columns
 merged, is a matrix of pixels by channels, so the rest is a GEMM. Neither `tw.pad` nor `reshape` copies
-anything: on Hopper the copy engine walks the pixels and makes the zeros.
+anything: on Hopper TMA walks the pixels and makes the zeros.
 """
 
 import torch
@@ -48,7 +48,9 @@ def torch_conv2d(x: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
 
 def layer(B: int, side: int, C: int, K: int, *, large: bool, **tiles: int) -> Case:
     half = torch.bfloat16
-    rivals = {"eager": torch_conv2d, "compiled": torch.compile(torch_conv2d, dynamic=False)} if large else {}
+    baselines = (
+        {"eager": torch_conv2d, "compiled": torch.compile(torch_conv2d, dynamic=False)} if large else {}
+    )
     return Case(
         conv2d,
         {
@@ -60,7 +62,7 @@ def layer(B: int, side: int, C: int, K: int, *, large: bool, **tiles: int) -> Ca
         constants=tiles,
         name=f"conv2d_{B}x{side}x{side}x{C}_to_{K}",
         flops=2 * B * side**2 * K * 9 * C,
-        peer={name: lambda x, filters, out, rival=rival: rival(x, filters) for name, rival in rivals.items()},
+        peer={name: lambda x, filters, out, call=call: call(x, filters) for name, call in baselines.items()},
     )
 
 

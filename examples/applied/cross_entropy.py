@@ -25,13 +25,13 @@ def forward(
     M, V = logits.shape
     assert targets.shape == losses.shape == log_sums.shape == (M,)
     for row in tw.parallel(M):
-        top, total = LOWEST, 0.0
+        row_max, row_sum = LOWEST, 0.0
         for n in tw.tiles(V, width):
             x = logits[row, n].astype(tw.float32)
-            new_top = max(top, x.max())
-            total = total * tw.exp(top - new_top) + tw.exp(x - new_top).sum()
-            top = new_top
-        target, log_sum = targets[row], top + tw.log(total)
+            new_max = max(row_max, x.max())
+            row_sum = row_sum * tw.exp(row_max - new_max) + tw.exp(x - new_max).sum()
+            row_max = new_max
+        target, log_sum = targets[row], row_max + tw.log(row_sum)
         assert target == IGNORED or 0 <= target < V, f"there is no word {target}"
         losses[row] = 0.0 if target == IGNORED else log_sum - logits[row, target]
         log_sums[row] = log_sum
@@ -128,19 +128,19 @@ def cases(large: bool) -> list[Case]:
         "targets": Input((M,), torch.int64, init=targets),
     }
     outputs = {"losses": Output((M,)), "log_sums": Output((M,))}
-    rivals = {"eager": torch_losses, "compiled": torch.compile(torch_losses)} if large else {}
+    baselines = {"eager": torch_losses, "compiled": torch.compile(torch_losses)} if large else {}
     return [
         Case(
             forward,
             inputs | outputs,
             lambda logits, targets: (torch_losses(logits, targets), logits.logsumexp(1)),
-            peer={name: lambda *xs, loss=loss: loss(*xs[:2]) for name, loss in rivals.items()},
+            peer={name: lambda *xs, loss=loss: loss(*xs[:2]) for name, loss in baselines.items()},
         ),
         Case(
             both_passes,
             inputs | {"upstream": Input((M,))} | outputs | {"grad": Output((M, V), torch.bfloat16)},
             golden,
-            peer={name: lambda *xs, loss=loss: torch_step(loss, *xs[:3]) for name, loss in rivals.items()},
+            peer={name: lambda *xs, loss=loss: torch_step(loss, *xs[:3]) for name, loss in baselines.items()},
         ),
     ]
 

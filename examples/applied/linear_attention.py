@@ -1,7 +1,7 @@
 """Causal linear attention with a decay for each head.
 
 `out[i]` is the sum over j <= i of `decay ** (i - j) * (q[i] @ k[j]) * v[j]`. Inside a chunk that is two
-products, as in attention. All earlier chunks are summed up in one matrix, the state, which the loop carries.
+GEMMs, as in attention. All earlier chunks are summed up in one matrix, the state, which the loop carries.
 """
 
 import torch
@@ -31,8 +31,8 @@ def linear_attention(
 def golden(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, log_decay: torch.Tensor) -> torch.Tensor:
     """By the definition, a head at a time."""
     places = torch.arange(q.shape[2], device=q.device)
-    fades = ((rate * (places[:, None] - places)).exp().tril() for rate in log_decay)
-    return torch.stack([(q[:, h] @ k[:, h].mT * fade) @ v[:, h] for h, fade in enumerate(fades)], 1)
+    decays = ((rate * (places[:, None] - places)).exp().tril() for rate in log_decay)
+    return torch.stack([(q[:, h] @ k[:, h].mT * decay) @ v[:, h] for h, decay in enumerate(decays)], 1)
 
 
 def chunked(
@@ -40,14 +40,14 @@ def chunked(
 ) -> torch.Tensor:
     """All chunks at once, in batched products. One more product sums the states that come before each."""
 
-    def fade(steps: torch.Tensor) -> torch.Tensor:
+    def decay(steps: torch.Tensor) -> torch.Tensor:
         return torch.where(steps >= 0, (log_decay.view(-1, 1, 1, 1) * steps).exp(), 0).to(q.dtype)
 
     q, k, v = (x.unflatten(2, (-1, chunk)) for x in (q, k, v))
     i, n = (torch.arange(size, device=q.device)[:, None] for size in (chunk, q.shape[2]))
-    sums = (k * fade(chunk - 1 - i)).mT @ v
-    states = (fade((n - 1 - n.T) * chunk)[:, 0] @ sums.flatten(3)).view(sums.shape)
-    return ((q @ k.mT * fade(i - i.T)) @ v + q @ states * fade(i + 1)).flatten(2, 3)
+    sums = (k * decay(chunk - 1 - i)).mT @ v
+    states = (decay((n - 1 - n.T) * chunk)[:, 0] @ sums.flatten(3)).view(sums.shape)
+    return ((q @ k.mT * decay(i - i.T)) @ v + q @ states * decay(i + 1)).flatten(2, 3)
 
 
 def case(large: bool) -> Case:
@@ -56,12 +56,12 @@ def case(large: bool) -> Case:
     log_decay = Input((H,), init=-torch.logspace(-3, -0.5, H))
     # The scores and the state are rounded to bfloat16 before their second products. Heads differ in scale.
     out = Output(heads.shape, heads.dtype, compare=rounded(noise=2**-5, axes=(2, 3)))
-    rivals = {"eager": chunked, "compiled": torch.compile(chunked)} if large else {}
+    baselines = {"eager": chunked, "compiled": torch.compile(chunked)} if large else {}
     return Case(
         linear_attention,
         {"q": heads, "k": heads, "v": heads, "log_decay": log_decay, "out": out},
         golden,
-        peer={name: lambda *xs, rival=rival: rival(*xs[:4], 128) for name, rival in rivals.items()},
+        peer={name: lambda *xs, call=call: call(*xs[:4], 128) for name, call in baselines.items()},
     )
 
 

@@ -23,16 +23,16 @@ def sliding_window(
     B, H, L, D = q.shape
     assert k.shape == v.shape == out.shape == q.shape and window > 0
     for b, h, m in tw.parallel((B, H, L), (None, None, bm)):
-        top, total, acc = tw.full((m, 1), LOWEST), tw.zeros((m, 1)), tw.zeros((m, D))
+        row_max, row_sum, acc = tw.full((m, 1), LOWEST), tw.zeros((m, 1)), tw.zeros((m, D))
         for n in tw.tiles(m.stop, bn, start=max(m.start - window, 0)):
             scores = q[b, h, m, :] @ k[b, h, n, :].T * D**-0.5
             behind = m.indices()[:, None] - n.indices()
             scores = tw.where((behind >= 0) & (behind < window), scores, -tw.inf)
-            new_top = tw.maximum(top, scores.max(1, keepdims=True))
-            weights, fade = tw.exp(scores - new_top), tw.exp(top - new_top)
-            top, total = new_top, total * fade + weights.sum(1, keepdims=True)
-            acc = acc * fade + weights.astype(v.dtype) @ v[b, h, n, :]
-        out[b, h, m, :] = acc * tw.reciprocal(total)
+            new_max = tw.maximum(row_max, scores.max(1, keepdims=True))
+            p, alpha = tw.exp(scores - new_max), tw.exp(row_max - new_max)
+            row_max, row_sum = new_max, row_sum * alpha + p.sum(1, keepdims=True)
+            acc = acc * alpha + p.astype(v.dtype) @ v[b, h, n, :]
+        out[b, h, m, :] = acc * tw.reciprocal(row_sum)
 
 
 def is_seen(query: torch.Tensor, key: torch.Tensor, window: int) -> torch.Tensor:
@@ -64,7 +64,7 @@ def peers(length: int, window: int) -> dict[str, Callable[..., object]]:
 def case(large: bool) -> Case:
     B, H, L, D, window = (4, 16, 4096, 128, 1024) if large else (1, 2, 600, 64, 300)
     heads = Input((B, H, L, D), torch.bfloat16)
-    # The weights are rounded to bfloat16 before they meet the values. Rows with few keys are larger.
+    # The p are rounded to bfloat16 before they meet the values. Rows with few keys are larger.
     out = Output(heads.shape, heads.dtype, compare=rounded(noise=2**-6, axes=-1))
     return Case(
         sliding_window,

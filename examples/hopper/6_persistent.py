@@ -1,4 +1,4 @@
-"""Persistent blocks: one for each multiprocessor, walking many tiles in an order that suits the L2 cache.
+"""Persistent blocks: one for each SM, walking many tiles in an order that suits the L2 cache.
 
 The producer fetches the next tile while the consumers, here one role of eight warps, send this one out
 through a staging array.
@@ -35,10 +35,10 @@ def gemm(a: tw.Tensor, b: tw.Tensor, out: tw.Tensor) -> None:
                 tw.mma_wait()
                 if K > 0:
                     ring.release()
-                for i, slab in enumerate(tw.unroll(tw.tiles(256, 64))):
+                for i, columns in enumerate(tw.unroll(tw.tiles(256, 64))):
                     tw.copy_wait(1)  # the copy that last read this half of the staging array has done so
-                    staging[i % 2] = acc[:, slab]
-                    tw.copy_async(staging[i % 2], out[m, n][:, slab])
+                    staging[i % 2] = acc[:, columns]
+                    tw.copy_async(staging[i % 2], out[m, n][:, columns])
 
 
 def case(large: bool) -> Case:

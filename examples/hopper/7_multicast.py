@@ -1,6 +1,6 @@
 """Clusters: two blocks take tiles one above the other, so they need the same tiles of `b`.
 
-Each fetches half and the copy engine writes it into both. A stage is then free only when the consumers
+Each fetches half and TMA writes it into both. A stage is then free only when the consumers
 of both blocks have released it, which the ring sees to.
 """
 
@@ -35,10 +35,10 @@ def gemm(a: tw.Tensor, b: tw.Tensor, out: tw.Tensor) -> None:
                 tw.mma_wait()
                 if K > 0:
                     ring.release()
-                for i, slab in enumerate(tw.unroll(tw.tiles(256, 64))):
+                for i, columns in enumerate(tw.unroll(tw.tiles(256, 64))):
                     tw.copy_wait(1)  # the copy that last read this half of the staging array has done so
-                    staging[i % 2] = acc[:, slab]
-                    tw.copy_async(staging[i % 2], out[m, n][:, slab])
+                    staging[i % 2] = acc[:, columns]
+                    tw.copy_async(staging[i % 2], out[m, n][:, columns])
 
 
 def case(large: bool) -> Case:

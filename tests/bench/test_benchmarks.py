@@ -57,7 +57,7 @@ def test_rows():
 
 
 def test_the_cpu_run_has_its_peers_and_restores_the_threads(monkeypatch):
-    monkeypatch.setattr(cpu, "PRODUCT_SIZES", [40])
+    monkeypatch.setattr(cpu, "GEMM_SIZES", [40])
     monkeypatch.setattr(rows, "CPU_SHAPES", [(9, 200)])
     monkeypatch.setattr(first_call, "measure", lambda with_triton, device: ([], []))
     threads = torch.get_num_threads()
@@ -73,7 +73,7 @@ def test_the_cpu_run_has_its_peers_and_restores_the_threads(monkeypatch):
 
 def test_numpy_computes_the_product_in_place():
     a, b, out = torch.randn(5, 7), torch.randn(3, 7).T, torch.empty(5, 3)
-    matmul._numpy_product(a, b, out)
+    matmul._numpy_gemm(a, b, out)
     torch.testing.assert_close(out, a @ b)
 
 

@@ -11,7 +11,7 @@ import torch
 from library.catalogue import CALLS
 from tilewright.backends import cuda
 from tilewright.bench import matmul
-from tilewright.bench.contest import DTYPES
+from tilewright.bench.comparison import DTYPES
 from tilewright.kernels.attention.hopper import hopper_attention
 from tilewright.kernels.attention.plain import attention
 from tilewright.ops.attention.heuristics import HOPPER_TILES

@@ -127,8 +127,8 @@ def test_the_assembler_neither_spills_nor_serialises(width):
     x = torch.empty(4, 4096, 16, width, dtype=torch.bfloat16, device="meta").transpose(1, 2)
     built = hopper_attention.compile(x, x, x, x, 0.1, 0, **HOPPER_TILES[width], target="sm_90a")
     assert (built.spills, built.warnings) == (0, ())
-    assert "bar.red.or" in built.ptx and "bar.arrive" in built.ptx
-    assert all(f"TensorMap {name}_map" in built.source for name in ("q", "k", "v", "out"))
+    assert "bar.red.or" in built.ptx and "bar.arrive" in built.ptx  # the vote, and the ping-pong
+    assert {r.how for r in built.remarks if r.kind in ("load", "store")} == {"tma"}
 
 
 @tw.jit

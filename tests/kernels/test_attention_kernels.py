@@ -66,12 +66,10 @@ def test_one_graph_serves_a_growing_cache():
 
 
 @pytest.mark.parametrize(("width", "bn"), [(128, 128), (256, 64)])
-def test_on_hopper_all_three_operands_are_streamed_and_a_product_overlaps_the_softmax(width, bn):
+def test_on_hopper_all_three_operands_are_streamed_and_an_mma_overlaps_the_softmax(width, bn):
     x = torch.empty(4, 16, 4096, width, dtype=torch.bfloat16, device="meta")
     built = attention.compile(x, x, x, x, 0.1, 0, bn=bn, target="sm_90a")
     assert (built.spills, built.warnings) == (0, ())
-    assert [built.scheduled_ir.count(step) for step in ("copy_in", "= load", "mma_wait pending=1")] == [
-        3,
-        0,
-        1,
-    ]
+    loads = sorted((*r.tensors, r.how) for r in built.remarks if r.kind == "load")
+    assert loads == [("k", "tma"), ("q", "tma"), ("v", "tma")]
+    assert any(r.overlapped for r in built.remarks if r.kind == "loop")

@@ -15,7 +15,7 @@ import metal_shim
 import tilewright as tw
 from ops.usual_calls import CALLS
 from tilewright import harness, ops
-from tilewright.bench.contest import random_tensors
+from tilewright.bench.comparison import random_tensors
 from tilewright.ops.core import custom_op
 from tilewright.runtime import call_cache
 

@@ -214,7 +214,8 @@ def test_hopper_kernels_use_tma_and_do_not_spill(monkeypatch, tokens, dtype):
     kernel, args, kwargs = found[2]
     built = kernel.compile(*args, **kwargs, target="sm_90a")
     assert (built.spills, built.warnings) == (0, ())
-    assert all(f"TensorMap {name}_map" in built.source for name in ["a", "w", "out"][: 2 + (tokens > 128)])
+    by_tma = {name for r in built.remarks if r.how == "tma" for name in r.tensors}
+    assert by_tma >= ({"a", "w", "out"} if tokens > 128 else {"a", "w"})
 
 
 A, B, W = meta(5, 200, dtype=E4M3), meta(130, 200, dtype=E4M3), meta(3, 130, 200)

@@ -9,7 +9,6 @@ import torch
 from lowbit_data import fused, random_blocks
 from targets import Target
 from tilewright import ir, ops, passes
-from tilewright.backends.cuda import pdl
 from tilewright.kernels.lowbit.binary import MAX_LEVEL
 from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.llm import gemv_chain
@@ -57,8 +56,8 @@ def test_neighbours_in_a_layer_share_an_sm_but_two_blocks_of_one_kernel_do_not(m
 @pytest.mark.parametrize("settled_norm", [False, True])
 def test_only_a_settled_norm_is_read_before_the_wait(settled_norm, monkeypatch):
     kernel = jit.specialise(*in_a_layer(monkeypatch, 256, 1024, "norm", settled_norm=settled_norm))
-    (role,) = (op for op in passes.lower(kernel, H100).scheduled.body.walk() if op.name == "role")
-    before = role.body.ops[: role.body.ops.index(pdl.first_dependent(role.body.ops, kernel.early.settled))]
+    (role,) = (op for op in passes.lower(kernel, H100).kernel.body.walk() if op.name == "role")
+    before = role.body.ops[: [op.name for op in role.body.ops].index("pdl_wait")]
     expected = {"codes", "scales", "norm"} if settled_norm else {"codes", "scales"}
     assert {x.name for x in ir.tensors_touched(before)} == expected
 

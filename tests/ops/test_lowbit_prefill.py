@@ -92,7 +92,8 @@ def test_the_usual_choices_do_not_spill(monkeypatch, chip, rows, format, is_fuse
     built = kernel.compile(*args, **constants, target="sm_90a" if chip == H100 else "sm_80")
     assert (len(found), built.spills, built.warnings) == (1 + is_fused, 0, ())
     assert "transfer" not in built.scheduled_ir and built.shared_bytes <= (227 if chip == H100 else 99) * 1024
-    assert chip != H100 or all(f"TensorMap {name}_map" in built.source for name in ("h", "codes", "scales"))
+    by_tma = {name for r in built.remarks if r.how == "tma" for name in r.tensors}
+    assert chip != H100 or by_tma >= {"h", "codes", "scales"}
 
 
 @pytest.mark.parametrize("chip", [H100, A100])

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ops.random_calls import run_of
 from tilewright import ops, passes
 from tilewright.backends.launching import CacheableProgram
-from tilewright.bench.contest import random_tensors
+from tilewright.bench.comparison import random_tensors
 from tilewright.ops.core.recorder import Recorder
 from tilewright.ops.samples import SAMPLES
 from tilewright.runtime import call_cache, hooks, jit, targets

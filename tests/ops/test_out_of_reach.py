@@ -11,7 +11,7 @@ from ops.usual_calls import CALLS
 from runtime.samples import scale
 from tilewright import harness, ops
 from tilewright.backends.cuda import driver
-from tilewright.bench.contest import random_tensors
+from tilewright.bench.comparison import random_tensors
 from tilewright.ops.core import custom_op
 from tilewright.runtime import targets
 

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench.contest import DTYPES, METHOD, random_tensors
+from tilewright.bench.comparison import DTYPES, METHOD, random_tensors, time_verified
 from tilewright.harness import machine
 from tilewright.harness.compare import distance, verdict
 from tilewright.harness.report import Report, Result
@@ -57,13 +57,13 @@ def race(
     shape: Sequence[int],
     dtype: str = "bf16",
     mask: str = "full",
-    rivals: Implementations = KERNELS,
+    kernels: Implementations = KERNELS,
     *,
     deviation: float | None = None,
     rounds: int | None = None,
     device: str | None = None,
 ) -> list[Result]:
-    """Verifies each rival and races it against torch. A shape of five sizes is one step of decoding.
+    """Verifies each kernel and times it beside torch. A shape of five sizes is one step of decoding.
 
     `deviation` multiplies the queries, and so is the standard deviation of the scaled scores.
     """
@@ -75,24 +75,15 @@ def race(
     input_sets = harness.rotating(
         lambda: [random(B, H, L, D) * (deviation or 1), *random(2, B, G, S, D), random(B, H, L, D)]
     )
-    calls = {name: functools.partial(call, causal=causal) for name, call in rivals.items()}
+    calls = {name: functools.partial(call, causal=causal) for name, call in kernels.items()}
     expected = exact(*input_sets[0][:3], causal=causal)
     verdicts = {name: _verify(call, input_sets[0], expected) for name, call in calls.items()}
-    passed = {name: call for name, call in calls.items() if not verdicts[name].failure}
-    peers, rounds = _peers(input_sets[0], causal), rounds or (21 if device == "cuda" else 5)
-    timings = harness.race({**peers, **passed}, input_sets, rounds=rounds) if passed else {}
-
     case = {"BxHxGxSxD" if is_decoding else "BxHxLxD": "x".join(map(str, shape)), "dtype": dtype}
     case |= {} if is_decoding else {"mask": mask}
     case |= {"deviation": f"{deviation:g}"} if deviation else {}
     work = 2e-9 * B * G * S * D * DTYPES[dtype].itemsize if is_decoding else 4e-12 * B * H * L * S * D
     work /= 2 if causal else 1
-    return [
-        Result(case, name, timings[name], {peer: timings[peer] for peer in peers}, work, found.error)
-        if name in passed
-        else Result(case, name, failure=found.failure)
-        for name, found in verdicts.items()
-    ]
+    return time_verified(case, calls, verdicts, _peers(input_sets[0], causal), input_sets, work, rounds)
 
 
 def exact(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tensor:
@@ -161,12 +152,12 @@ def run(
 ) -> Report:
     on_gpu = (device or machine.best_device()) == "cuda"
     shapes, dtypes = shapes or (GPU_SHAPES if on_gpu else CPU_SHAPES), dtypes or ["bf16" if on_gpu else "f32"]
-    rivals = {name: KERNELS[name] for name in names or KERNELS}
+    kernels = {name: KERNELS[name] for name in names or KERNELS}
     results = [
         result
         for case in itertools.product(shapes, dtypes, masks or MASKS)
         for deviation in deviations or (None,)
-        for result in race(*case, rivals, deviation=deviation, rounds=rounds, device=device)
+        for result in race(*case, kernels, deviation=deviation, rounds=rounds, device=device)
     ]
     counting = (
         "A causal case counts half the operations of a full one. op is ops.scaled_dot_product_attention."
@@ -182,7 +173,7 @@ def run_decoding(
 ) -> Report:
     on_gpu = (device or machine.best_device()) == "cuda"
     shapes = shapes or (GPU_DECODE_SHAPES if on_gpu else CPU_DECODE_SHAPES)
-    cases, rivals = itertools.product(shapes, dtypes or ["bf16" if on_gpu else "f32"]), {"op": _operator}
-    results = [r for case in cases for r in race(*case, "full", rivals, rounds=rounds, device=device)]
+    cases, kernels = itertools.product(shapes, dtypes or ["bf16" if on_gpu else "f32"]), {"op": _operator}
+    results = [r for case in cases for r in race(*case, "full", kernels, rounds=rounds, device=device)]
     notes = [machine.summary(device), METHOD, "GB/s counts one read of the keys and the values."]
     return Report("decoding", results, "GB/s", notes, device=device)

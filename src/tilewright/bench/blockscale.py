@@ -1,14 +1,14 @@
-"""`tilewright bench blockscale`: the block-scaled FP8 product beside cuBLASLt's."""
+"""`tilewright bench blockscale`: the block-scaled FP8 GEMM beside cuBLASLt's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tilewright import harness, ops
-from tilewright.bench.contest import METHOD, random_tensors
+from tilewright.bench.comparison import METHOD, random_tensors, time_verified
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Implementations, Inputs
@@ -17,26 +17,9 @@ from tilewright.ops.gemm.samples import dequantized
 
 GPU_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 16384), (64, 7168, 16384)]
 CPU_SHAPES = [(512, 512, 512)]
-# Within a block, Hopper's tensor cores sum 8-bit products to about 14 bits. One block missing or wrongly
+# Within a block, Hopper's tensor cores accumulate FP8 to about 14 bits. One block missing or wrongly
 # scaled, out of 128, would cost 40 times this.
 NOISE = 2e-3
-
-
-def verified_race(
-    case: dict[str, str],
-    name: str,
-    call: Callable[..., Tensor],
-    peers: Implementations,
-    input_sets: Sequence[Inputs],
-    verdict: harness.Comparison,
-    work: float,
-    rounds: int | None,
-) -> Result:
-    if verdict.failure:
-        return Result(case, name, failure=verdict.failure)
-    rounds = rounds or (21 if input_sets[0][0].is_cuda else 5)
-    timings = harness.race({**peers, name: call}, input_sets, rounds=rounds)
-    return Result(case, name, timings.pop(name), timings, work, verdict.error)
 
 
 def race(shape: Sequence[int], rounds: int | None, device: str) -> Result:
@@ -56,10 +39,8 @@ def race(shape: Sequence[int], rounds: int | None, device: str) -> Result:
     expected = dequantized(a, a_scale) @ dequantized(b, b_scale, BLOCK).T
     verdict = harness.compare(call(*first), expected, noise=NOISE)
     peers = accepting({"cuBLASLt": _cublas}, first) if device == "cuda" else {}
-    case = {"MxNxK": f"{m}x{n}x{k}"}
-    return verified_race(
-        case, "blockscale_matmul", call, peers, input_sets, verdict, 2e-12 * m * n * k, rounds
-    )
+    case, name = {"MxNxK": f"{m}x{n}x{k}"}, "blockscale_matmul"
+    return time_verified(case, {name: call}, {name: verdict}, peers, input_sets, 2e-12 * m * n * k, rounds)[0]
 
 
 def accepting(peers: Implementations, inputs: Inputs) -> Implementations:

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.bench import first_call, matmul, rows
-from tilewright.bench.contest import METHOD, contest, random_tensors
+from tilewright.bench.comparison import METHOD, random_tensors, verify_and_time
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.kernels.rowwise.norms import norm
 from tilewright.kernels.rowwise.softmax import softmax
 
-PRODUCT_SIZES = (1024, 2048)
+GEMM_SIZES = (1024, 2048)
 _ROW_KERNELS: dict[str, Callable[..., None]] = {
     "softmax": lambda x, weight, out: softmax(x, out),
     "rms_norm": lambda x, weight, out: norm(
@@ -28,7 +28,7 @@ _ROW_KERNELS: dict[str, Callable[..., None]] = {
 def run(rounds: int | None = None) -> Report:
     plain, results = {"matmul": matmul.KERNELS["plain"]}, []
     alone = {"1 thread": _on_one_thread} if torch.get_num_threads() > 1 else {}
-    for dtype, size in itertools.product(matmul.CPU_DTYPES, PRODUCT_SIZES):
+    for dtype, size in itertools.product(matmul.CPU_DTYPES, GEMM_SIZES):
         # Without bf16 instructions, torch takes twenty times as long over B stored as [K,N].
         layout = "nk" if dtype == "bf16" else "kn"
         results += matmul.race([size] * 3, dtype, layout, plain, peers=alone, rounds=rounds, device="cpu")
@@ -54,7 +54,7 @@ def _race_rows(name: str, shape: tuple[int, int], dtype: str, rounds: int | None
     peers: dict[str, Callable[..., object]] = {"torch": eager}
     if name == "softmax":
         peers["torch out="] = lambda x, weight, out: torch.softmax(x, 1, out=out)
-    return contest(
+    return verify_and_time(
         {"shape": f"{m}x{n}", "dtype": dtype},
         {name: _ROW_KERNELS[name]},
         {**peers, "copy": lambda x, weight, out: out.copy_(x)},

@@ -16,14 +16,14 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench.contest import METHOD, random_tensors
+from tilewright.bench.comparison import METHOD, random_tensors, time_verified
 from tilewright.bench.matmul import NOISE
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 
 LAYOUTS = ("mk,kn", "mk,nk", "km,kn", "km,nk")  # how the operands are stored
 # What each type's sums may be off by, as a share of their typical size. TF32 drops 13 bits of each operand,
-# and the tensor cores add 8-bit products with about 14 bits.
+# and the tensor cores accumulate FP8 with about 14 bits.
 NOISES = {"bf16": NOISE, "f16": NOISE, "f32": 5e-5, "tf32": 8e-3, "e4m3": 2e-3}
 
 
@@ -83,7 +83,7 @@ CPU_CASES = [Case(shape, dtype) for shape in (_cube(1024), (1, 4096, 4096)) for 
 
 
 def race(case: Case, *, rounds: int | None = None, device: str | None = None) -> Result:
-    """Verifies the operator, and races it against torch."""
+    """Verifies the operator, and times it beside torch."""
     device, (*batch, m, n, k) = device or machine.best_device(), case.shape
     if case.dtype == "e4m3" and (batch or case.layout != "mk,nk" or n % 16 or k % 16 or case.activation):
         raise tw.ArgumentError(
@@ -104,7 +104,7 @@ def race(case: Case, *, rounds: int | None = None, device: str | None = None) ->
         # The sums are as large as the addends, so that a fault in any of them cannot hide.
         return [a * k**-0.5, b, random(n), random(m, n)] if case.activation else [a, b]
 
-    ours, peers, exact = _rivals(case)
+    ours, peers, exact = _implementations(case)
     input_sets = harness.rotating(make_inputs)
     label = {"MxNxK": "x".join(map(str, case.shape)), "dtype": case.dtype, "stored": case.layout}
     name = f"linear, {case.activation}" if case.activation else ours.__name__
@@ -114,19 +114,15 @@ def race(case: Case, *, rounds: int | None = None, device: str | None = None) ->
             verdict = harness.compare(ours(*input_sets[0]), expected, noise=NOISES[case.dtype])
         except tw.Error as error:
             verdict = harness.Comparison(tw.nan, str(error))
-        if verdict.failure:
-            return Result(label, name, failure=verdict.failure)
         del expected
-        timings = harness.race(
-            {**peers, name: ours}, input_sets, rounds=rounds or (21 if device == "cuda" else 5)
-        )
-    return Result(label, name, timings.pop(name), timings, 2e-12 * math.prod(case.shape), verdict.error)
+        work = 2e-12 * math.prod(case.shape)
+        return time_verified(label, {name: ours}, {name: verdict}, peers, input_sets, work, rounds)[0]
 
 
 Function = Callable[..., Tensor]
 
 
-def _rivals(case: Case) -> tuple[Function, dict[str, Function], Function]:
+def _implementations(case: Case) -> tuple[Function, dict[str, Function], Function]:
     """Our call, torch's, and the same function for float64."""
     if case.dtype == "e4m3":
         peer: dict[str, Function] = {"torch": functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)}

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from tilewright.bench import matmul
-from tilewright.bench.contest import random_tensors
+from tilewright.bench.comparison import random_tensors
 from tilewright.harness import Timing, compare, poison
 from tilewright.harness.report import Result
 

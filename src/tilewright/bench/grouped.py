@@ -1,4 +1,4 @@
-"""`tilewright bench grouped`: the grouped product beside torch's, on even and uneven groups."""
+"""`tilewright bench grouped`: the grouped GEMM beside torch's, on even and uneven groups."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tilewright import harness, ops
 from tilewright.bench import blockscale, matmul
-from tilewright.bench.blockscale import accepting, verified_race
-from tilewright.bench.contest import METHOD, random_tensors
+from tilewright.bench.blockscale import accepting
+from tilewright.bench.comparison import METHOD, random_tensors, time_verified
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.kernels.gemm.blockscale import BLOCK
@@ -59,8 +59,8 @@ def race(shape: Sequence[int], dtype: str, groups: str, rounds: int | None, devi
     stops = offsets[1:].clone()
     peers = accepting({"torch bf16": lambda a, w, *_: torch._grouped_mm(a, w.mT, stops)}, input_sets[0])
     case = {"ExMxNxK": "x".join(map(str, shape)), "dtype": dtype, "groups": groups}
-    work = 2e-12 * experts * rows * n * k
-    return verified_race(case, "grouped_matmul", call, peers, input_sets, verdict, work, rounds)
+    name, work = "grouped_matmul", 2e-12 * experts * rows * n * k
+    return time_verified(case, {name: call}, {name: verdict}, peers, input_sets, work, rounds)[0]
 
 
 def run(

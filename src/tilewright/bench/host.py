@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright import harness, ops
-from tilewright.bench.contest import METHOD, random_tensors
+from tilewright.bench.comparison import METHOD, random_tensors
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import time_on_host

@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from tilewright.bench import first_call
-from tilewright.bench.contest import METHOD, random_tensors, verify
+from tilewright.bench.comparison import METHOD, random_tensors, verify
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Implementations, Inputs, time_on_host
@@ -57,16 +57,16 @@ def host_costs(device: str, with_triton: bool, calls: int = 200, rounds: int = 2
     xs, ys, outs = (random(_WIDTH + _STEP * calls * (rounds + 2)) for _ in range(3))
     x, y, out = xs[:_WIDTH], ys[:_WIDTH], outs[:_WIDTH]
     longer = [t[: 2 * _WIDTH] for t in (xs, ys, outs)]
-    plain, scaled = _rivals(with_triton)
+    plain, scaled = _implementations(with_triton)
 
-    def measure(call: str, rivals: Implementations, nth: Callable[[int], Inputs]) -> Result:
+    def measure(call: str, functions: Implementations, nth: Callable[[int], Inputs]) -> Result:
         inputs = first, second, *alpha, _ = nth(1)
         expected = first.double() + second.double() * (alpha[0] if alpha else 1)
-        verdicts = {name: verify(rival, inputs, expected, noise=1e-6) for name, rival in rivals.items()}
+        verdicts = {name: verify(call, inputs, expected, noise=1e-6) for name, call in functions.items()}
         if failures := [f"{name}: {v.failure}" for name, v in verdicts.items() if v.failure]:
             return Result({"call": call}, "add", failure="\n".join(failures))
         batches = ([nth(2 + turn * calls + i) for i in range(calls)] for turn in range(rounds + 1))
-        timings = time_on_host(rivals, batches, after_round=torch.get_device_module(device).synchronize)
+        timings = time_on_host(functions, batches, after_round=torch.get_device_module(device).synchronize)
         return Result({"call": call}, "add", timings.pop("ours"), timings, error=verdicts["ours"].error)
 
     return [
@@ -78,7 +78,7 @@ def host_costs(device: str, with_triton: bool, calls: int = 200, rounds: int = 2
     ]
 
 
-def _rivals(with_triton: bool) -> tuple[Implementations, Implementations]:
+def _implementations(with_triton: bool) -> tuple[Implementations, Implementations]:
     """Each contender is behind one lambda, so that all pay alike for that."""
     plain: dict[str, Callable[..., object]] = {"ours": lambda x, y, out: add(x, y, out)}
     scaled: dict[str, Callable[..., object]] = {"ours": lambda x, y, a, out: add_scaled(x, y, a, out)}

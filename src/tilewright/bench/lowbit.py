@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import harness, ops
-from tilewright.bench.contest import random_tensors
+from tilewright.bench.comparison import random_tensors, time_verified
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.kernels.lowbit.layout import FORMATS
@@ -55,7 +55,7 @@ def _reference(
     return out if residual is None else out + residual
 
 
-def _product(linear: Callable[..., Tensor], x: Tensor, weight: ops.LowBit) -> None:
+def _single(linear: Callable[..., Tensor], x: Tensor, weight: ops.LowBit) -> None:
     linear(x, weight)
 
 
@@ -69,7 +69,7 @@ def _layer(linear: Callable[..., Tensor], x: Tensor, norms: Tensor, *matrices: o
 def _verify(
     name: str, chain: Callable[..., None], ours: Callable[..., Tensor], inputs: Sequence[Any]
 ) -> harness.Comparison:
-    """Checks each product of the chain on the input that it really gets."""
+    """Checks each GEMV of the chain on the input that it really gets."""
     verdicts = []
 
     def linear(x: Tensor, weight: ops.LowBit, **fused: Any) -> Tensor:
@@ -105,7 +105,7 @@ def race(
         return [random(1, width), *[random(2, width)] * is_layer, *matrices]
 
     input_sets = [make()]
-    chain: Callable[..., None] = _layer if is_layer else _product
+    chain: Callable[..., None] = _layer if is_layer else _single
     linear: Callable[..., Tensor] = gemv_chain.linear if is_layer else ops.lowbit_linear
     nbytes = sum(matrix.nbytes for matrix in input_sets[0][-len(sizes) :])
     if device == "cuda":
@@ -115,21 +115,11 @@ def race(
         input_sets += [make() for _ in range(min(_PAST_CPU_CACHES // nbytes, 63))]
     peers = _dense_peers(input_sets) if device == "cpu" and not is_layer else {}
     verdicts = {name: _verify(name, chain, linear, input_sets[0]) for name in names}
-    rivals = {
-        name: functools.partial(chain, functools.partial(linear, exact=name == "exact"))
-        for name in names
-        if not verdicts[name].failure
+    ours = {
+        name: functools.partial(chain, functools.partial(linear, exact=name == "exact")) for name in names
     }
-    timings = harness.race(peers | rivals, input_sets, rounds=rounds or (21 if device == "cuda" else 5))
     case = {"shape": "layer" if is_layer else "x".join(map(str, shape)), "format": format}
-    return [
-        Result(
-            case, name, timings[name], {peer: timings[peer] for peer in peers}, 1e-9 * nbytes, verdict.error
-        )
-        if name in rivals
-        else Result(case, name, failure=verdict.failure)
-        for name, verdict in verdicts.items()
-    ]
+    return time_verified(case, ours, verdicts, peers, input_sets, 1e-9 * nbytes, rounds)
 
 
 def run(

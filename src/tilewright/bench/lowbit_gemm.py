@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import harness, ops
-from tilewright.bench.contest import METHOD, random_tensors
+from tilewright.bench.comparison import METHOD, random_tensors, time_verified
 from tilewright.bench.lowbit import random_matrix
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
@@ -48,7 +48,7 @@ def _torch(name: str, x: Tensor, norm: Tensor, residual: Tensor, weight: Tensor,
 
 
 def make_inputs(shape: Sequence[int], format: str, device: str) -> list[Inputs]:
-    """On a GPU, enough sets that even the packed weights have left the L2 cache before their next turn."""
+    """On a GPU, enough sets that even the packed weights have left the L2 cache before their next use."""
     (M, N, K), random = shape, random_tensors("bf16", device)
     generator = torch.Generator(device).manual_seed(0)
     matrices = [random_matrix(N, K, format, generator) for _ in range(2)]
@@ -63,21 +63,15 @@ def make_inputs(shape: Sequence[int], format: str, device: str) -> list[Inputs]:
     ]
 
 
-def race(shape: Sequence[int], format: str, name: str, sets: list[Inputs], rounds: int) -> Result:
+def race(shape: Sequence[int], format: str, name: str, sets: list[Inputs], rounds: int | None) -> Result:
     case, first = {"shape": "x".join(map(str, shape)), "format": format}, sets[0]
     operands = *first[:3], first.weight.dequantize(), first.gate.dequantize()
     expected = _torch(name, *(x.double() for x in operands))
-    noise = NOISES[name]
-    verdict = harness.compare(_ours(name, first), expected, noise=noise)
-    if verdict.failure:
-        return Result(case, name, failure=verdict.failure)
-    rivals = {
-        name: lambda *given: _ours(name, Inputs(*given)),
-        "torch": lambda *given: _torch(name, *given[:3], *given[5:]),
-    }
-    timings = harness.race(rivals, sets, rounds=rounds)
+    verdict = harness.compare(_ours(name, first), expected, noise=NOISES[name])
+    ours = {name: lambda *given: _ours(name, Inputs(*given))}
+    peers = {"torch": lambda *given: _torch(name, *given[:3], *given[5:])}
     work = 2e-12 * shape[0] * shape[1] * shape[2] * (2 if name == "swiglu" else 1)
-    return Result(case, name, timings[name], {"torch": timings["torch"]}, work, verdict.error)
+    return time_verified(case, ours, {name: verdict}, peers, sets, work, rounds)[0]
 
 
 def run(
@@ -88,7 +82,7 @@ def run(
     device: str | None = None,
 ) -> Report:
     place, results = device or machine.best_device(), list[Result]()
-    usual, rounds = SHAPES if place == "cuda" else SHAPES[:2], rounds or (21 if place == "cuda" else 5)
+    usual = SHAPES if place == "cuda" else SHAPES[:2]
     with ops.strict():
         for format, shape in itertools.product(formats or FORMATS, shapes or usual):
             sets = make_inputs(shape, format, place)

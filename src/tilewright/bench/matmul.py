@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tilewright import harness
-from tilewright.bench.contest import METHOD, Timer, contest, random_tensors
+from tilewright.bench.comparison import METHOD, Timer, random_tensors, verify_and_time
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Implementations
@@ -34,7 +34,7 @@ def race(
     shape: Sequence[int],
     dtype: str = "bf16",
     layout: str = "kn",
-    rivals: Implementations = KERNELS,
+    ours: Implementations = KERNELS,
     *,
     peers: Implementations | None = None,
     fused: bool = False,
@@ -42,7 +42,7 @@ def race(
     device: str | None = None,
     timer: Timer = harness.race,
 ) -> list[Result]:
-    """Verifies each rival at M, N, K = `shape`, and races it against torch.mm and any more `peers`.
+    """Verifies each of `ours` at M, N, K = `shape`, and times it beside torch.mm and any more `peers`.
 
     They all take `(a, b, out)`, or with `fused`, `(a, b, bias, residual, out)`. Peers are not verified.
     """
@@ -55,12 +55,12 @@ def race(
         addends = [random(n) * k**0.5, random(m, n) * k**0.5] if fused else []
         return [a, b, *addends, a.new_empty(m, n)]
 
-    vendor = {"cuBLAS" if device == "cuda" else "torch": _bare_product}
+    vendor = {"cuBLAS" if device == "cuda" else "torch": _bare_gemm}
     if device == "cpu" and dtype == "f32":
-        vendor["NumPy"] = _numpy_product
-    return contest(
+        vendor["NumPy"] = _numpy_gemm
+    return verify_and_time(
         {"MxNxK": f"{m}x{n}x{k}", "dtype": dtype, "B": layout},
-        rivals,
+        ours,
         {**vendor, **({"unfused": _unfused} if fused else {}), **(peers or {})},
         make_inputs,
         (lambda a, b, bias, residual: (a @ b + bias).relu() + residual) if fused else torch.mm,
@@ -97,9 +97,9 @@ def run(
     dtypes, layouts = dtypes or (DTYPES if on_gpu else CPU_DTYPES), layouts or LAYOUTS
     cases = list(itertools.product(shapes, dtypes, layouts))
     results, chosen = [], names or (KERNELS if on_gpu else ["plain"])
-    if rivals := {name: kernel for name, kernel in KERNELS.items() if name in chosen}:
+    if ours := {name: kernel for name, kernel in KERNELS.items() if name in chosen}:
         for case in cases:
-            results += race(*case, rivals, rounds=rounds, device=device)
+            results += race(*case, ours, rounds=rounds, device=device)
     if not names or "fused" in names:
         for case in cases if names else [(shape, dtypes[0], layouts[-1]) for shape in shapes]:
             results += race(*case, FUSED, fused=True, rounds=rounds, device=device)
@@ -109,11 +109,11 @@ def run(
     return report(results, device)
 
 
-def _bare_product(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> None:
+def _bare_gemm(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> None:
     torch.mm(a, b, out=rest[-1])
 
 
-def _numpy_product(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> None:
+def _numpy_gemm(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> None:
     np.matmul(a.numpy(), b.numpy(), out=rest[-1].numpy())
 
 

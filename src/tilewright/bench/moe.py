@@ -13,8 +13,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench.blockscale import verified_race
-from tilewright.bench.contest import METHOD, random_tensors
+from tilewright.bench.comparison import METHOD, random_tensors, time_verified
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import Inputs
@@ -31,7 +30,7 @@ _NOISE, _NOISE_AFTER_ROUNDING = 0.03, 0.1
 
 
 class Layer(NamedTuple):
-    """The weights of one product for all experts."""
+    """The weights of one GEMM for all experts."""
 
     values: Tensor
     scales: Tensor | None
@@ -54,17 +53,17 @@ def _reference(x: Tensor, logits: Tensor, k: int, layers: Sequence[Layer]) -> Te
     weights, experts = logits.double().softmax(1).topk(k)
     out = weights.new_zeros((len(x), layers[-1].values.shape[1]))
     for expert in set(experts.flatten().tolist()):
-        tokens, turns = (experts == expert).nonzero(as_tuple=True)
+        tokens, slots = (experts == expert).nonzero(as_tuple=True)
         y = layers[0].exactly(x[tokens], expert)
         if layers[1:]:
             gate, up = y.to(x.dtype).double().chunk(2, 1)
             y = layers[1].exactly(F.silu(gate) * up, expert)
-        out[tokens] += weights[tokens, turns, None] * y
+        out[tokens] += weights[tokens, slots, None] * y
     return out
 
 
 def race(shape: Sequence[int], dtype: str, swiglu: bool, rounds: int | None, device: str) -> Result:
-    (tokens, experts, k, n, depth), random = shape, random_tensors("bf16", device)
+    (tokens, experts, k, n, hidden), random = shape, random_tensors("bf16", device)
     if k > experts:
         raise tw.ArgumentError(f"a token cannot go to {k} of {experts} experts")
 
@@ -76,7 +75,7 @@ def race(shape: Sequence[int], dtype: str, swiglu: bool, rounds: int | None, dev
         (w, w_scale), (down, down_scale) = layers[0], layers[1] if swiglu else (None, None)
         return ops.moe(x, logits, k, w, down, w_scale=w_scale, down_scale=down_scale)
 
-    sizes = [(2 * n, depth), (depth, n)] if swiglu else [(n, depth)]
+    sizes = [(2 * n, hidden), (hidden, n)] if swiglu else [(n, hidden)]
     expert_bytes = sum(map(math.prod, sizes)) * (1 if dtype == "e4m3" else 2)
     # Calls go round enough weights that few of those which they choose are still in the cache.
     cache = _CACHE_BYTES if device == "cuda" else 1
@@ -90,7 +89,7 @@ def race(shape: Sequence[int], dtype: str, swiglu: bool, rounds: int | None, dev
         logits = random_tensors("f32", device)(calls, tokens, experts)[len(input_sets)]
         count = math.ceil(len(logits.topk(k).indices.unique()) * expert_bytes / 4)
         start = start if start + count <= len(words) else 0
-        input_sets.append((random(tokens, depth), logits, layers, words[start : start + count]))
+        input_sets.append((random(tokens, hidden), logits, layers, words[start : start + count]))
         start, nbytes = (start + count) // 4 * 4, nbytes + 4 * count
 
     x, logits, layers, _ = input_sets[0]
@@ -104,8 +103,8 @@ def race(shape: Sequence[int], dtype: str, swiglu: bool, rounds: int | None, dev
         "dtype": dtype,
         "expert": "swiglu" if swiglu else "linear",
     }
-    peers = {"read": lambda *inputs: _read(inputs[-1], flag)}
-    return verified_race(case, "moe", call, peers, input_sets, verdict, 1e-9 * nbytes / calls, rounds)
+    peers, work = {"read": lambda *inputs: _read(inputs[-1], flag)}, 1e-9 * nbytes / calls
+    return time_verified(case, {"moe": call}, {"moe": verdict}, peers, input_sets, work, rounds)[0]
 
 
 def run(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench.contest import DTYPES, METHOD, random_tensors
+from tilewright.bench.comparison import DTYPES, METHOD, random_tensors, time_verified
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 
@@ -41,21 +41,16 @@ def race(
     (m, n), device = shape, device or machine.best_device()
     case, random = {"shape": f"{m}x{n}", "dtype": dtype}, random_tensors(dtype, device)
     input_sets = harness.rotating(lambda: [random(m, n), random(n), random(n)])
+    ours, work = {name: functools.partial(KERNELS[name], ops)}, 2e-9 * input_sets[0][0].nbytes
     with ops.strict():
-        verdict = verify(name, *input_sets[0])
-        if verdict.failure:
-            return Result(case, name, failure=verdict.failure)
-        timings = harness.race(
-            rivals(name, device), input_sets, rounds=rounds or (21 if device == "cuda" else 5)
-        )
-    return Result(case, name, timings.pop(name), timings, 2e-9 * input_sets[0][0].nbytes, verdict.error)
+        verdicts = {name: verify(name, *input_sets[0])}
+        return time_verified(case, ours, verdicts, baselines(name, device), input_sets, work, rounds)[0]
 
 
-def rivals(name: str, device: str) -> dict[str, Callable[..., Tensor]]:
-    """All of them allocate their results."""
+def baselines(name: str, device: str) -> dict[str, Callable[..., Tensor]]:
+    """They allocate their results, as the operator does."""
     call = KERNELS[name]
-    found: dict[str, Callable[..., Tensor]] = {name: functools.partial(call, ops)}
-    found["elementwise"] = lambda x, weight, bias: -x
+    found: dict[str, Callable[..., Tensor]] = {"elementwise": lambda x, weight, bias: -x}
     found["eager"] = lambda x, weight, bias: call(F, x, weight, bias)
     if device == "cuda":
         # After a few shapes torch.compile would give up on the function, and run it eagerly.

@@ -1,9 +1,10 @@
-"""`tilewright bench sparse`: `ops.sparse_matmul` beside cuSPARSELt, and beside the dense product."""
+"""`tilewright bench sparse`: `ops.sparse_matmul` beside cuSPARSELt, and beside the dense GEMM."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench.contest import METHOD
+from tilewright.bench.comparison import METHOD, time_verified
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
+from tilewright.harness.timing import Timing
 from tilewright.kernels.sparse.matmul import sparse_matmul_ampere
 from tilewright.ops.sparse.heuristics import for_ampere
 from tilewright.runtime import targets
@@ -24,14 +26,16 @@ DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m
 LAYOUTS = ("nk", "kn")  # how B is stored
 KERNELS = ("op", "sm_80")
 
-# In 16 bits, as for the dense product. 8-bit sums that stayed in the tensor cores for all of K would fail.
+# In 16 bits, as for the dense GEMM. 8-bit sums that stayed in the tensor cores for all of K would fail.
 _NOISE = {2: 3e-4, 1: 2e-3}
 _NOTE = (
     "TFLOP/s count the zeros too. cuSPARSELt is the faster of its default algorithm and the one that its "
     "search finds; dense is torch's product of the unpacked matrix."
 )
 
-Rival = Callable[..., Tensor]  # of the dense a, b, our packed a and, where there is one, cuSPARSELt's
+Implementation = Callable[
+    ..., Tensor
+]  # of the dense a, b, our packed a and, where there is one, cuSPARSELt's
 
 
 def _pruned(m: int, k: int, generator: torch.Generator) -> Tensor:
@@ -50,14 +54,14 @@ def _without_hopper(a: Tensor, b: Tensor, packed: ops.Packed2to4, *_: Tensor) ->
     return out
 
 
-def _dense(a: Tensor, b: Tensor) -> Rival:
+def _dense(a: Tensor, b: Tensor) -> Implementation:
     if a.itemsize == 2:
         return lambda a, b, *_: torch.mm(a, b)
     one = torch.ones((), device=a.device)
     return lambda a, b, *_: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
 
 
-def _cusparselt(compressed: Tensor, b: Tensor) -> dict[str, Rival]:
+def _cusparselt(compressed: Tensor, b: Tensor) -> dict[str, Implementation]:
     library: Any = torch._C._cusparselt
     dtype = torch.bfloat16 if b.itemsize == 1 else None
     *found, _ = library.mm_search(compressed, b, None, None, dtype, False)
@@ -84,7 +88,7 @@ def prepare(
     input_sets, notes = [list(inputs) for inputs in harness.rotating(make_inputs)], []
     a, b, _ = first = input_sets[0]
     expected, label = a.double() @ b.double(), " ".join(case.values())
-    peers: dict[str, Rival] = {}
+    peers: dict[str, Implementation] = {}
     try:
         _dense(a, b)(*first)
         peers["dense"] = _dense(a, b)
@@ -95,27 +99,24 @@ def prepare(
     except (RuntimeError, ValueError, AttributeError) as error:
         notes.append(f"A peer does not take {label}: {str(error).splitlines()[0]}")
 
-    ours: dict[str, Rival] = {"op": lambda a, b, packed, *_: ops.sparse_matmul(packed, b)}
+    ours: dict[str, Implementation] = {"op": lambda a, b, packed, *_: ops.sparse_matmul(packed, b)}
     ours |= {"sm_80": _without_hopper} if device == "cuda" and a.itemsize == 2 else {}
     verdicts = {name: _verify(ours[name], first, expected) for name in names if name in ours}
-    passed = {name: ours[name] for name, verdict in verdicts.items() if not verdict.failure}
 
     def race(rounds: int | None) -> list[Result]:
-        timings = harness.race(peers | passed, input_sets, rounds=rounds or (21 if a.is_cuda else 5))
-        theirs = [timings[name] for name in ("default", "searched") if name in timings]
-        shown = {"cuSPARSELt": min(theirs, key=lambda t: t.microseconds)} if theirs else {}
-        shown |= {"dense": timings["dense"]} if "dense" in timings else {}
-        return [
-            Result(case, name, timings[name], shown, 2e-12 * m * n * k, verdict.error)
-            if name in passed
-            else Result(case, name, failure=verdict.failure)
-            for name, verdict in verdicts.items()
-        ]
+        results = time_verified(case, ours, verdicts, peers, input_sets, 2e-12 * m * n * k, rounds)
+        return [replace(result, peers=_shown(result.peers)) for result in results]
 
     return race, notes
 
 
-def _verify(call: Rival, inputs: Sequence[Any], expected: Tensor) -> harness.Comparison:
+def _shown(timings: Mapping[str, Timing]) -> dict[str, Timing]:
+    theirs = [timings[name] for name in ("default", "searched") if name in timings]
+    shown = {"cuSPARSELt": min(theirs, key=lambda t: t.microseconds)} if theirs else {}
+    return shown | ({"dense": timings["dense"]} if "dense" in timings else {})
+
+
+def _verify(call: Implementation, inputs: Sequence[Any], expected: Tensor) -> harness.Comparison:
     try:
         with ops.strict():
             harness.poison(call(*inputs))  # the allocator hands the same memory to the next call

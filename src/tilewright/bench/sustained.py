@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.bench import matmul
-from tilewright.bench.contest import METHOD
+from tilewright.bench.comparison import METHOD
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 from tilewright.harness.timing import time_sustained
 
 SHAPES = matmul.GPU_SHAPES[:2]
-_TURNS = 4  # for each rival, after one that warms the card up
+_TURNS = 4  # for each kernel, after one that warms the card up
 _COOLING_SECONDS = 1
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import harness, ops
-from tilewright.bench.contest import DTYPES, random_tensors
+from tilewright.bench.comparison import DTYPES, random_tensors, time_verified
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
 
@@ -63,13 +63,9 @@ def race(name: str, shape: Sequence[int], dtype: str, order: str, rounds: int | 
         raise tw.ArgumentError(f"k is {k}, but a row has only {n} columns")
     case = {"shape": f"{m}x{n}", "k": str(k), "dtype": dtype, "rows": order}
     input_sets = harness.rotating(lambda: [ORDERS[order](random(m, n))])
-    verdict = _verify(entry, input_sets[0][0], k)
-    if verdict.failure:
-        return Result(case, name, failure=verdict.failure)
-    rivals = {"torch": lambda x: entry.eager(x, k), name: lambda x: entry.ours(x, k)}
-    timings = harness.race(rivals, input_sets, rounds=rounds or (21 if device == "cuda" else 5))
-    work = 1e-9 * m * n * DTYPES[dtype].itemsize
-    return Result(case, name, timings[name], {"torch": timings["torch"]}, work, verdict.error)
+    verdicts, work = {name: _verify(entry, input_sets[0][0], k)}, 1e-9 * m * n * DTYPES[dtype].itemsize
+    ours, peers = {name: lambda x: entry.ours(x, k)}, {"torch": lambda x: entry.eager(x, k)}
+    return time_verified(case, ours, verdicts, peers, input_sets, work, rounds)[0]
 
 
 def run(

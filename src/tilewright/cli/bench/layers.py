@@ -24,10 +24,10 @@ def rows(
     timeline_dir: Folder = Path("timeline"),
 ) -> None:
     """Softmax and the norms beside torch, compiled too, and beside an elementwise pass."""
-    from tilewright.bench import contest, rows
+    from tilewright.bench import comparison, rows
 
     shapes = [sizes(text, "ROWSxCOLUMNS") for text in shape or ()]
-    dtypes, names = chosen("--dtype", dtype, contest.DTYPES), chosen("--kernel", kernel, rows.KERNELS)
+    dtypes, names = chosen("--dtype", dtype, comparison.DTYPES), chosen("--kernel", kernel, rows.KERNELS)
     recorded = record(timeline, timeline_dir, repeats=1)
     finish(recorded(lambda: rows.run(shapes, dtypes, names, rounds, "cpu" if cpu else None)), json)
 
@@ -48,10 +48,10 @@ def attention(
     timeline_dir: Folder = Path("timeline"),
 ) -> None:
     """Attention beside cuDNN and FlashAttention-2; on the CPU, beside torch."""
-    from tilewright.bench import attention, contest
+    from tilewright.bench import attention, comparison
 
     shapes = [sizes(text, "BxHxGxSxD" if decode else "BxHxLxD") for text in shape or ()]
-    dtypes, masks = chosen("--dtype", dtype, contest.DTYPES), chosen("--mask", mask, attention.MASKS)
+    dtypes, masks = chosen("--dtype", dtype, comparison.DTYPES), chosen("--mask", mask, attention.MASKS)
     names, device = chosen("--kernel", kernel, attention.KERNELS), "cpu" if cpu else None
     recorded = record(timeline, timeline_dir, repeats=1)
     if not decode:
@@ -74,10 +74,10 @@ def topk(
     json: Json = None,
 ) -> None:
     """Top-k, argmax and the router of a mixture of experts, beside torch."""
-    from tilewright.bench import contest, topk
+    from tilewright.bench import comparison, topk
 
     shapes = [sizes(text, "ROWSxCOLUMNSxK") for text in shape or ()]
-    dtypes, names = chosen("--dtype", dtype, contest.DTYPES), chosen("--kernel", kernel, topk.KERNELS)
+    dtypes, names = chosen("--dtype", dtype, comparison.DTYPES), chosen("--kernel", kernel, topk.KERNELS)
     orders = chosen("--order", order, topk.ORDERS)
     finish(lambda: topk.run(shapes, dtypes, names, orders, rounds, "cpu" if cpu else None), json)
 

@@ -25,10 +25,10 @@ def matmul(
     timeline_dir: Folder = Path("timeline"),
 ) -> None:
     """The library's GEMMs beside cuBLAS; on the CPU, beside torch and NumPy."""
-    from tilewright.bench import contest, matmul
+    from tilewright.bench import comparison, matmul
 
     shapes = [sizes(text, "MxNxK") for text in shape or ()]
-    dtypes, layouts = chosen("--dtype", dtype, contest.DTYPES), chosen("--layout", layout, matmul.LAYOUTS)
+    dtypes, layouts = chosen("--dtype", dtype, comparison.DTYPES), chosen("--layout", layout, matmul.LAYOUTS)
     names = chosen("--kernel", kernel, [*matmul.KERNELS, *matmul.FUSED, *matmul.AMPERE])
     recorded = record(timeline, timeline_dir, repeats=1)
     finish(recorded(lambda: matmul.run(shapes, dtypes, layouts, names, rounds, "cpu" if cpu else None)), json)
@@ -37,14 +37,17 @@ def matmul(
 def sustained(
     shape: Products = None,
     dtype: Floats = None,
-    seconds: Annotated[float, typer.Option(min=0.01, max=60, help="The length of a rival's turn.")] = 0.5,
+    seconds: Annotated[float, typer.Option(min=0.01, max=60, help="The length of each kernel's turn.")] = 0.5,
     rounds: Rounds = None,
     json: Json = None,
 ) -> None:
     """The library's GEMMs and cuBLAS in bursts, and under a load that never stops. Needs a GPU."""
-    from tilewright.bench import contest, sustained
+    from tilewright.bench import comparison, sustained
 
-    shapes, dtypes = [sizes(text, "MxNxK") for text in shape or ()], chosen("--dtype", dtype, contest.DTYPES)
+    shapes, dtypes = (
+        [sizes(text, "MxNxK") for text in shape or ()],
+        chosen("--dtype", dtype, comparison.DTYPES),
+    )
     finish(lambda: sustained.run(shapes, dtypes, seconds, rounds), json)
 
 

@@ -91,14 +91,14 @@ def sparse_matmul_hopper(
                         tw.mma_wait()
                         pipeline.ring.release()
                         acc = acc + sums if b.dtype.itemsize == 1 else sums
-                    top = m.start + g * rows
+                    row = m.start + g * rows
                     for j in tw.unroll(range(0, whole, subtile)):
                         left, buffer = n.start + j, staged(acc[:, j : j + subtile], staging[g, None], 0)
-                        tw.copy_async(buffer, out[top : top + rows, left : left + subtile])
+                        tw.copy_async(buffer, out[row : row + rows, left : left + subtile])
                     if bn > whole:  # this has a buffer of its own, which the waits above have freed
                         left = n.start + whole
                         rest[g] = acc[:, whole:]
-                        tw.copy_async(rest[g], out[top : top + rows, left : left + (bn - whole)])
+                        tw.copy_async(rest[g], out[row : row + rows, left : left + (bn - whole)])
 
 
 @tw.jit

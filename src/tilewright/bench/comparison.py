@@ -1,8 +1,8 @@
-"""One case of a benchmark: verify the kernels, then race those that were right."""
+"""One case of a benchmark: verify our kernels, then time those that were right beside the baselines."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -19,7 +19,7 @@ METHOD = (
 )
 
 
-def contest(
+def verify_and_time(
     case: dict[str, str],
     kernels: Implementations,
     peers: Implementations,
@@ -33,12 +33,26 @@ def contest(
 ) -> list[Result]:
     """A result for each kernel. The last input is the output; `reference` takes the rest in float64."""
     input_sets = harness.rotating(make_inputs)
-    *operands, out = input_sets[0]
+    *operands, _ = input_sets[0]
     expected = reference(*(x.double() for x in operands))
     verdicts = {name: verify(call, input_sets[0], expected, noise) for name, call in kernels.items()}
     del expected
-    passed = {name: call for name, call in kernels.items() if not verdicts[name].failure}
-    rounds = rounds or (21 if out.is_cuda else 5)
+    return time_verified(case, kernels, verdicts, peers, input_sets, work, rounds, timer)
+
+
+def time_verified(
+    case: dict[str, str],
+    kernels: Implementations,
+    verdicts: Mapping[str, harness.Comparison],
+    peers: Implementations,
+    input_sets: Sequence[Inputs],
+    work: float,
+    rounds: int | None,
+    timer: Timer = harness.race,
+) -> list[Result]:
+    """A result for each verdict. Only the kernels that passed are timed."""
+    passed = {name: kernels[name] for name, verdict in verdicts.items() if not verdict.failure}
+    rounds = rounds or (21 if input_sets[0][0].is_cuda else 5)
     timings = timer({**peers, **passed}, input_sets, rounds=rounds) if passed else {}
     return [
         Result(case, name, timings[name], {peer: timings[peer] for peer in peers}, work, verdict.error)
@@ -51,7 +65,7 @@ def contest(
 def verify(
     call: Callable[..., object], inputs: Inputs, expected: torch.Tensor, noise: float
 ) -> harness.Comparison:
-    """Runs a kernel on a poisoned output. One that is refused fails, and the others still get their turn."""
+    """Runs a kernel on a poisoned output. One that is refused fails, and the others still run."""
     harness.poison(inputs[-1])
     try:
         call(*inputs)
