@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import os
 import py_compile
 import time
 
@@ -39,10 +40,10 @@ def load(path, text, loader=importlib.machinery.SourceFileLoader):
     return module
 
 
-def result(module):
+def result(module, dtype=float):
     if hasattr(module, "late"):
         module.act = tw.inline(module.act)
-    module.make().on("sim")(x := np.ones(1))
+    module.make().on("sim")(x := np.ones(1, dtype))
     return x[0]
 
 
@@ -69,6 +70,21 @@ def test_an_edit_elsewhere_has_no_effect(name, tmp_path):
 def test_an_edit_after_a_function_is_marked_has_no_effect(tmp_path):
     module = load(path := tmp_path / "edited.py", "@tw.inline\ndef act(v):\n    return v * 2\n" + KERNEL)
     path.write_text(path.read_text().replace("2", "333"))
+    assert result(module) == 2
+
+
+@pytest.mark.parametrize("name", ["a lambda", "a property"])
+def test_an_edit_after_the_first_use_has_no_effect(name, tmp_path):
+    module = load(path := tmp_path / "edited.py", TEXTS[name])
+    assert result(module) == 2
+    path.write_text(path.read_text().replace("2", "333"))
+    assert result(module, np.float32) == 2
+
+
+def test_a_clock_that_runs_ahead_is_no_edit(tmp_path):
+    text = "def make():\n    def kernel(x):\n        x[:] = x[:] * 2\n    return tw.jit(kernel)\n"
+    module = load(path := tmp_path / "edited.py", text, Hook)
+    os.utime(path, (time.time() + 3600,) * 2)
     assert result(module) == 2
 
 

@@ -15,7 +15,7 @@ from tilewright.frontend import evaluation, hints, limits, messages, python, val
 from tilewright.frontend.closures import Closure, closure_of
 from tilewright.frontend.evaluation import Callback
 from tilewright.frontend.expressions import Expressions
-from tilewright.frontend.source import Helper
+from tilewright.frontend.source import Helper, unmarked_helper
 from tilewright.language.arrays import as_tile, describe
 from tilewright.language.context import fail
 from tilewright.language.loops import SerialLoop, unroll
@@ -66,7 +66,7 @@ class Calls(Expressions):
         if isinstance(function, functools.partial):
             return self.call(function.func, [*function.args, *args], function.keywords | kwargs)
         if inspect.isfunction(function) and function.__name__ == "<lambda>":
-            function = Helper(function)
+            function = unmarked_helper(function)
         if isinstance(function, Helper):
             function = closure_of(function, self.session.reads)
         if isinstance(function, Closure):

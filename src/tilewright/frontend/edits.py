@@ -31,7 +31,7 @@ def may_be_edited(function: Any) -> bool:
     # An import hook such as pytest's rewrites code, so only times can tell.
     frames = (frame for frame, _ in traceback.walk_stack(None))
     is_loading = any(x.f_globals is scope and x.f_code.co_name == "<module>" for x in frames)
-    return entry[1] > _IMPORTED_AT and not is_loading
+    return _IMPORTED_AT < entry[1] <= time.time() and not is_loading
 
 
 def counterpart(code: CodeType, scope: dict[str, Any], text: str) -> CodeType | None:

@@ -17,7 +17,7 @@ from tilewright.frontend import flow, hints, limits, messages, python, values
 from tilewright.frontend.closures import Closure, Session
 from tilewright.frontend.evaluation import MUTATORS, evaluate, holds_only_constants, items, refuse_iterator
 from tilewright.frontend.forms import ABSENT, Unusable
-from tilewright.frontend.source import Helper, inlining
+from tilewright.frontend.source import Helper, inlining, unmarked_helper
 from tilewright.language.arrays import Array, Tile, check_size, scalar
 from tilewright.language.context import builder, fail
 
@@ -149,7 +149,8 @@ class Expressions:
             reads.attribute(kind, name)
         getter = {property: "fget", functools.cached_property: "func"}.get(type(member))
         if getter and (function := getattr(member, getter)):
-            return self.call(function if isinstance(function, Helper) else Helper(function), [holder], {})
+            helper = function if isinstance(function, Helper) else unmarked_helper(function)
+            return self.call(helper, [holder], {})
         hooks = [(type(member), "__get__"), (kind, "__getattribute__")]
         if inspect.getattr_static(holder, name, ABSENT) is ABSENT:
             hooks.append((kind, "__getattr__"))

@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import linecache
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,7 +35,9 @@ class Source:
     @property
     def tree(self) -> ast.FunctionDef | ast.Lambda:
         # Not a cached_property: in Python 3.11 that takes a lock, which a forked child could inherit.
-        self._tree = self._tree or self._find(self.in_text())
+        if self._tree is None:
+            self._tree = self._find(self.in_text())
+            self._scope = None  # it would keep the module alive
         return self._tree
 
     def in_text(self) -> CodeType:
@@ -119,12 +122,12 @@ def call_inlined(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 class Helper(FunctionLike):
     """A function marked `@tw.inline`. Outside a kernel it is the plain function."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], source: Source | None = None) -> None:
         if not inspect.isfunction(function):
             raise ir.CompileError(f"expected a Python function, not {function!r}")
         functools.update_wrapper(self, function)
         self.function = function
-        self._source = Source(function)
+        self._source = source or Source(function)
 
     @property
     def source(self) -> Source:
@@ -137,3 +140,14 @@ class Helper(FunctionLike):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+
+_first_used: weakref.WeakKeyDictionary[Callable[..., Any], Source] = weakref.WeakKeyDictionary()
+
+
+def unmarked_helper(function: Callable[..., Any]) -> Helper:
+    """For a lambda or a property. It keeps the text of its first use, whatever becomes of the file."""
+    helper = Helper(function, _first_used.get(function))
+    if helper.source.tree:  # or else it raises
+        _first_used[function] = helper.source
+    return helper
