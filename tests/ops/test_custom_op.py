@@ -117,6 +117,22 @@ def test_gradients_are_not_dropped(op, x):
         assert torch.equal(*torch.autograd.grad(op.call(x).sum(), x), torch.full_like(x, 2))
 
 
+def test_tangents_are_not_dropped(op, x):
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(op.call, (x,), (x,))
+    with torch.autograd.forward_ad.dual_level():
+        assert torch.equal(op.call(x), 2 * x)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            op.call(torch.autograd.forward_ad.make_dual(x, x))
+
+    class WithTangent(torch.autograd.Function):
+        forward = jvp = staticmethod(lambda ctx, x: op.call(x))
+
+    with torch.autograd.forward_ad.dual_level():
+        y = WithTangent.apply(torch.autograd.forward_ad.make_dual(x, -x))
+        assert torch.equal(torch.autograd.forward_ad.unpack_dual(y).tangent, -2 * x)
+
+
 def test_a_replay_with_gradients(op, x):
     assert op.call(x.requires_grad_()).requires_grad
     op.settle(x, 3.0)

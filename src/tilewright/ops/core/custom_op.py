@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ir, torch_internals
-from tilewright.ops.core.checks import refusing_undeclared_writes
+from tilewright.ops.core.checks import refuse_tangents, refusing_undeclared_writes
 from tilewright.ops.core.fallbacks import staged
 from tilewright.ops.core.recorder import current_recorder
 from tilewright.ops.core.replay import Policy, is_plain, replayed
@@ -72,7 +72,10 @@ def _define(name: str, mutated: tuple[str, ...], policy: Policy, body: Callable[
         for i, parameter in written.items():
             if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([args[i]])):
                 _refuse_write(name, parameter)
-        if torch.compiler.is_dynamo_compiling() or not is_plain(args):
+        if torch.compiler.is_dynamo_compiling():
+            return registered(*args, **kwargs)
+        if not is_plain(args):
+            refuse_tangents(name, *tensors_in(args))  # torch would drop them without a word
             return registered(*args, **kwargs)
         recorder = current_recorder()
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args)):
