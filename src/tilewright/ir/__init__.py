@@ -29,6 +29,7 @@ from tilewright.ir.rewrite import (
     carried,
     flowing_into,
     remove_dead_code,
+    replace_ops,
     tensors_touched,
     users_of,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "format_shape",
     "is_const",
     "remove_dead_code",
+    "replace_ops",
     "sizes_of",
     "strides_of",
     "tensors_touched",

@@ -12,7 +12,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import Location
 from tilewright.ir.facts import Facts
 from tilewright.ir.nodes import Block, Const, Number, Op, Shape, Type, Value, is_const, tile_type
-from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, is_pure
+from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, MOVES, is_pure
 from tilewright.ir.views import View
 
 Operand = Value | int
@@ -20,7 +20,6 @@ INDEX = tile_type(dtypes.int64)
 
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "min", "max", "eq", "ne"})
-_MOVES = frozenset({"reshape", "transpose", "slice"})
 
 
 def constant(number: Number, dtype: DType) -> Const:
@@ -213,7 +212,7 @@ class Builder:
             return xs[0]
         if name == "mask" and all(map(is_const, xs[2:], type.shape)):
             return xs[0]
-        if name in _MOVES and (splat := xs[0].made_by("broadcast")) and splat.operands[0].is_scalar:
+        if name in MOVES and (splat := xs[0].made_by("broadcast")) and splat.operands[0].is_scalar:
             return self.broadcast(splat.operands[0], type.shape)
         if name == "reshape" and (inner := xs[0].made_by("reshape")):
             return self.reshape(inner.operands[0], type.shape)
@@ -282,7 +281,7 @@ def _facts(name: str, xs: list[Value], type: Type, attrs: dict[str, Any]) -> Fac
         return facts.extent(xs[0].facts, xs[1].facts, attrs["capacity"])
     if name == "iota":
         return Facts(0, type.shape[attrs["axis"]] - 1)
-    if name in _MOVES:
+    if name in MOVES:
         return xs[0].facts
     if name in ELEMENTWISE and xs and not xs[-1].dtype.is_float:
         if name == "cast" and type.dtype is dtypes.bool_:

@@ -78,6 +78,7 @@ UNARY = FLOAT_UNARY | {"neg", "abs", "not", "popcount"}
 BITWISE = frozenset({"and", "or", "xor", "shl", "shr"})
 BINARY = BITWISE | {"add", "sub", "mul", "div", "floordiv", "mod", "pow", "min", "max"}
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+MOVES = frozenset({"reshape", "transpose", "slice"})  # they only give elements other indices
 FMAS = frozenset({"fma", "fma_odd"})
 ELEMENTWISE = UNARY | BINARY | COMPARISONS | FMAS | {"select", "cast", "bitcast", "broadcast", "native"}
 

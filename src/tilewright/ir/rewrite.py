@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from tilewright.ir.builder import Builder, as_value
@@ -174,3 +174,18 @@ def tensors_touched(ops: Iterable[Op], *, written: bool = False) -> list[Value]:
     ]
     bases = dict.fromkeys(view.definition.operands[0] for view in views)
     return [base for base in bases if base.type.kind == "tensor"]
+
+
+def replace_ops(
+    kernel: Kernel, chosen: Collection[Op], rule: Callable[[Rewriter, Op], list[Value]]
+) -> Kernel:
+    """A copy in which `rule` builds the results of each chosen operation; with none, the kernel itself."""
+
+    class Replacer(Rewriter):
+        def visit(self, op: Op) -> None:
+            if op in chosen:
+                self.bind(op.results, rule(self, op))
+            else:
+                self.copy(op)
+
+    return Replacer().run(kernel) if chosen else kernel

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilewright.ir.nodes import Const, Shape, Value, is_const
@@ -48,6 +49,11 @@ class View:
         shape = array.shape[len(leading) :]
         axes = tuple(Axis(len(leading) + i) for i in range(len(shape)))
         return View(array, (*leading, *[Const(0)] * len(shape)), axes, shape, tuple(map(Const, shape)))
+
+    def box(self, shape: Shape, starts: Sequence[Value | int] | None = None) -> View:
+        """A view along the same axes that has all of `shape`. It begins at `starts`, or else here."""
+        first = tuple(x if isinstance(x, Value) else Const(x) for x in starts or self.starts)
+        return replace(self, starts=first, shape=shape, extents=tuple(map(Const, shape)))
 
     @property
     def is_shared(self) -> bool:

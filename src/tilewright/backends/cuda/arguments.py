@@ -22,11 +22,10 @@ def _field(dtype: ir.DType) -> tuple[str, str]:
 class Unit:
     """What the functions of one module share."""
 
-    def __init__(self, pointers: dict[ir.Value, int], debug: bool, chip: Chip) -> None:
+    def __init__(self, pointers: dict[ir.Value, int], chip: Chip) -> None:
         self.helpers = Helpers(chip)
         self.sites: list[Site] = []
         self.pointers = pointers  # each tensor's place among a call's addresses
-        self.debug = debug
 
     def site(
         self, location: ir.Location | None, texts: list[str], items: list[tuple[str, list[int], str]]

@@ -47,7 +47,7 @@ RULES: dict[str, Rule] = {
 def emit(lowered: Lowered) -> Module:
     kernel = lowered.kernel
     pointers = host.pointer_places(kernel, spare=1)  # the report buffer comes last
-    unit, stem = Unit(pointers, lowered.debug, lowered.chip), function_name(kernel)
+    unit, stem = Unit(pointers, lowered.chip), function_name(kernel)
     writers = {
         launch: _FunctionWriter(f"{stem}{f'_{i}' * (i > 0)}", plan, unit)
         for i, (launch, plan) in enumerate(lowered.plans.items())
@@ -71,7 +71,7 @@ class _FunctionWriter:
         self.arguments = Arguments(plan.launch, unit)
         cores = plan.chip.tensor_cores
         rules = RULES | (fma if cores.is_exact else wgmma if cores.is_asynchronous else mma_sync).RULES
-        rules |= debugging.guards(RULES) if unit.debug else {}
+        rules |= debugging.guards(RULES) if plan.debug else {}
         self._common, *self._roles = (
             Role(x, plan, self.arguments, unit, rules) for x in (plan.launch, *plan.roles)
         )
@@ -129,7 +129,7 @@ class _FunctionWriter:
         if "copy_out" in names and self._plan.chip.is_hopper:
             with role.only_if(*role.elected):
                 role.line("tma_store_wait_read<0>();")
-        if role.unit.debug and self._events:
+        if role.plan.debug and self._events:
             role.line(f"if (gave_up) let_copies_land({self.arguments.report()});")
 
     def _write_start(self, out: Writer) -> None:

@@ -37,11 +37,11 @@ def _wait(role: Role, op: ir.Op) -> None:
     events, index = op.operands
     parities, at = f"{role.names[events]}parities", role.scalar(index)
     arguments = f"{address(role, events, index)}, {parities} >> {at} & 1"
-    if role.unit.debug:
+    if role.plan.debug:
         debugging.wait(role, op, arguments)
     if "cluster_scope" in events.definition.attrs:
-        role.line(f"{'if (!gave_up) ' * role.unit.debug}mbarrier_acquire({arguments});")
-    elif not role.unit.debug:
+        role.line(f"{'if (!gave_up) ' * role.plan.debug}mbarrier_acquire({arguments});")
+    elif not role.plan.debug:
         role.line(f"mbarrier_wait({arguments});")
     role.line(f"{parities} ^= 1u << {at};")
 

@@ -20,7 +20,7 @@ def _matrix_rows(role: Role, access: Access) -> tuple[str, Callable[[str], str]]
     """If 8x8 matrix instructions can do the access: whether they transpose, and each lane's address."""
     view, layout = access.view, access.layout
     rank = len(view.shape)
-    if not view.is_shared or view.is_gather or access.itemsize != 2 or layout.count % 8 or role.unit.debug:
+    if not view.is_shared or view.is_gather or access.itemsize != 2 or layout.count % 8 or role.plan.debug:
         return None
     if view.remap:
         return None

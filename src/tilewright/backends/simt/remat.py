@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from tilewright import ir
 from tilewright.backends.expressions import c_type, digit, times, total
 from tilewright.ir import facts
-from tilewright.ir.ops import COMPARISONS
-from tilewright.passes.layout.queries import MOVES
+from tilewright.ir.ops import COMPARISONS, MOVES
 
 
 class Rematerializer:

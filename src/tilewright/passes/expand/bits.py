@@ -20,7 +20,7 @@ def expand_bits(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     has_binary_mma, has_packed_dot = chip.backend == "cuda", chip.backend == "cpu"
     expanded = {op for op in kernel.body.walk() if op.name in BIT_OPS and not (has_binary_mma and _suits(op))}
     expanded |= {op for op in kernel.body.walk() if op.name == "packed_dot" and not has_packed_dot}
-    return _Expander(expanded).run(kernel) if expanded else kernel
+    return ir.replace_ops(kernel, expanded, _expand)
 
 
 def _suits(op: ir.Op) -> bool:
@@ -64,49 +64,42 @@ def _shared_out(batch: Sequence[int], warps: int) -> tuple[list[Mode], list[Mode
     return [*spread, Mode(warps, None)], outer
 
 
-class _Expander(ir.Rewriter):
-    def __init__(self, expanded: set[ir.Op]) -> None:
-        super().__init__()
-        self._expanded = expanded
+def _expand(rewriter: ir.Rewriter, op: ir.Op) -> list[ir.Value]:
+    rule = {"bit_dot": _dot, "packed_dot": _unpacked_dot, "bit_planes": _planes}[op.name]
+    return [rule(rewriter.b, op, rewriter.all(op.operands))]
 
-    def visit(self, op: ir.Op) -> None:
-        if op in self._expanded and op.name == "packed_dot":
-            self.bind(op.results, [self._unpacked_dot(op)])
-        elif op in self._expanded and op.name == "bit_dot":
-            self.bind(op.results, [self._dot(*self.all(op.operands))])
-        elif op in self._expanded:
-            self.bind(op.results, [self._planes(self.all(op.operands)[0], op.result.shape[-1])])
-        else:
-            self.copy(op)
 
-    def _line(self, x: ir.Value, axis: int, index: int) -> ir.Value:
-        axes = range(-len(x.shape), 0)
-        shape = tuple(1 if i == axis else x.shape[i] for i in axes)
-        starts = tuple(index if i == axis else 0 for i in axes)
-        return self.b.emit("slice", [x], ir.tile_type(x.dtype, shape), starts=starts)
+def _line(b: ir.Builder, x: ir.Value, axis: int, index: int) -> ir.Value:
+    axes = range(-len(x.shape), 0)
+    shape = tuple(1 if i == axis else x.shape[i] for i in axes)
+    starts = tuple(index if i == axis else 0 for i in axes)
+    return b.emit("slice", [x], ir.tile_type(x.dtype, shape), starts=starts)
 
-    def _dot(self, *operands: ir.Value) -> ir.Value:
-        b, (left, right) = self.b, operands
-        counts = [
-            b.apply("popcount", b.apply("and", self._line(left, -1, w), self._line(right, -2, w)))
-            for w in range(left.shape[-1])
-        ]
-        return functools.reduce(functools.partial(b.apply, "add"), counts)
 
-    def _unpacked_dot(self, op: ir.Op) -> ir.Value:
-        b, (left, right), bits = self.b, self.all(op.operands), op.attrs["bits"]
-        words, columns = right.shape
-        field, byte = (b.cast(b.iota((1, 8 // bits, 4, 1), axis), dtypes.int32) for axis in (1, 2))
-        width, eight, mask = (ir.Const(x, dtypes.int32) for x in (bits, 8, (1 << bits) - 1))
-        place = b.apply("add", b.apply("mul", field, width), b.apply("mul", byte, eight))
-        numbers = b.apply("and", b.apply("shr", b.reshape(right, (words, 1, 1, columns)), place), mask)
-        unpacked = b.reshape(b.cast(numbers, dtypes.int8), (left.shape[1], columns))
-        return b.emit("dot", [left, unpacked, left.shape[1]], op.result.type, tf32=False)
+def _dot(b: ir.Builder, op: ir.Op, operands: list[ir.Value]) -> ir.Value:
+    left, right = operands
+    counts = [
+        b.apply("popcount", b.apply("and", _line(b, left, -1, w), _line(b, right, -2, w)))
+        for w in range(left.shape[-1])
+    ]
+    return functools.reduce(functools.partial(b.apply, "add"), counts)
 
-    def _planes(self, x: ir.Value, count: int) -> ir.Value:
-        b, leading = self.b, x.shape[:-1]
-        lines = b.reshape(x, (math.prod(leading), 1, 32))
-        plane, place = (b.cast(b.iota((1, count, 32), axis), dtypes.int32) for axis in (1, 2))
-        bits = b.apply("shl", b.apply("and", b.apply("shr", lines, plane), ir.Const(1, dtypes.int32)), place)
-        type = ir.tile_type(dtypes.int32, (*bits.shape[:2], 1))
-        return b.reshape(b.emit("reduce", [bits, 32], type, kind="add", axis=2), (*leading, count))
+
+def _unpacked_dot(b: ir.Builder, op: ir.Op, operands: list[ir.Value]) -> ir.Value:
+    (left, right), bits = operands, op.attrs["bits"]
+    words, columns = right.shape
+    field, byte = (b.cast(b.iota((1, 8 // bits, 4, 1), axis), dtypes.int32) for axis in (1, 2))
+    width, eight, mask = (ir.Const(x, dtypes.int32) for x in (bits, 8, (1 << bits) - 1))
+    place = b.apply("add", b.apply("mul", field, width), b.apply("mul", byte, eight))
+    numbers = b.apply("and", b.apply("shr", b.reshape(right, (words, 1, 1, columns)), place), mask)
+    unpacked = b.reshape(b.cast(numbers, dtypes.int8), (left.shape[1], columns))
+    return b.emit("dot", [left, unpacked, left.shape[1]], op.result.type, tf32=False)
+
+
+def _planes(b: ir.Builder, op: ir.Op, operands: list[ir.Value]) -> ir.Value:
+    (x,), (*leading, count) = operands, op.result.shape
+    lines = b.reshape(x, (math.prod(leading), 1, 32))
+    plane, place = (b.cast(b.iota((1, count, 32), axis), dtypes.int32) for axis in (1, 2))
+    bits = b.apply("shl", b.apply("and", b.apply("shr", lines, plane), ir.Const(1, dtypes.int32)), place)
+    type = ir.tile_type(dtypes.int32, (*bits.shape[:2], 1))
+    return b.reshape(b.emit("reduce", [bits, 32], type, kind="add", axis=2), (*leading, count))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from tilewright import ir
 from tilewright.ir.integers import round_up
@@ -25,7 +24,7 @@ def operand_view(array: ir.Value, dot: ir.Op, side: int, *stage: ir.Value) -> ir
     """What an MMA sees of that array: all of K, but only the rows or columns that the result has."""
     whole = ir.View.whole(array, *stage)
     shape = (whole.shape[0], dot.result.shape[1]) if side else (dot.result.shape[0], whole.shape[1])
-    return replace(whole, shape=shape, extents=tuple(map(ir.Const, shape)))
+    return whole.box(shape)
 
 
 class DotLowering(ir.Rewriter):
@@ -123,12 +122,11 @@ class DotLowering(ir.Rewriter):
             operand.dtype, padded_shape(dot, side, self.warps, self.cores), "right" if side else "left"
         )
         view = operand_view(array, dot, side)
-        b.store(replace(view, shape=operand.shape, extents=tuple(map(ir.Const, operand.shape))), operand)
+        b.store(view.box(operand.shape), operand)
         if extra := view.shape[depth_axis] - operand.shape[depth_axis]:
             shape = tuple(extra if axis == depth_axis else n for axis, n in enumerate(operand.shape))
-            starts = tuple(ir.Const(n if axis == depth_axis else 0) for axis, n in enumerate(operand.shape))
-            rest = replace(view, starts=starts, shape=shape, extents=tuple(map(ir.Const, shape)))
-            b.store(rest, b.broadcast(ir.constant(0, operand.dtype), shape))
+            starts = [n if axis == depth_axis else 0 for axis, n in enumerate(operand.shape)]
+            b.store(view.box(shape, starts), b.broadcast(ir.constant(0, operand.dtype), shape))
         return view
 
     def _multiply_add(self, dot: ir.Op) -> None:
@@ -141,17 +139,10 @@ class DotLowering(ir.Rewriter):
         for view, operand in zip(views, (left, right), strict=True):
             b.store(view, operand)
         start = acc[0] if acc else b.broadcast(ir.constant(0, type.dtype), type.shape)
-        k, total, zero = b.loop_variable(0, extent, 1, "k"), ir.Value(type, name="acc"), ir.Const(0)
+        k, total = b.loop_variable(0, extent, 1, "k"), ir.Value(type, name="acc")
         with b.block(k, total) as body:
-            lines = [
-                b.cast(
-                    b.load(replace(view, starts=starts, shape=shape, extents=tuple(map(ir.Const, shape)))),
-                    type.dtype,
-                )
-                for view, starts, shape in zip(
-                    views, [(zero, k), (k, zero)], [(type.shape[0], 1), (1, type.shape[1])], strict=True
-                )
-            ]
+            column, row = views[0].box((type.shape[0], 1), (0, k)), views[1].box((1, type.shape[1]), (k, 0))
+            lines = [b.cast(b.load(line), type.dtype) for line in (column, row)]
             is_float = type.dtype.is_float
             body.yields = [
                 b.apply("fma", *lines, total) if is_float else b.apply("add", total, b.apply("mul", *lines))

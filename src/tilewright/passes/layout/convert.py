@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright import ir
+from tilewright.ir.ops import MOVES
 from tilewright.passes.analysis import tma
 from tilewright.passes.expand import bits
 from tilewright.passes.layout.cluster_tiles import all_warps, blocks_of
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.queries import (
-    MOVES,
     exchange_partner,
     index_tiles,
     natural_layout,
@@ -180,8 +180,7 @@ class _Conversions:
             self._computed_in(op, natural)
         elif op.name == "slice":
             view = self._stash(op.operands[0], source)
-            box = replace(view, shape=op.result.shape, extents=tuple(map(ir.Const, op.result.shape)))
-            self._fetch(replace(box, starts=tuple(map(ir.Const, op.attrs["starts"]))), op.result)
+            self._fetch(view.box(op.result.shape, op.attrs["starts"]), op.result)
         else:
             array = self._transfer(op.result.dtype, (op.result.type.size,))
             self._b.store(_row_major(array, op.operands[0].shape), op.operands[0])
@@ -203,6 +202,4 @@ class _Conversions:
 
 def _row_major(array: ir.Value, shape: ir.Shape) -> ir.View:
     steps = list(itertools.accumulate(shape[:0:-1], lambda a, b: a * b, initial=1))[::-1]
-    return ir.View(
-        array, (ir.Const(0),), tuple(ir.Axis(0, step) for step in steps), shape, tuple(map(ir.Const, shape))
-    )
+    return replace(ir.View.whole(array), axes=tuple(ir.Axis(0, step) for step in steps)).box(shape)

@@ -13,14 +13,13 @@ from collections.abc import Callable
 from functools import partial
 
 from tilewright import ir
-from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
+from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY, MOVES
 from tilewright.ir.sparsity import positions_of
 from tilewright.passes.expand import bits
 from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import all_warps
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.queries import (
-    MOVES,
     index_tiles,
     natural_layout,
     preferred_layout,

@@ -7,8 +7,6 @@ from tilewright.passes.analysis import tma
 from tilewright.passes.layout.register_layouts import Layout, blocked, weighted
 from tilewright.passes.target import WARP
 
-MOVES = ("reshape", "transpose", "slice")
-
 
 def index_tiles(op: ir.Op) -> list[ir.Value]:
     """The index tiles of the views that an operation reads or writes."""

@@ -15,8 +15,7 @@ from tilewright import ir
 def lower_exp(kernel: ir.Kernel) -> ir.Kernel:
     exps = [op for op in kernel.body.walk() if op.name == "exp" and op.result.dtype is ir.dtypes.float32]
     coarse = _from_narrow_floats(kernel) if exps else set()
-    chosen = {op for op in exps if op.operands[0] in coarse}
-    return _ExpLowering(chosen).run(kernel) if chosen else kernel
+    return ir.replace_ops(kernel, {op for op in exps if op.operands[0] in coarse}, _by_exp2)
 
 
 def _from_narrow_floats(kernel: ir.Kernel) -> set[ir.Value]:
@@ -36,15 +35,7 @@ def _from_narrow_floats(kernel: ir.Kernel) -> set[ir.Value]:
     return found
 
 
-class _ExpLowering(ir.Rewriter):
-    def __init__(self, chosen: set[ir.Op]) -> None:
-        super().__init__()
-        self._chosen = chosen
-
-    def visit(self, op: ir.Op) -> None:
-        if op in self._chosen:
-            factor = ir.constant(math.log2(math.e) / 2, ir.dtypes.float32)
-            root = self.b.apply("exp2_ftz", self.b.apply("mul", self[op.operands[0]], factor))
-            self.bind(op.results, [self.b.apply("mul", root, root)])
-        else:
-            self.copy(op)
+def _by_exp2(rewriter: ir.Rewriter, exp: ir.Op) -> list[ir.Value]:
+    b, factor = rewriter.b, ir.constant(math.log2(math.e) / 2, ir.dtypes.float32)
+    root = b.apply("exp2_ftz", b.apply("mul", rewriter[exp.operands[0]], factor))
+    return [b.apply("mul", root, root)]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
+from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY, MOVES
 from tilewright.passes.analysis.aliasing import groups_touched
-from tilewright.passes.layout.queries import MOVES
 
 _MAX_HELD = 5000  # elements of a loop's tables, which hold registers throughout: 64 x 64, and some rows
 

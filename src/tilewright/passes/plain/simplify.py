@@ -87,10 +87,5 @@ def _unit_reshape(view: ir.View, shape: ir.Shape) -> list[int | None] | None:
 
 def strip_checks(kernel: ir.Kernel) -> ir.Kernel:
     """Drops what only the simulator and debug mode act on."""
-    return _WithoutChecks().run(kernel)
-
-
-class _WithoutChecks(ir.Rewriter):
-    def visit(self, op: ir.Op) -> None:
-        if op.name not in ("check", "breakpoint"):
-            self.copy(op)
+    checks = {op for op in kernel.body.walk() if op.name in ("check", "breakpoint")}
+    return ir.replace_ops(kernel, checks, lambda rewriter, op: [])
