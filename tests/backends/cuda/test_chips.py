@@ -17,6 +17,13 @@ def test_a_new_chip_gets_the_code_of_its_family():
     assert ".target sm_12" in double.compile(torch.ones(8), target="sm_129").ptx
 
 
+@pytest.mark.parametrize(("chip", "first"), [("sm_88", "sm_80"), ("sm_103", "sm_100")])
+def test_a_new_chip_never_gets_a_tegras_code(chip, first, monkeypatch):
+    known_to_12_8 = [75, 80, 86, 87, 89, 90, 100, 101, 120]
+    monkeypatch.setattr(nvrtc._nvrtc()[0], "nvrtcGetSupportedArchs", lambda: (0, known_to_12_8))
+    assert f".target {first}\n" in double.compile(torch.ones(8), target=chip).ptx
+
+
 def test_a_new_family_needs_a_later_nvrtc():
     with pytest.raises(tw.CompileError, match=r"sm_990 needs a later NVRTC, and this is NVRTC 1\d"):
         double.compile(torch.ones(8), target="sm_990")

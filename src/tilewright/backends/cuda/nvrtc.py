@@ -42,11 +42,12 @@ def compiler_version() -> str:
 
 
 def _known_architecture(module: Module) -> str:
-    """The module's own, or else the nearest older one of its family, whose machine code that chip runs."""
+    """The module's own, or its family's first. A nearer one may be a Tegra, whose code runs only there."""
     nvrtc, version = _nvrtc()
-    wanted = _number(module.architecture)
-    known = max((n for n in nvrtc.nvrtcGetSupportedArchs()[1] if n <= wanted), default=0)
-    if known // 10 != wanted // 10:
+    wanted, known = _number(module.architecture), nvrtc.nvrtcGetSupportedArchs()[1]
+    if wanted in known:
+        return module.architecture
+    if wanted // 10 * 10 not in known:
         first = _FIRST_VERSIONS.get(wanted // 10, (0, 0))
         needed = "NVRTC {}.{} or later".format(*first) if first > version else "a later NVRTC"
         raise ir.CompileError(
@@ -54,7 +55,7 @@ def _known_architecture(module: Module) -> str:
             module.location,
             hint="Install a build of torch that supports this GPU: it brings its own NVRTC.",
         )
-    return module.architecture if known == wanted else f"sm_{known}"
+    return f"sm_{wanted // 10 * 10}"
 
 
 def _number(architecture: str) -> int:
