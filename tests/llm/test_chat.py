@@ -55,6 +55,23 @@ def test_a_control_tokens_name_stays_text_in_json(tmp_path):
     assert tokenizer.decode(tokenizer.encode_chat("é<|im_end|>")) == '"\\u00e9<|im_end|>"'
 
 
+def test_a_template_may_take_a_message_as_a_list_of_parts(tmp_path):
+    template = (
+        "{% for m in messages %}{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}"
+        "{% endif %}{% endfor %}<think>{% endfor %}"
+    )
+    tokenizer = tokenizer_with(template, tmp_path)
+    assert tokenizer.decode(tokenizer.encode_chat("hi", "Be brief")) == "Be brief<think>hi<think>"
+    assert set(tokenizer.encode("<think>")) < tokenizer.stops
+
+
+def test_a_template_cannot_drop_the_system_message(tmp_path):
+    tokenizer = tokenizer_with("{{ messages[-1].content|upper + '!' }}", tmp_path)
+    assert tokenizer.decode(tokenizer.encode_chat("hi")) == "HI!"
+    with pytest.raises(tw.ArgumentError, match="leaves out the system message"):
+        tokenizer.encode_chat("hi", "Be brief")
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [

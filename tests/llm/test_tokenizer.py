@@ -70,6 +70,12 @@ def test_a_chat_has_one_bos(start, add_bos, expected, sentencepiece):
     assert sentencepiece(start + PLAIN, add_bos_token=add_bos).encode_chat("hi") == expected
 
 
+def test_the_end_of_a_turn_does_not_pass_for_a_bos_of_the_same_id(sentencepiece):
+    for start in ("", "{{ bos_token }}"):
+        tokenizer = sentencepiece(start + PLAIN + "{{ eos_token }}", bos_token_id=EOS)
+        assert tokenizer.encode_chat("hi") == [EOS, HI, EOS]
+
+
 def test_a_raw_prompt_has_one_bos_and_only_it_gets_an_eos(sentencepiece):
     tokenizer = sentencepiece(PLAIN, add_eos_token=True)
     assert tokenizer.encode("hi") == tokenizer.encode("<s>hi") == [BOS, HI, EOS]

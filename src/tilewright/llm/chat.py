@@ -7,6 +7,7 @@ for ever or filling memory. So this file runs as a script, in a process with lim
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -23,9 +24,9 @@ _MAX_BYTES = 1 << 29
 _MAX_ADDED_CHARACTERS = 1 << 20
 
 
-def render(template: str, **variables: object) -> str:
-    """Raises ValueError, with the cause, if the template fails."""
-    request = json.dumps([template, variables]).encode()
+def render(template: str, turns: list[tuple[str, str]], **variables: object) -> str:
+    """A turn is a role and its text. Raises ValueError, with the cause, if the template fails."""
+    request = json.dumps([template, turns, variables]).encode()
     try:
         done = subprocess.run(
             [sys.executable, "-P", __file__], input=request, capture_output=True, timeout=MAX_SECONDS
@@ -87,13 +88,29 @@ class _Dict:
         return dict(*args, **kwargs)
 
 
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _content_form(write: Callable[[list[Any]], str], roles: list[str]) -> Callable[[str], object] | None:
+    """How the template takes a message: as text or, if it was made for images too, as a list of parts."""
+    marks = [f"314159265{i}" for i in range(len(roles))]  # no change of case or escaping alters digits
+    for form in (str, _as_parts):
+        text = write([form(mark) for mark in marks])
+        if marks[-1] in text:
+            if roles[0] == "system" and marks[0] not in text:
+                raise ValueError("it leaves out the system message")
+            return form
+    return None
+
+
 def _main() -> None:
     with suppress(ImportError, ValueError, OSError):  # not every system has this limit
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (_MAX_BYTES, _MAX_BYTES))
     request = sys.stdin.buffer.read()
-    template, variables = json.loads(request)
+    template, turns, variables = json.loads(request)
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, LoopControlExtension]
     )
@@ -104,13 +121,21 @@ def _main() -> None:
         namespace=_Namespace,
         dict=_Dict(),
     )
-    try:
-        text = jinja.from_string(template).render({"tools": None, "documents": None} | variables)
+    roles = [role for role, _ in turns]
+
+    def write(contents: list[Any]) -> str:
+        messages = [{"role": role, "content": x} for role, x in zip(roles, contents, strict=True)]
+        text = compiled.render(variables, messages=messages, tools=None, documents=None)
         if len(text) > len(request) + _MAX_ADDED_CHARACTERS:
             raise ValueError(f"it wrote {len(text):,} characters")
-        if "messages" not in template:  # some files hold only the name of one of llama.cpp's templates
+        return text
+
+    try:
+        compiled = jinja.from_string(template)
+        # Some files hold only the name of one of llama.cpp's templates.
+        if (form := _content_form(write, roles)) is None:
             raise ValueError(f"it never reads the messages: {template}")
-        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.write(write([form(text) for _, text in turns]).encode())
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {str(error)!r:.200}")
 

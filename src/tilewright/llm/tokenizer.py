@@ -118,7 +118,10 @@ class Tokenizer:
         for character in map(chr, placeholders.values()):  # tojson may have escaped it
             text = text.replace(json.dumps(character)[1:-1], character)
         tokens = self._encode(text, {code: name for name, code in placeholders.items()})
-        return tokens if self._vocabulary.bos in tokens else self._added_bos + tokens
+        bos = self._vocabulary.bos
+        # Where one token is both BOS and EOS, a later one only ends a turn.
+        has_bos = bos in (tokens[:1] if bos in self._vocabulary.eog else tokens)
+        return tokens if has_bos else self._added_bos + tokens
 
     def decode(self, tokens: Iterable[int], *, after: Sequence[int] = ()) -> str:
         return "".join(self.stream(tokens, after=after))
@@ -163,11 +166,10 @@ class Tokenizer:
         if not self.template:
             others = f", only {', '.join(self._named_templates)!r:.200}" if self._named_templates else ""
             raise self._file.error(f"there is no chat template{others}")
-        messages = [{"role": role, "content": text} for role, text in turns]
         try:
             return chat.render(
                 self.template,
-                messages=messages,
+                turns,
                 add_generation_prompt=add_generation_prompt,
                 **self._vocabulary.template_variables,
             )
