@@ -11,7 +11,18 @@ from tilewright.ir import dtypes, facts, scalars
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import Location
 from tilewright.ir.facts import Facts
-from tilewright.ir.nodes import Block, Const, Number, Op, Shape, Type, Value, is_const, tile_type
+from tilewright.ir.nodes import (
+    Block,
+    Const,
+    Number,
+    Op,
+    Shape,
+    Type,
+    Value,
+    is_const,
+    sources_first,
+    tile_type,
+)
 from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, MOVES, is_pure
 from tilewright.ir.views import View
 
@@ -292,18 +303,25 @@ def _facts(name: str, xs: list[Value], type: Type, attrs: dict[str, Any]) -> Fac
 
 def collect_terms(value: Value, factor: int, terms: dict[Value, int]) -> None:
     """Adds `factor * value` to a sum, kept as a factor for each of its terms."""
-    pending = [(value, factor)]
-    while pending:
-        value, factor = pending.pop()
-        value = as_value(value)
-        op = value.made_by("add", "sub", "mul")
-        if isinstance(value, Const):
-            terms[Const(1)] = terms.get(Const(1), 0) + factor * value.value
-        elif op and op.name != "mul":
-            pending += (op.operands[1], factor if op.name == "add" else -factor), (op.operands[0], factor)
-        elif op and isinstance(op.operands[1], Const):
-            pending.append((op.operands[0], factor * op.operands[1].value))
-        elif op and isinstance(op.operands[0], Const):
-            pending.append((op.operands[1], factor * op.operands[0].value))
-        else:
-            terms[value] = terms.get(value, 0) + factor
+    sums: dict[Value, dict[Value, int]] = {}  # each once, however many others use it
+
+    def add(x: Value, scale: int, into: dict[Value, int]) -> None:
+        x = as_value(x)
+        for term, count in ({Const(1): x.value} if isinstance(x, Const) else sums.get(x, {x: 1})).items():
+            into[term] = into.get(term, 0) + scale * count
+
+    for x in sources_first(value, lambda x: x in sums or not _summands(x)):
+        sums[x] = {}
+        for summand, scale in _summands(x):
+            add(summand, scale, sums[x])
+    add(value, factor, terms)
+
+
+def _summands(value: Value) -> list[tuple[Value, int]]:
+    """The operands, each with its factor, of a sum, a difference or a constant multiple."""
+    if (op := as_value(value).made_by("add", "sub", "mul")) is None:
+        return []
+    a, b = op.operands
+    if op.name != "mul":
+        return [(a, 1), (b, 1 if op.name == "add" else -1)]
+    return [(a, b.value)] if isinstance(b, Const) else [(b, a.value)] if isinstance(a, Const) else []

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright import ir
+from tilewright.ir.nodes import sources_first
 
 TILES, ROLES, WAITS, TRANSFERS = 1, 2, 3, 4
 _NO_NUMBER = ir.Const(-1)
@@ -120,7 +121,7 @@ def _tile_loops(block: ir.Block, launch: ir.Op) -> Iterator[ir.Op]:
     """The outermost persistent loops: they start at a place of the block's own, and stride by the grid."""
     blocks, cluster = launch.operands[0], launch.attrs["cluster"]
     for op in block.ops:
-        if op.name == "for" and _follows_from_block(op.operands[0], set()):
+        if op.name == "for" and _follows_from_block(op.operands[0]):
             step = op.operands[2]
             if isinstance(step, ir.Const):
                 is_grid = isinstance(blocks, ir.Const) and blocks.value in (step.value, step.value * cluster)
@@ -133,8 +134,8 @@ def _tile_loops(block: ir.Block, launch: ir.Op) -> Iterator[ir.Op]:
             yield from _tile_loops(inner, launch)
 
 
-def _follows_from_block(value: ir.Value, seen: set[ir.Value]) -> bool:
-    if value.op is None or value in seen:
-        return False
-    seen.add(value)
-    return value.op.name == "block_index" or any(_follows_from_block(x, seen) for x in value.op.operands)
+def _follows_from_block(value: ir.Value) -> bool:
+    seen: set[ir.Value] = set()
+    for x in sources_first(value, seen.__contains__):
+        seen.add(x)
+    return any(x.made_by("block_index") for x in seen)

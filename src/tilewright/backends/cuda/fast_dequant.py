@@ -16,6 +16,7 @@ from tilewright.passes.layout.register_layouts import Layout
 
 ONES = {ir.dtypes.float16: 0x3C003C00, ir.dtypes.bfloat16: 0x3F803F80}
 _MANTISSA_BITS = {ir.dtypes.float16: 10, ir.dtypes.bfloat16: 7}
+_MAX_DEPTH = 12  # of the search for a bit field, which doubles at each `select`
 
 
 def words(role: Role, value: ir.Value, dtype: ir.DType, layout: Layout, term: float = 0) -> Reader | None:
@@ -69,26 +70,26 @@ class _Bits(NamedTuple):
     shift: Reader
 
     @staticmethod
-    def of(role: Role, value: ir.Value, layout: Layout, width: int) -> _Bits | None:
-        if value not in role.layouts or not value.dtype.is_integer:
+    def of(role: Role, value: ir.Value, layout: Layout, width: int, depth: int = 0) -> _Bits | None:
+        if value not in role.layouts or not value.dtype.is_integer or depth > _MAX_DEPTH:
             return None
         own = role.layouts[value]
-        if (bits := _Bits._in_own_layout(role, value, own, width)) is None:
+        if (bits := _Bits._in_own_layout(role, value, own, width, depth + 1)) is None:
             return None
         register = role.renumbering(layout, own, value.shape)
         return _Bits(bits.source, lambda i: bits.word(register(i)), lambda i: bits.shift(register(i)))
 
     @staticmethod
-    def _in_own_layout(role: Role, value: ir.Value, layout: Layout, width: int) -> _Bits | None:
+    def _in_own_layout(role: Role, value: ir.Value, layout: Layout, width: int, depth: int) -> _Bits | None:
         name, xs = (value.op.name, value.op.operands) if value.op else ("", [])
         if name == "reshape" and xs[0] in role.layouts:
-            return _Bits.of(role, xs[0], role.layouts[xs[0]], width)
+            return _Bits.of(role, xs[0], role.layouts[xs[0]], width, depth)
         is_mask = name == "and" and isinstance(xs[1], ir.Const) and (xs[1].value + 1) % (1 << width) == 0
         if is_mask or name in ("broadcast", "cast"):
-            return _Bits.of(role, xs[0], layout, width)
+            return _Bits.of(role, xs[0], layout, width, depth)
         if name == "select":
             choice = role.reader(xs[0], layout)
-            a, b = (_Bits.of(role, x, layout, width) for x in xs[1:])
+            a, b = (_Bits.of(role, x, layout, width, depth) for x in xs[1:])
             if a is None or b is None or a.source is not b.source or a.word("i") != b.word("i"):
                 return None
             return a._replace(shift=lambda i: f"({choice(i)} ? {a.shift(i)} : {b.shift(i)})")

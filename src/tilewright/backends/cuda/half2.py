@@ -14,12 +14,15 @@ from tilewright.ir.scalars import convert
 from tilewright.passes.layout.register_layouts import Layout
 
 _SIGNS = 0x80008000
+_MAX_OPS = 64  # in one expression, which spells out an operand at each of its uses
 
 
-def arithmetic(role: Role, value: ir.Value, layout: Layout) -> Reader | None:
+def arithmetic(role: Role, value: ir.Value, layout: Layout, budget: int = _MAX_OPS) -> Reader | None:
     """Reads the words of a tile that one such operation makes of tiles of its own type; else None."""
+    if not budget:
+        return None
     if value.dtype in ONES and (inner := _before_reshape(role, value, layout)):
-        return arithmetic(role, inner, role.layouts[inner])
+        return arithmetic(role, inner, role.layouts[inner], budget - 1)
     rounding = value.made_by("cast") if value.dtype in ONES else None
     if rounding and (whole := fast_dequant.words(role, value, value.dtype, layout)):
         return whole
@@ -30,7 +33,8 @@ def arithmetic(role: Role, value: ir.Value, layout: Layout) -> Reader | None:
         shift = -term.value if op.name == "sub" else term.value
         if whole := fast_dequant.words(role, op.operands[0], value.dtype, layout, shift):
             return whole
-    readers = [read for x in op.operands if (read := _narrow(role, x, value.dtype, layout))]
+    share = (budget - 1) // max(sum(x.is_tile for x in op.operands), 1)
+    readers = [read for x in op.operands if (read := _narrow(role, x, value.dtype, layout, share))]
     if len(readers) < len(op.operands):
         return None
     fma, one, (a, b) = f"fma_{C_TYPES[value.dtype]}x2", ONES[value.dtype], readers[:2]
@@ -41,7 +45,7 @@ def arithmetic(role: Role, value: ir.Value, layout: Layout) -> Reader | None:
     return lambda i: f"{fma}({b(i)}, {one | _SIGNS * (op.name == 'sub'):#x}, {a(i)})"
 
 
-def _narrow(role: Role, wide: ir.Value, dtype: ir.DType, layout: Layout) -> Reader | None:
+def _narrow(role: Role, wide: ir.Value, dtype: ir.DType, layout: Layout, budget: int) -> Reader | None:
     if isinstance(wide, ir.Const):
         number = bare(role.scalar(wide))
         is_exact = convert(wide.value, dtype) == wide.value
@@ -49,7 +53,8 @@ def _narrow(role: Role, wide: ir.Value, dtype: ir.DType, layout: Layout) -> Read
     widening = wide.made_by("cast")
     if widening is None or (x := widening.operands[0]).dtype is not dtype:
         return fast_dequant.words(role, wide, dtype, layout)
-    return arithmetic(role, x, layout) or role.word_reader(x, layout)
+    # CUDA's own `word_reader` would come back here with a new budget.
+    return arithmetic(role, x, layout, budget) or Role.word_reader(role, x, layout)
 
 
 def _before_reshape(role: Role, value: ir.Value, layout: Layout) -> ir.Value | None:

@@ -71,11 +71,12 @@ def _assign(role: Role, variable: ir.Value, read: Reader) -> None:
 
 
 def _is_accumulator(value: ir.Value) -> bool:
-    if value.op is None or not value.op.blocks:
-        return value.made_by("mma") is not None
-    return any(
-        _is_accumulator(x) for result, flows, _ in ir.carried(value.op) if result is value for x in flows
-    )
+    seen, pending = set(), [value]
+    while pending:
+        if (x := pending.pop()) not in seen and x.op and x.op.blocks:
+            pending += next(flows for result, flows, _ in ir.carried(x.op) if result is x)
+        seen.add(x)
+    return any(x.made_by("mma") for x in seen)
 
 
 def _declare_variables(role: Role, op: ir.Op) -> None:

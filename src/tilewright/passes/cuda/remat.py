@@ -7,6 +7,8 @@ anything. Each of those can double the registers.
 
 from __future__ import annotations
 
+from collections import Counter
+
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis.aliasing import groups_touched
@@ -15,6 +17,7 @@ from tilewright.passes.layout.plan import LaunchPlan
 
 _LARGE = 32  # elements in each thread
 _CHEAP = ("cast", "add", "sub", "mul", "fma")
+_MAX_OPS = 100  # that are put off together; they become one expression
 
 
 def rematerialize_held_tiles(plan: LaunchPlan) -> None:
@@ -61,7 +64,7 @@ class _Role:
                 sources[op.result] = op.result
             elif op.name != "load" and len(large) == 1 and large[0] in sources:
                 sources[op.result] = sources[large[0]]
-        if not held.keys() <= sources.keys():
+        if not held.keys() <= sources.keys() or max(Counter(sources.values()).values()) > _MAX_OPS:
             return
         loads = {sources[x] for x in held}
         for x in (x for x, load in sources.items() if load in loads - {x}):
@@ -94,7 +97,7 @@ class _Role:
                     fused.append(op)
             elif op.name not in ("view", "extent"):
                 break
-        if any(op.name == "load" for op in fused) and self._is_by_vectors(store):
+        if len(fused) <= _MAX_OPS and any(op.name == "load" for op in fused) and self._is_by_vectors(store):
             for op in fused:
                 op.attrs["interleaved" if op.name == "load" else "remat"] = True
 

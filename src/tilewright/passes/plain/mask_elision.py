@@ -12,6 +12,7 @@ _MOVES = ("reshape", "transpose", "broadcast")
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "and": "or", "or": "and"}
 _NO = ir.Const(False, ir.dtypes.bool_)
 _FARTHEST = 1 << 62  # within this, sums of indices cannot have wrapped
+_MAX_VISITS = 200  # to the values behind one mask; past that it is simply applied
 
 
 def elide_masks(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
@@ -32,10 +33,10 @@ class _Elider(ir.Rewriter):
     def __init__(self, masks: dict[ir.Op, int]) -> None:
         """`masks` tells which operand of each is the dot's result."""
         super().__init__()
-        self._masks = masks
+        self._masks, self._visits = masks, 0
 
     def visit(self, op: ir.Op) -> None:
-        side = self._masks.get(op)
+        side, self._visits = self._masks.get(op), 0
         is_idle = self._is_all(self[op.operands[0]], side == 1) if side else _NO
         if not side or isinstance(is_idle, ir.Const):
             self.copy(op)
@@ -46,13 +47,17 @@ class _Elider(ir.Rewriter):
         blocks = [ir.Block(yields=[self[op.operands[side]]]), masked]
         self.bind(op.results, self.b.add("if", [is_idle], [op.result.type], blocks).results)
 
+    def _gives_up(self) -> bool:
+        self._visits += 1
+        return self._visits > _MAX_VISITS
+
     def _is_all(self, condition: ir.Value, truth: bool) -> ir.Value:
         """A scalar that holds only if every element of the condition is `truth`."""
         b = self.b
         if condition.is_scalar:
             return condition if truth else b.apply("not", condition)
         op = condition.made_by("not", *_OPPOSITES, *_MOVES)
-        if op is None:
+        if op is None or self._gives_up():
             return _NO
         if op.name not in _OPPOSITES:
             return self._is_all(op.operands[0], truth != (op.name == "not"))
@@ -66,7 +71,7 @@ class _Elider(ir.Rewriter):
 
     def _extreme(self, x: ir.Value, is_greatest: bool) -> ir.Value | None:
         """A scalar bound on a tile of indices, or None if it is anything else."""
-        if x.dtype is not ir.dtypes.int64 or max(-x.facts.low, x.facts.high) >= _FARTHEST:
+        if x.dtype is not ir.dtypes.int64 or max(-x.facts.low, x.facts.high) >= _FARTHEST or self._gives_up():
             return None
         if x.is_scalar:
             return x
