@@ -28,7 +28,7 @@ def _private(path: str, stand_in: Any = None) -> Any:
 def _required(path: str, feature: str) -> Any:
     """For a name that nothing public can stand in for. Without it, that one feature raises."""
 
-    def refuse(*args: object) -> None:
+    def refuse(*args: object, **kwargs: object) -> None:
         raise ir.Error(f"{feature} needs torch.{path}, which torch {torch.__version__} does not have")
 
     return _private(path, refuse)
@@ -63,6 +63,7 @@ _can_see_observers = _knows_dual_level and _private("autograd.profiler._is_profi
 
 disable_torch_function = _required("_C.DisableTorchFunction", "`tilewright check`")
 dispatch_mode_count = _required("_C._len_torch_dispatch_stack", "`tilewright check`")
+scaled_mm = _required("_scaled_mm", "the baseline of `scaled_matmul`")
 # The public ways in would take the device from the address.
 storage_at = _required("_C._construct_storage_from_data_pointer", "a window on a GPU")
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilewright as tw
-from tilewright import ops
+from tilewright import ops, torch_internals
 from tilewright.ir.integers import ceil_div
 from tilewright.kernels.gemm.batch_reduce import summed_matmul
 from tilewright.kernels.gemm.blockscale import BLOCK
@@ -116,7 +116,7 @@ SAMPLES = [
         sizes={"b": 2, "n": 64, "k": 64},
     ),
     Sample(
-        ops.scaled_matmul, functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16), _scaled,
+        ops.scaled_matmul, functools.partial(torch_internals.scaled_mm, out_dtype=torch.bfloat16), _scaled,
         [HopperLaunch(halved_matmul, *fused(264, 392, 272, 1, dtype=E4M3, along_k=True))],
         sizes={"n": 128}, differentiable=0, exact=lambda a, b, a_scale, b_scale: a @ b * a_scale * b_scale,
     ),
