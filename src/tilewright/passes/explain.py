@@ -25,6 +25,10 @@ _CUT_SHORT = Miss(
     "An MMA reads an operand from registers as it runs, and the next iteration would reuse those.",
     "Put the operand in shared memory.",
 )
+_NO_NEIGHBOURS = Miss(
+    "No thread holds two neighbouring elements, since the tile has the layout of a dot or of another access.",
+    "Mend first the other loads and stores of this tile that go element by element, if there are any.",
+)
 # Why a tile changes threads, by the operation that needed it to.
 _TRIPS = {
     "load": ("to be read in the tensor's order", ""),
@@ -182,7 +186,9 @@ class _Launch:
         view, layouts = ir.View.of(op.operands[0]), self._plan.layouts
         layout, itemsize = layouts.get(op) or layouts[op.result], view.base.dtype.itemsize
         axis, width = vectors.vector(view, layout, self._plan.shared, checks_bounds=self._debug)
-        miss = self._why(op, "async") if self._has_copies else None
+        # Unlike an MMA's accumulator, the sums of FMAs lie in vectors, so their store has no need of TMA.
+        is_fma_store = op.name == "store" and isinstance(self._cores, FmaCores)
+        miss = self._why(op, "async") if self._has_copies and not is_fma_store else None
         if op.name == "atomic":
             width = 1
         else:
@@ -202,9 +208,11 @@ class _Launch:
         return vectors.widest(view, max(long_axes, default=0) if inner is None else inner, self._plan.shared)
 
     def _narrow(self, op: ir.Op, view: ir.View, width: int) -> Miss | None:
-        """Why vectors are short, if the tensor is the cause."""
+        """Why vectors are short. A layout that gives a thread at least pairs is not worth a reason."""
         most, miss = self._widest(view)
-        return miss if most <= width and self._is_large(op, view.shape, view.base.dtype) else None
+        if most > width:
+            miss = _NO_NEIGHBOURS if width == 1 and op.name != "copy_in" and not self._debug else None
+        return miss if self._is_large(op, view.shape, view.base.dtype) else None
 
     def _is_large(self, op: ir.Op, shape: ir.Shape, dtype: ir.DType) -> bool:
         """Whether a tile has a whole vector for each thread. A smaller one is not worth a reason."""

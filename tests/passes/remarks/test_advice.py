@@ -229,6 +229,12 @@ def test_short_vectors(change, reason, advice):
     assert [about(x, "load")[0].vector_bytes for x in (slow, fast)] == [2, 16]
 
 
+def test_a_store_that_a_strided_load_makes_narrow():
+    slow, fast = remarks_of(shifted, X, X, 3, step=2), remarks_of(shifted, X, X, 3)
+    heeded(slow, fast, "store", "out", "neighbouring elements", "other loads and stores")
+    assert [about(x, "store")[0].vector_bytes for x in (slow, fast)] == [2, 16]
+
+
 def test_a_tile_of_an_odd_width():
     @tw.jit
     def rows(x, out, *, width):
@@ -464,6 +470,7 @@ def test_operands_that_tensor_cores_do_not_take(chip):
     mma = "wgmma" if chip == "sm_90a" else "mma.sync"
     exact, cut = (plain(WIDE, WIDE.T, WIDE, bk=32, tf32=tf32, target=chip) for tf32 in (False, True))
     assert hows(exact, "dot") == ["fma"]
+    assert not reasons(about(plain(WIDE, WIDE, WIDE, bk=16, target=chip), "store"))
     assert heeded(exact, cut, "dot", None, "all the bits", "tf32=True") == mma
     ints = like(4096, 4096, dtype=I32)
     slow = plain(ints, ints, ints, bk=32, target=chip)
