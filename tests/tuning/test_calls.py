@@ -148,7 +148,7 @@ def test_an_edit_makes_a_record_stale(old, new, is_stale, rigged, tmp_path):
         (path := tmp_path / str(number) / "mine.py").parent.mkdir()
         path.write_text(text)
         told(runpy.run_path(str(path))["kernel"])
-    assert len(rigged) == 1 + is_stale and records.has_stale(rigged[0]) == is_stale
+    assert len(rigged) == 1 + is_stale and len(records.stale_paths(rigged[0])) == is_stale
 
 
 def test_a_value_that_changes_in_the_process_is_tuned_anew(rigged):

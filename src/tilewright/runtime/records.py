@@ -106,10 +106,10 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def has_stale(key: Key) -> bool:
-    """Whether the same class was tuned for another source."""
+def stale_paths(key: Key) -> set[Path]:
+    """Those of the records of the same class for another source."""
     path = path_of(key)
-    return bool(path and set(path.parent.glob(path.name.partition("-")[0] + "-*.json")) - {path})
+    return set(path.parent.glob(path.name.partition("-")[0] + "-*.json")) - {path} if path else set()
 
 
 def find(key: Key) -> Record | None:

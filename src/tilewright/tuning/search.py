@@ -83,7 +83,8 @@ class _Search:
         job, record = self._job, self._record
         model = self._first_that_builds()
         waiting = self._among(record.with_verdict("untried"))
-        why = ", since its source has changed" if not record.ranking() and records.has_stale(job.key) else ""
+        is_stale = not record.ranking() and records.stale_paths(job.key)
+        why = ", since its source has changed" if is_stale else ""
         _say(f"Tuning {job.key.kernel}({record.example}){why}")
         _say(f"  {len(waiting)} of {len(job.builders)} candidates to try, on {job.key.device}")
         setup = set_up(job, model, folder)

@@ -122,7 +122,7 @@ class _Runner:
     def benchmark(self, labels: list[str], rounds: int, seconds: float) -> dict[str, harness.Timing]:
         """Takes fewer rounds if they would last over `seconds`."""
         slowest = max(self._seconds[label] for label in labels)
-        sets = used = self._timing_sets(labels, slowest)
+        sets = used = self._timing_sets(slowest)
         if self._device.type == "cpu" and not any(self._carries_state[label] for label in labels):
             sets = used * min(math.ceil(_CPU_ROUND_SECONDS / slowest), _MAX_CPU_REPEATS)
         rounds = max(min(rounds, int(seconds / (slowest * len(sets) * len(labels)))), 1)
@@ -141,7 +141,7 @@ class _Runner:
             self._judge(used[-1][0])
         return timings
 
-    def _timing_sets(self, labels: list[str], slowest: float) -> list[Sequence[torch.Tensor]]:
+    def _timing_sets(self, slowest: float) -> list[Sequence[torch.Tensor]]:
         if len(self._sets) == 1 and self._start.nbytes < _LARGE_SNAPSHOT:
             self._sets = harness.rotating(lambda: [self._start.clone()])
         return self._sets[: max(int(0.1 / slowest), 1)]

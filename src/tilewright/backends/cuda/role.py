@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright import ir
 from tilewright.backends.cuda import half2
@@ -25,19 +25,15 @@ class Role(role.Role):
     arguments: Arguments
 
     def __init__(
-        self, op: ir.Op, plan: LaunchPlan, arguments: Arguments, unit: Unit, rules: Mapping[str, Rule]
+        self, op: ir.Op, plan: LaunchPlan, arguments: Arguments, unit: Unit, rules: role.Rules
     ) -> None:
-        super().__init__(op, plan, arguments)
-        self.unit, self._rules = unit, rules
+        super().__init__(op, plan, arguments, rules)
+        self.unit = unit
         self.blocks = blocks_of(op)  # that its warps lie in
-        self.barrier_id = (
-            plan.roles.index(op) + 1 if op in plan.roles and plan.roles[1:] else 0
-        )  # 0: the block's
+        # Barrier 0 is the block's.
+        self.barrier_id = plan.roles.index(op) + 1 if op in plan.roles and plan.roles[1:] else 0
         self.awaited: dict[ir.Value, Callable[[], None]] = {}  # sent round the cluster; how to receive it
         self.interleaved: list[tuple[Access, Statements]] = []  # loads that the next store is to make
-
-    def write(self, op: ir.Op) -> None:
-        self._rules[op.name](self, op)
 
     def sync(self) -> None:
         if self.blocks > 1:

@@ -14,7 +14,7 @@ def _flag(role: Role, op: ir.Op) -> tuple[str, list[str]]:
     view = ir.View.of(op.operands[0])
     indices = [role.scalar(start) for start in view.starts]
     arguments = f"{bare(addresses.pointer(role, view.base, indices))}, {role.scalar(op.operands[1])}"
-    return arguments, [*role.elected, *(role.in_bounds(op, indices) if role.checks_bounds else [])]
+    return arguments, [*role.elected, *(role.in_bounds(op, indices) if role.plan.debug else [])]
 
 
 def _fence_copies(role: Role) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from tilewright import ir
 from tilewright.backends.expressions import c_type
@@ -38,14 +38,11 @@ class Arguments(arguments.Arguments):
 class Role(role.Role):
     arguments: Arguments
 
-    def __init__(self, plan: LaunchPlan, helpers: Helpers, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, plan: LaunchPlan, helpers: Helpers, rules: role.Rules) -> None:
         (op,) = plan.roles
-        super().__init__(op, plan, Arguments(plan.launch))
-        self.helpers, self._rules = helpers, rules
+        super().__init__(op, plan, Arguments(plan.launch), rules)
+        self.helpers = helpers
         self.shared_space = "device " if plan.shared_bytes > METAL.shared_bytes else "threadgroup "
-
-    def write(self, op: ir.Op) -> None:
-        self._rules[op.name](self, op)
 
     def sync(self) -> None:
         self.line("sync_threadgroup();" if self.warps > 1 else "sync_simdgroup();")

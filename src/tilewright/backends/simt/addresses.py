@@ -1,4 +1,4 @@
-"""Where the elements of a view are, and how many of them one access can take."""
+"""Where the elements of a view are."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from tilewright import ir
 from tilewright.backends import remaps
 from tilewright.backends.expressions import bare, times, total
 from tilewright.backends.simt.role import Role
-from tilewright.passes.layout import vectors
-from tilewright.passes.layout.register_layouts import Layout
 from tilewright.passes.layout.shared_layouts import SharedLayout
 from tilewright.passes.layout.vectors import VECTOR_BYTES
 
@@ -82,7 +80,3 @@ def pointer(role: Role, array: ir.Value, indices: Sequence[str], *, is_vector: b
             array, shared_offset(role.plan.shared[array], indices, by_chunks=is_packed)
         )
     return total([role.arguments.tensor(array), global_offset(role, array, indices)])
-
-
-def vector(role: Role, view: ir.View, layout: Layout) -> tuple[int, int]:
-    return vectors.vector(view, layout, role.plan.shared, checks_bounds=role.checks_bounds)

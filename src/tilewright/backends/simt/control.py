@@ -21,7 +21,7 @@ def write_ops(role: Role, ops: Sequence[ir.Op]) -> None:
         is_minor = op.name in tiles.RULES and op.result.is_scalar
         if op.location and not is_minor and quoted != (quoted := (op.location.file, op.location.line)):
             role.line(quotation(op.location))
-        role.write(op)
+        role.rules[op.name](role, op)
 
 
 def _block(role: Role, block: ir.Block, variables: Sequence[ir.Value], names: Sequence[str] = ()) -> None:

@@ -10,6 +10,7 @@ from tilewright.backends.expressions import C_TYPES, bare, guarded, total
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Role, along
 from tilewright.passes.layout.register_layouts import Layout
+from tilewright.passes.layout.vectors import vector
 
 
 class Statements(NamedTuple):
@@ -27,7 +28,9 @@ class Access:
         self.layout: Layout = role.layouts.get(op) or role.layouts[op.result]
         self.type, self.itemsize = C_TYPES[self.view.base.dtype], self.view.base.dtype.itemsize
         self.per_word = max(4 // self.itemsize, 1)
-        self.axis, self.width = addresses.vector(role, self.view, self.layout)
+        self.axis, self.width = vector(
+            self.view, self.layout, role.plan.shared, checks_bounds=role.plan.debug
+        )
         self._starts = [role.reader(start, self.layout) for start in self.view.starts]
         self._first = ""
         if not (self.view.is_shared or self.view.remap.merges) and self.layout.count > 1:
@@ -66,7 +69,7 @@ class Access:
 
     def guarded(self, i: str, statement: str) -> str:
         conditions = self.role.within(self.layout, self.view.extents, i) + self.unpadded(i)
-        if self.role.checks_bounds:
+        if self.role.plan.debug:
             conditions += self.role.in_bounds(self.op, self._base_indices(i))
         return guarded(conditions, statement)
 

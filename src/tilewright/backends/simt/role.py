@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from tilewright import ir
 from tilewright.backends.expressions import C_TYPES, bare, c_type, digit, elementwise, exact, times, total
@@ -19,6 +20,7 @@ from tilewright.passes.target import WARP
 
 Reader = Callable[[str], str]  # from a register's number to its element
 Rule = Callable[["Role", ir.Op], None]
+Rules = Mapping[str, Callable[[Any, ir.Op], None]]  # a dialect's take its own kind of role
 
 
 def split_at_warps(layout: Layout) -> tuple[list[Mode], list[Mode]]:
@@ -44,7 +46,8 @@ class Role(ABC):
 
     shared_space = ""  # the qualifier of a pointer to shared memory
 
-    def __init__(self, op: ir.Op, plan: LaunchPlan, arguments: Arguments) -> None:
+    def __init__(self, op: ir.Op, plan: LaunchPlan, arguments: Arguments, rules: Rules) -> None:
+        self.rules = rules
         self.launch, self.op, self.plan, self.arguments = plan.launch, op, plan, arguments
         self.names, self.scalar, self.layouts = arguments.names, arguments.scalar, plan.layouts
         self.users = ir.users_of(op.body)
@@ -53,7 +56,6 @@ class Role(ABC):
         self.prologue: dict[str, str] = {}  # constants of the thread, by their definition
         self.is_one_thread = "one_thread" in op.attrs
         self.warps = all_warps(op) if op.name == "role" and not self.is_one_thread else 1
-        self.checks_bounds = plan.debug  # then every element is accessed by itself
         self.readers: dict[ir.Value, Reader] = {}
         self.depths: dict[ir.Value, int] = {}  # of the expressions of tiles that have no array
         self.arrays: dict[ir.Value, str] = {}  # tiles that own an array of their elements
@@ -62,10 +64,6 @@ class Role(ABC):
         self.remat = Rematerializer(self.scalar, self.expression)
 
     # What each dialect says in its own way
-
-    @abstractmethod
-    def write(self, op: ir.Op) -> None:
-        """Applies the dialect's rule for an operation."""
 
     @abstractmethod
     def sync(self) -> None:
@@ -80,7 +78,7 @@ class Role(ABC):
         """The statement that stores `count` elements at once. `element` is an expression in `j`."""
 
     def in_bounds(self, op: ir.Op, indices: Sequence[str]) -> list[str]:
-        """With `checks_bounds`, the conditions that report an access outside its array."""
+        """In debug mode, the conditions that report an access outside its array."""
         return []
 
     def warp_fold(self, kind: str, dtype: ir.DType) -> str | None:

@@ -76,7 +76,7 @@ class Costs(NamedTuple):
 COSTS = Costs()
 
 
-def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
+def on_hopper(p: Problem, c: Candidate) -> float:
     """A step of K takes as long as the slowest of the tensor cores, TMA and the cache."""
     down, across = ceil_div(p.m, c.rows), ceil_div(p.n, c.columns)
     # A cluster's blocks share the larger operand, and their tiles are neighbours along the other axis.
@@ -88,33 +88,33 @@ def on_hopper(p: Problem, c: Candidate, costs: Costs = COSTS) -> float:
     for operand, size, side, count, share in zip(
         (p.a, p.b), (p.m, p.n), (c.rows, c.columns), (down, across), shares, strict=True
     ):
-        weight = 1 if operand.alignment >= 64 else costs.on_32 if operand.alignment == 32 else costs.on_16
-        weight *= costs.narrow if side % _PANEL and not operand.is_along_k else 1
-        line, missing = costs.fetch * (1 + (weight - 1) * costs.felt / share), count * side - size
+        weight = 1 if operand.alignment >= 64 else COSTS.on_32 if operand.alignment == 32 else COSTS.on_16
+        weight *= COSTS.narrow if side % _PANEL and not operand.is_along_k else 1
+        line, missing = COSTS.fetch * (1 + (weight - 1) * COSTS.felt / share), count * side - size
         # The scheduler's own copies stop at the last row, or at the last panel of columns.
         unit = (
             side if c.kernel in ("halved", "pingpong") or share > 1 else 1 if operand.is_along_k else _PANEL
         )
-        whole, edge = line * side, line * (side - missing) + costs.missing * (missing % unit)
+        whole, edge = line * side, line * (side - missing) + COSTS.missing * (missing % unit)
         # In a single wave the slowest tile sets the pace. Over many, a block seldom meets the edge.
         fetch += edge if count == 1 else whole + max(edge - whole, 0) / min(count, waves)
-        cache += costs.cache * size / count * weight / share * tiles / waves
+        cache += COSTS.cache * size / count * weight / share * tiles / waves
     tall, wide = (c.columns, c.rows) if c.kernel == "skinny" or c.rows < 64 else (c.rows, c.columns)
-    multiply = costs.multiply * tall * _slowest(wide, costs.min_columns)
+    multiply = COSTS.multiply * tall * _slowest(wide, COSTS.min_columns)
     steps = ceil_div(ceil_div(p.k * p.itemsize, LINE * c.lines), c.parts)
-    tile = costs.tile_start + steps * (costs.step + c.lines * _slowest(multiply, fetch, cache))
+    tile = COSTS.tile_start + steps * (COSTS.step + c.lines * _slowest(multiply, fetch, cache))
 
-    finish = costs.finish * c.rows * c.columns * _finishing_weight(p, c)
-    finish *= costs.narrow_finish if c.columns % _PANEL else 1
-    between, bare = finish, costs.finish * c.rows * c.columns
+    finish = COSTS.finish * c.rows * c.columns * _finishing_weight(p, c)
+    finish *= COSTS.narrow_finish if c.columns % _PANEL else 1
+    between, bare = finish, COSTS.finish * c.rows * c.columns
     if c.kernel == "pingpong":
-        between, finish = max(costs.unhidden * bare, finish - tile), 2 * finish  # half the warps do it
+        between, finish = max(COSTS.unhidden * bare, finish - tile), 2 * finish  # half the warps do it
     elif _overlaps_epilogue(p, c, steps):
-        between = bare * (costs.unhidden + p.has_residual + p.has_slow_activation)
-    busy_waves = waves - costs.idle * (waves - tiles / p.chip.num_sms)
+        between = bare * (COSTS.unhidden + p.has_residual + p.has_slow_activation)
+    busy_waves = waves - COSTS.idle * (waves - tiles / p.chip.num_sms)
     nbytes = p.batch * ((p.m + p.n) * p.k * p.itemsize + p.m * p.n * p.out_itemsize)
-    busy = _slowest(busy_waves * tile + (waves - 1) * between, costs.memory * nbytes) + finish
-    return costs.launch + costs.cluster * (c.cluster > 1) + busy + _second_pass(p, c, costs)
+    busy = _slowest(busy_waves * tile + (waves - 1) * between, COSTS.memory * nbytes) + finish
+    return COSTS.launch + COSTS.cluster * (c.cluster > 1) + busy + _second_pass(p, c)
 
 
 def elsewhere(p: Problem, c: Candidate) -> float:
@@ -123,7 +123,7 @@ def elsewhere(p: Problem, c: Candidate) -> float:
     lines = c.lines * ceil_div(ceil_div(p.k * p.itemsize, LINE * c.lines), c.parts)
     multiply, read = (1.4e-4, 18) if p.is_exact else (4e-5, 40)
     line = multiply * (c.rows * c.columns + read * (c.rows + c.columns))
-    return ceil_div(tiles, p.chip.num_sms) * (lines + 2) * line + _second_pass(p, c, COSTS)
+    return ceil_div(tiles, p.chip.num_sms) * (lines + 2) * line + _second_pass(p, c)
 
 
 def _overlaps_epilogue(p: Problem, c: Candidate, steps: int) -> bool:
@@ -140,8 +140,8 @@ def _finishing_weight(p: Problem, c: Candidate) -> float:
     return store + 2 * p.has_residual + p.has_slow_activation
 
 
-def _second_pass(p: Problem, c: Candidate, costs: Costs) -> float:
-    return costs.second_pass + costs.partial_sum * c.parts * p.batch * p.m * p.n if c.parts > 1 else 0
+def _second_pass(p: Problem, c: Candidate) -> float:
+    return COSTS.second_pass + COSTS.partial_sum * c.parts * p.batch * p.m * p.n if c.parts > 1 else 0
 
 
 def _slowest(*times: float) -> float:

@@ -77,10 +77,9 @@ def _has_records() -> bool:
 
 def _latest_record(key: records.Key) -> records.Record | None:
     """A record outlives the kernels' source, which changes with most releases: it only names a candidate."""
-    if (path := records.path_of(key)) is None or path.exists():
-        return records.find(key)
-    older = path.parent.glob(path.name.partition("-")[0] + "-*.json")
-    latest = max(older, key=os.path.getmtime, default=None)
+    if record := records.find(key):
+        return record
+    latest = max(records.stale_paths(key), key=os.path.getmtime, default=None)
     return records.find(key._replace(source=records.read(latest).key.source)) if latest else None
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright import ir
 from tilewright.backends import metal
+from tilewright.backends.launching import Launcher
 from tilewright.passes.explain import explain
 from tilewright.passes.remarks import Miss, merged, remark
 from tilewright.runtime import disk_cache
 from tilewright.runtime.arguments import Array
-from tilewright.runtime.executors import Compiled
+from tilewright.runtime.executors import Compiled, Program
 
 
 def build(kernel: ir.Kernel) -> metal.Module:
@@ -55,12 +56,10 @@ class Metal:
             raise ir.ArgumentError(f"the metal target needs torch tensors on mps, but {where}")
         self._is_checked = False
 
-    def load(
-        self, kernel: ir.Kernel
-    ) -> Callable[[Sequence[ir.Number], Sequence[Array]], Callable[[list[int]], None]]:
+    def load(self, kernel: ir.Kernel) -> Program:
         program = metal.Program(build(kernel), kernel.location)
 
-        def prepare(parameters: Sequence[ir.Number], arrays: Sequence[Array]) -> Callable[[list[int]], None]:
+        def prepare(parameters: Sequence[ir.Number], arrays: Sequence[Array]) -> Launcher:
             tensors = [array.tensor for array in arrays]
             if not self._is_checked:
                 metal.check_device(tensors[0])
