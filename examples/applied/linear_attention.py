@@ -24,8 +24,8 @@ def linear_attention(
             scores = queries @ keys.T * tw.where(i >= i.T, tw.exp(rate * (i - i.T)), 0)
             earlier = queries @ state.astype(q.dtype) * tw.exp(rate * (i + 1))
             out[b, h, c, :] = earlier + scores.astype(v.dtype) @ values
-            faded = (keys * tw.exp(rate * (len(c) - 1 - i))).astype(k.dtype)
-            state = state * tw.exp(rate * len(c)) + faded.T @ values
+            decayed = (keys * tw.exp(rate * (len(c) - 1 - i))).astype(k.dtype)
+            state = state * tw.exp(rate * len(c)) + decayed.T @ values
 
 
 def golden(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, log_decay: torch.Tensor) -> torch.Tensor:

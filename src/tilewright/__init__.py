@@ -27,6 +27,7 @@ from tilewright.language.arithmetic import fma, where
 from tilewright.language.arrays import Tensor, Tile
 from tilewright.language.asynchronous import copy_async, copy_wait, mma_async, mma_wait
 from tilewright.language.bits import bit_matmul, bit_planes, packed_matmul
+from tilewright.language.dot import matmul
 from tilewright.language.early import start_early
 from tilewright.language.events import events, ring
 from tilewright.language.indexing import take_along_axis
@@ -73,7 +74,6 @@ from tilewright.language.memory import (
     workspace,
 )
 from tilewright.language.natives import native
-from tilewright.language.products import matmul
 from tilewright.language.reductions import (
     all,
     any,

@@ -40,7 +40,7 @@ def test_either_axis_of_an_operand_may_be_contiguous(target, kernel, layouts):
 
 @both
 @pytest.mark.parametrize("layouts", [("shifted", "rows"), ("rows", "stepped"), ("stepped", "shifted")])
-def test_strides_that_the_copy_engine_cannot_take(target, kernel, layouts):
+def test_strides_that_tma_cannot_take(target, kernel, layouts):
     multiply(target, kernel, 131, 264, 72, layouts=layouts)
 
 
@@ -51,7 +51,7 @@ def test_other_outputs(target, kernel, dtype, transposed):
 
 
 @both
-def test_an_output_that_the_copy_engine_cannot_take(target, kernel):
+def test_an_output_that_tma_cannot_take(target, kernel):
     a, b, out = random(130, 64), random(64, 264, seed=1), laid_out(torch.zeros(130, 264), "shifted")
     target.run(kernel, a, b, out.fill_(torch.nan))
     torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=1e-4)

@@ -44,9 +44,12 @@ def compare(call, device, x, axes=1):
     expected.backward(grad.double())
     rounding = torch.finfo(x.dtype).eps / 2
     # Softmax's gradient starts from its rounded result, and a parameter's sums over the rows.
-    of_x, of_parameter = 5e-6 + rounding * (call is CALLS["softmax"]), 5e-6 * max(x.shape[:1] or [1]) ** 0.5
+    x_atol, parameter_atol = (
+        5e-6 + rounding * (call is CALLS["softmax"]),
+        5e-6 * max(x.shape[:1] or [1]) ** 0.5,
+    )
     pairs = [(got, expected), *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True))]
-    for (a, b), atol in zip(pairs, (2e-6, of_x, of_parameter, of_parameter), strict=True):
+    for (a, b), atol in zip(pairs, (2e-6, x_atol, parameter_atol, parameter_atol), strict=True):
         assert (a is None) == (b is None)
         if a is not None:
             assert a.dtype == x.dtype

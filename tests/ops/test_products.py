@@ -108,11 +108,11 @@ def test_gradients_are_laid_out_as_their_operands_and_have_gradients(device):
     exact = exactly(ours := leaves([(7, 3, 5), (9, 5)], device))
 
     def penalty(linear, x, weight):
-        of_x, of_weight = torch.autograd.grad(
+        grad_x, grad_weight = torch.autograd.grad(
             linear(x.transpose(0, 1), weight).sin().sum(), (x, weight), create_graph=True
         )
-        assert of_weight.is_contiguous()
-        return (of_x.square().sum() + of_weight.square().sum()) / 1000
+        assert grad_weight.is_contiguous()
+        return (grad_x.square().sum() + grad_weight.square().sum()) / 1000
 
     assert_same_results_and_gradients(ours, penalty(ops.linear, *ours), exact, penalty(F.linear, *exact))
 

@@ -24,7 +24,7 @@ _FLOOR = 0.5  # torch's time over ours, in every situation
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ROWS = 40
 # As torch's do, attention rounds its weights, the norm its sum, 8-bit MMAs theirs, and moe each expert's.
-# A low-bit product may round its input.
+# A low-bit GEMM may round its input.
 _ROUNDING_MIDWAY = (
     "scaled_dot_product_attention",
     "add_rms_norm",

@@ -139,8 +139,8 @@ def run(
         ]
     notes = [
         machine.summary(device),
-        "Each product was checked against float64 first; the error includes rounding the result to bfloat16.",
-        "GB/s counts one read of the packed weights. A layer is the four fused products of Bonsai 8B.",
+        "Each GEMV was checked against float64 first; the error includes rounding the result to bfloat16.",
+        "GB/s counts one read of the packed weights. A layer is the four fused GEMVs of Bonsai 8B.",
     ]
     if place == "cpu":
         notes.append("A ratio is torch's time, on the same weights in bfloat16, over ours: above 1 we win.")

@@ -14,7 +14,7 @@ from tilewright.cli.descriptions import TensorDescription
 
 _SIZE, _BATCH = 4096, 8
 _SCALARS = {"int": _SIZE, "float": 1.0, "bool": True}
-_MOST_GUESSES = 200
+_MAX_GUESSES = 200
 
 
 def guesses(function: Callable[..., Any], given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -35,7 +35,7 @@ def guesses(function: Callable[..., Any], given: Mapping[str, Any]) -> Iterator[
             choices[name] = [TensorDescription(dtype, s) for rank in ranks for s in _shapes(rank, tensors)]
     options = list(choices.values())
     picks = (pick for total in range(sum(map(len, options)) + 1) for pick in _picks(options, total))
-    return (dict(zip(choices, pick, strict=True)) for pick in itertools.islice(picks, _MOST_GUESSES))
+    return (dict(zip(choices, pick, strict=True)) for pick in itertools.islice(picks, _MAX_GUESSES))
 
 
 def _picks(options: list[list[Any]], total: int) -> Iterator[tuple[Any, ...]]:

@@ -27,8 +27,8 @@ def sizes(text: str, form: str) -> list[int]:
     return [int(part) for part in parts] * (rank // len(parts))
 
 
-def product_sizes(text: str) -> list[int]:
-    """The `--shape` of a product, with or without a batch."""
+def gemm_sizes(text: str) -> list[int]:
+    """The `--shape` of a GEMM, with or without a batch."""
     return sizes(text, "BxMxNxK" if text.lower().count("x") == 3 else "MxNxK")
 
 

@@ -23,7 +23,7 @@ from tilewright.cli.options import (
     Several,
     blaming_shapes_for_memory,
     chosen,
-    product_sizes,
+    gemm_sizes,
 )
 from tilewright.runtime import records
 from tilewright.runtime.records import Record
@@ -165,7 +165,7 @@ def _gemms(
     from tilewright.bench import dense
     from tilewright.tuning import gemm
 
-    sizes = [product_sizes(text) for text in shapes]
+    sizes = [gemm_sizes(text) for text in shapes]
     dtypes = chosen("--dtype", dtypes, _GEMM_DTYPES) or ["bf16"]
     layouts = chosen("--layout", layouts, dense.LAYOUTS) or ["mk,nk"]
     device = _device(cpu)

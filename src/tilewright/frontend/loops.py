@@ -17,7 +17,7 @@ from tilewright.frontend.forms import ABSENT, Unusable, is_unset
 from tilewright.frontend.messages import holds_run_time
 from tilewright.language.arrays import as_tile, scalar
 from tilewright.language.context import builder, current, fail
-from tilewright.language.loops import MOST_UNROLLED, Grid, SerialLoop, serial_range
+from tilewright.language.loops import MAX_UNROLLED, Grid, SerialLoop, serial_range
 
 AnyLoop = ast.For | ast.While
 Body = Callable[[Any, Variables], Variables]
@@ -85,7 +85,7 @@ class Loops(Branches):
         before, names = self.variables, [*syntax.assigned(node.body, self.variables), *RUNNING, RESULT]
         self.variables = dict(before)
         with current().attempt() as withdraw, builder().block() as effects:
-            for _ in range(MOST_UNROLLED):
+            for _ in range(MAX_UNROLLED):
                 if (goes_on := self.test(node.test)) is False and not effects.ops:
                     return True
                 if goes_on is not True or holds_run_time([self.variables[name] for name in names]):
@@ -96,7 +96,7 @@ class Loops(Branches):
                 if self.variables[LEAVE]:
                     return True
             else:
-                fail(f"this loop over constants has not ended after {MOST_UNROLLED:,} rounds")
+                fail(f"this loop over constants has not ended after {MAX_UNROLLED:,} rounds")
         withdraw()
         self.variables = before
         return False

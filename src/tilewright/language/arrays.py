@@ -113,7 +113,7 @@ class Array:
         return indexing.get(self, key)
 
     def __matmul__(self, other: Array) -> Tile:
-        return products.matmul(self, other)
+        return dot.matmul(self, other)
 
     def __neg__(self) -> Tile:
         return arithmetic.unary("neg", self)
@@ -354,4 +354,4 @@ def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 # Last, because these modules build tiles in their turn.
-from tilewright.language import arithmetic, indexing, products, reductions, reshaping, shapes  # noqa: E402
+from tilewright.language import arithmetic, dot, indexing, reductions, reshaping, shapes  # noqa: E402

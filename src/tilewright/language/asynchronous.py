@@ -1,4 +1,4 @@
-"""Copies and matrix products that run while their role goes on."""
+"""Copies and MMAs that run while their role goes on."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from tilewright import ir
 from tilewright.ir import dtypes, sparsity
 from tilewright.language.arrays import Array, Tensor, Tile, as_tile, constant_int, describe, view_of
 from tilewright.language.context import builder, fail
+from tilewright.language.dot import check_operands
 from tilewright.language.events import Event
 from tilewright.language.extents import masked
 from tilewright.language.indexing import check_writable
 from tilewright.language.launches import open_launch
-from tilewright.language.products import check_operands
 
 
 def _view(x: object, what: str) -> ir.View:
@@ -116,7 +116,7 @@ def mma_async(a: Array, b: Array, acc: Tile | None = None, *, positions: Array |
     elif isinstance(acc, Tile) and acc.value.type == type:
         start, extents = acc.value, (acc.extents[0], acc.extents[1])
     else:
-        fail(f"this product needs an accumulator of {type}, not {describe(acc)}")
+        fail(f"this MMA needs an accumulator of {type}, not {describe(acc)}")
     accumulate = ir.Const(acc is not None, dtypes.bool_)
     return Tile(build.emit("mma", [left, right, start, accumulate, *sparse], type), extents)
 

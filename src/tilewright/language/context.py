@@ -17,7 +17,7 @@ from tilewright.ir.nodes import sources_first
 from tilewright.ir.ops import ELEMENTWISE
 
 LARGEST_CAPACITY = 1 << 20
-_MOST_TRIED = 64  # turns of loops, in each of which the host works a value out
+_MAX_TRIED = 64  # iterations of loops, in each of which the host works a value out
 
 
 @dataclass
@@ -123,10 +123,10 @@ class Context:
             return value
         loops = [self._loops[x] for x in variables]
         turns = [b.apply("abs", b.ceil_div(b.difference(stop, start), step)) for start, stop, step in loops]
-        if not all(self.decide(b.apply("le", count, _MOST_TRIED)) for count in turns):
+        if not all(self.decide(b.apply("le", count, _MAX_TRIED)) for count in turns):
             return value
         ranges = [range(self.specialise(start), self.specialise(stop), step) for start, stop, step in loops]
-        if not 0 < math.prod(map(len, ranges)) <= _MOST_TRIED:
+        if not 0 < math.prod(map(len, ranges)) <= _MAX_TRIED:
             return value
         first, *others = (
             self._on_host(value, dict(zip(variables, map(ir.Const, turn), strict=True))) or value

@@ -14,7 +14,7 @@ from tilewright.language.context import builder, current, fail
 from tilewright.language.sizes import loop_limit
 
 Item = TypeVar("Item")
-MOST_UNROLLED = 4096
+MAX_UNROLLED = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,10 +191,10 @@ def unroll(loop: Iterable[Item]) -> tuple[Item, ...]:
     if not isinstance(loop, Iterable):
         hint = "Use range(n), or for a span tw.tiles(span, size) or range(span.start, span.stop)."
         fail(f"cannot loop over {describe(loop)}", hint=hint)
-    items = tuple(islice(loop, MOST_UNROLLED + 1))
-    if len(items) > MOST_UNROLLED:
+    items = tuple(islice(loop, MAX_UNROLLED + 1))
+    if len(items) > MAX_UNROLLED:
         fail(
-            f"more than {MOST_UNROLLED:,} items are too many to unroll",
+            f"more than {MAX_UNROLLED:,} items are too many to unroll",
             hint="A loop over range(...) stays a loop.",
         )
     return items

@@ -14,7 +14,7 @@ from tilewright.language.arrays import Array, Dimension, Tensor, as_tile, consta
 from tilewright.language.context import builder, current, fail
 from tilewright.language.sizes import bounded
 
-_MOST_SPARE = 255  # a kernel is compiled for each such margin, so a wider one is left unknown
+_MAX_SPARE = 255  # a kernel is compiled for each such margin, so a wider one is left unknown
 
 
 def pad(x: Array, widths: int | Sequence[int] | Sequence[Sequence[int]]) -> Any:
@@ -117,5 +117,5 @@ def _spare(x: Tensor, axis: int, reach: ir.Value) -> int | None:
     if axis >= len(sizes) or not reach.host:
         return None
     spare = b.difference(sizes[axis], b.apply("add", reach, 1))
-    is_small = context.decide(b.apply("le", b.apply("abs", spare), _MOST_SPARE))
+    is_small = context.decide(b.apply("le", b.apply("abs", spare), _MAX_SPARE))
     return context.specialise(spare) if is_small else None

@@ -57,7 +57,7 @@ class LowBit:
 
     @classmethod
     def cat(cls, parts: Sequence[LowBit]) -> LowBit:
-        """The rows of several matrices that share an input, so that one product serves them all."""
+        """The rows of several matrices that share an input, so that one GEMM serves them all."""
         if not isinstance(parts, Sequence) or not parts or not all(isinstance(x, LowBit) for x in parts):
             raise tw.ArgumentError("parts must be a sequence of one or more LowBit matrices")
         kinds = {f"{x.format} with {x.shape[1]} columns on {x.device}" for x in parts}

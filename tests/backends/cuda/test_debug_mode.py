@@ -316,7 +316,7 @@ def count_aloud(x):
 @pytest.mark.parametrize("room", [30, 100, 144])
 def test_prints_that_find_no_room(target, room, monkeypatch, capsys):
     """A row takes 24 words: 2 for its number, and 22 for its tile."""
-    monkeypatch.setattr(reports, "_ROOM", room)
+    monkeypatch.setattr(reports, "_PRINT_WORDS", room)
     monkeypatch.setattr(reports, "_buffer", functools.cache(reports._buffer.__wrapped__))
     x = torch.arange(120).reshape(6, 20) % 10
     count_aloud.on("sim")(x)

@@ -84,16 +84,16 @@ def attention(q, k, v, out, *, bn: int = 128):
     heads, length, width = q.shape
     for h, m in tw.parallel((heads, length), (None, 128)):
         query = q[h, m, :].copy()
-        top, total, acc = tw.full((m, 1), -tw.inf), tw.zeros((m, 1)), tw.zeros((m, width))
+        row_max, row_sum, acc = tw.full((m, 1), -tw.inf), tw.zeros((m, 1)), tw.zeros((m, width))
         for n in tw.tiles(m.stop, bn):
             scores = tw.where(
                 m.indices()[:, None] >= n.indices(), query @ k[h, n, :].T * width**-0.5, -tw.inf
             )
-            new_top = tw.maximum(top, scores.max(1, keepdims=True))
-            weights, fade = tw.exp(scores - new_top), tw.exp(top - new_top)
-            acc = acc * fade + weights.astype(v.dtype) @ v[h, n, :]
-            top, total = new_top, total * fade + weights.sum(1, keepdims=True)
-        out[h, m, :] = acc / total
+            new_max = tw.maximum(row_max, scores.max(1, keepdims=True))
+            weights, alpha = tw.exp(scores - new_max), tw.exp(row_max - new_max)
+            acc = acc * alpha + weights.astype(v.dtype) @ v[h, n, :]
+            row_max, row_sum = new_max, row_sum * alpha + weights.sum(1, keepdims=True)
+        out[h, m, :] = acc / row_sum
 
 
 @pytest.mark.parametrize("bn", [128, 80])

@@ -13,7 +13,7 @@ switch_stacks:
   pop %rbp; pop %rbx; pop %r12; pop %r13; pop %r14; pop %r15
   ret)");
 
-constexpr int MOST_IDLE_ROUNDS = 100000;
+constexpr int MAX_IDLE_ROUNDS = 100000;
 constexpr u64 IDLE_NANOSECONDS = 100000000;
 
 static void *scheduler_stack;
@@ -119,7 +119,7 @@ static void run_warp(Thread *lanes) {
 static void idle(const std::vector<Thread *> &warps, int rounds) {
   clock_nanoseconds += IDLE_NANOSECONDS;
   for (Thread *lanes : warps)
-    if (rounds < MOST_IDLE_ROUNDS && std::any_of(lanes, lanes + 32, [](Thread &t) { return t.polling; })) return;
+    if (rounds < MAX_IDLE_ROUNDS && std::any_of(lanes, lanes + 32, [](Thread &t) { return t.polling; })) return;
   std::vector<const Thread *> stuck;
   for (auto &cluster : resident)
     if (cluster)

@@ -24,13 +24,13 @@ from tilewright.ir.dtypes import DTYPES
 from tilewright.ir.host import format_item, interleave
 
 _SIZE, _ASKED, _HEADER = 62, 63, 64
-_ROOM = 1 << 22
+_PRINT_WORDS = 1 << 22
 _lock = threading.Lock()
 
 
 @functools.cache
 def _buffer(device: Device) -> np.ndarray:
-    words = device.host_words(_HEADER + _ROOM)
+    words = device.host_words(_HEADER + _PRINT_WORDS)
     words[:] = -1  # no site's number: a print that found no room leaves this in its place
     return words
 
@@ -58,7 +58,7 @@ def collected(device: Device, sites: Sequence[Site]) -> Iterator[int]:
 
 
 def _show_prints(words: np.ndarray, sites: Sequence[Site]) -> None:
-    at, end = _HEADER, _HEADER + min(int(words[_ASKED]), _ROOM)
+    at, end = _HEADER, _HEADER + min(int(words[_ASKED]), _PRINT_WORDS)
     while at < end and 0 <= words[at] < len(sites):
         site = sites[words[at]]
         length = 1 + sum(len(shape) + math.prod(shape) for _, shape, _ in site.items)
@@ -66,7 +66,7 @@ def _show_prints(words: np.ndarray, sites: Sequence[Site]) -> None:
             break
         print(_message(site, iter(words[at + 1 : at + length])))
         at += length
-    if words[_ASKED] > _ROOM:
+    if words[_ASKED] > _PRINT_WORDS:
         print("... and more, for which the print buffer had no room")
     words[_HEADER:end] = -1
 

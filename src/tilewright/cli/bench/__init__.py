@@ -2,17 +2,17 @@
 
 import typer
 
-from tilewright.cli.bench import everything, hosts, layers, products
+from tilewright.cli.bench import everything, gemms, hosts, layers
 from tilewright.cli.bench.shared import WithBareTimeline
 
 app = typer.Typer(help="Verify kernels, then time them beside their peers.", no_args_is_help=True)
 app.command("all")(everything.command)
-app.command(cls=WithBareTimeline)(products.matmul)
-app.command()(products.sustained)
-app.command()(products.dense)
-app.command()(products.sparse)
-app.command()(products.blockscale)
-app.command()(products.grouped)
+app.command(cls=WithBareTimeline)(gemms.matmul)
+app.command()(gemms.sustained)
+app.command()(gemms.dense)
+app.command()(gemms.sparse)
+app.command()(gemms.blockscale)
+app.command()(gemms.grouped)
 app.command(cls=WithBareTimeline)(layers.rows)
 app.command(cls=WithBareTimeline)(layers.attention)
 app.command()(layers.topk)

@@ -14,7 +14,7 @@ from tilewright.cli.options import Several, blaming_shapes_for_memory
 if TYPE_CHECKING:
     from tilewright.harness.report import Report
 
-Products = Annotated[Several, typer.Option(help="MxNxK, or one size for all three. Repeatable.")]
+GemmShapes = Annotated[Several, typer.Option(help="MxNxK, or one size for all three. Repeatable.")]
 Floats = Annotated[Several, typer.Option(help="bf16, f16 or f32. Repeatable.")]
 Formats = Annotated[Several, typer.Option(help="q1_0, q2_0, pq2_0 or tq2_0_g128. Repeatable.")]
 Json = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")]

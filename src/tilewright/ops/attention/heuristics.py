@@ -77,7 +77,7 @@ def tiles(q: Tensor, v: Tensor, mask: Tensor | None = None) -> dict[str, int]:
 
 
 def metal_tiles(row_bytes: int) -> dict[str, int]:
-    """The operands of both products must fit in a threadgroup's 32 KB."""
+    """The operands of both dots must fit in a threadgroup's 32 KB."""
     return {
         "bm": 32 if row_bytes <= 256 else 16 if row_bytes <= 512 else 8,
         "bn": 32 if row_bytes <= 256 else 8,

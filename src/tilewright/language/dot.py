@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""`@` and `tw.matmul`, which become the IR's `dot`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tilewright.language.arrays import Array, Tile, as_tile
 from tilewright.language.context import builder, fail
 from tilewright.language.extents import lines_of, match, meet, trimmed
 
-_MOST_BATCHES = 16
+_MAX_BATCHES = 16
 
 
 def check_operands(a: ir.DType, b: ir.DType) -> None:
@@ -51,12 +51,12 @@ def _with_line(tile: Tile, axis: int, capacity: int, extent: ir.Value) -> Tile:
 
 
 def _batched(left: Tile, right: Tile, tf32: bool) -> Tile:
-    """One product for each index of the leading axis."""
+    """One dot for each index of the leading axis."""
     rank = max(left.ndim, right.ndim)
     count, extent = meet([lines_of(x)[0] for x in (left, right) if x.ndim == rank], [left, right])
-    if count > _MOST_BATCHES:
+    if count > _MAX_BATCHES:
         fail(
-            f"this is a batch of {count} products; a tile can hold {_MOST_BATCHES}",
+            f"this is a batch of {count} products; a tile can hold {_MAX_BATCHES}",
             hint="Make the batch an axis of tw.parallel.",
         )
 

@@ -1,4 +1,4 @@
-"""The benchmarks of matrix products."""
+"""The benchmarks of GEMMs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
-from tilewright.cli.bench.shared import Floats, Folder, Json, Level, Products, Rounds, finish
-from tilewright.cli.options import OnCpu, Several, chosen, product_sizes, sizes
+from tilewright.cli.bench.shared import Floats, Folder, GemmShapes, Json, Level, Rounds, finish
+from tilewright.cli.options import OnCpu, Several, chosen, gemm_sizes, sizes
 from tilewright.timeline import record
 
 
 def matmul(
-    shape: Products = None,
+    shape: GemmShapes = None,
     dtype: Floats = None,
     layout: Annotated[Several, typer.Option(help="How B is stored: kn or nk. Repeatable.")] = None,
     kernel: Annotated[Several, typer.Option(help="plain, explicit, fused or sm_80. Repeatable.")] = None,
@@ -35,7 +35,7 @@ def matmul(
 
 
 def sustained(
-    shape: Products = None,
+    shape: GemmShapes = None,
     dtype: Floats = None,
     seconds: Annotated[float, typer.Option(min=0.01, max=60, help="The length of each kernel's turn.")] = 0.5,
     rounds: Rounds = None,
@@ -65,7 +65,7 @@ def dense(
     """The dense operators beside torch, which on a GPU is cuBLAS."""
     from tilewright.bench import dense
 
-    shapes = [tuple(product_sizes(text)) for text in shape or ()]
+    shapes = [tuple(gemm_sizes(text)) for text in shape or ()]
     dtypes, layouts = chosen("--dtype", dtype, dense.NOISES), chosen("--layout", layout, dense.LAYOUTS)
     if (dtypes or layouts) and not shapes:
         raise tw.ArgumentError("--dtype and --layout apply to the shapes that --shape gives")
@@ -77,7 +77,7 @@ def dense(
 
 
 def sparse(
-    shape: Products = None,
+    shape: GemmShapes = None,
     dtype: Annotated[Several, typer.Option(help="f16, bf16 or e4m3. Repeatable.")] = None,
     layout: Annotated[Several, typer.Option(help="How B is stored: nk or kn. Repeatable.")] = None,
     kernel: Annotated[Several, typer.Option(help="op or sm_80. Repeatable.")] = None,
@@ -85,7 +85,7 @@ def sparse(
     cpu: OnCpu = False,
     json: Json = None,
 ) -> None:
-    """The 2:4 sparse product beside cuSPARSELt's, and beside the dense one."""
+    """The 2:4 sparse GEMM beside cuSPARSELt's, and beside the dense one."""
     from tilewright.bench import sparse
 
     shapes = [sizes(text, "MxNxK") for text in shape or ()]
@@ -95,12 +95,12 @@ def sparse(
 
 
 def blockscale(
-    shape: Products = None,
+    shape: GemmShapes = None,
     rounds: Rounds = None,
     cpu: OnCpu = False,
     json: Json = None,
 ) -> None:
-    """The block-scaled FP8 product beside cuBLASLt's."""
+    """The block-scaled FP8 GEMM beside cuBLASLt's."""
     from tilewright.bench import blockscale
 
     shapes = [sizes(text, "MxNxK") for text in shape or ()]
@@ -114,7 +114,7 @@ def grouped(
     cpu: OnCpu = False,
     json: Json = None,
 ) -> None:
-    """The grouped product beside torch's, on even and uneven groups."""
+    """The grouped GEMM beside torch's, on even and uneven groups."""
     from tilewright.bench import grouped
 
     shapes = [sizes(text, "ExMxNxK") for text in shape or ()]
