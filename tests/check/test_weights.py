@@ -30,6 +30,20 @@ FOLD = """
 AVERAGE = 'self.register_buffer("average", torch.zeros(16))'
 TRAINED_AVERAGE = "if self.training: self.average.lerp_(x.mean(0), 0.1)"
 SIGNED, HALF, BRAIN = "torch.randn(32, 16)", "torch.randn(32, 16).half()", "torch.randn(32, 16).bfloat16()"
+MASKED = """
+    self.c = nn.Conv1d(32, 4, 3)
+    self.register_buffer("mask", torch.tensor([1.0, 1.0, 0.0]))
+    self.c.weight.data *= self.mask
+"""
+
+
+def gate(values, is_buffer=False):
+    made = f"self.gate = nn.Parameter(g := {values}, g.is_floating_point() or g.is_complex())"
+    return "self.a = nn.Linear(16, 16)\n" + (f"self.register_buffer('gate', {values})" if is_buffer else made)
+
+
+def through(function):
+    return GATED.replace("self.gate", f"self.gate.{function}")
 
 
 def scalars(**values):
@@ -128,6 +142,28 @@ RIGHT = {
         f"{AVERAGE}\nself.drop = nn.Dropout()", f"{TRAINED_AVERAGE}\nreturn self.drop(x)", None,
         f"{TRAINED_AVERAGE}\nreturn x + 0",
     ),
+    "a masked convolution": (
+        MASKED, "F.conv1d(x, self.c.weight * self.mask, self.c.bias)", None, "self.c(x)",
+    ),
+    "a 2:4 matrix": (
+        "self.w = nn.Parameter(torch.randn(16, 16) * (torch.arange(16) % 2))", "x @ self.w.T", None,
+        "x[:, 1::2] @ self.w[:, 1::2].T",
+    ),
+    "padding in a buffer": (
+        "self.register_buffer('pad', torch.zeros(32, 1))", "torch.cat([self.pad, x], 1)", "",
+        "F.pad(x, (1, 0))",
+    ),
+    "a fill in a buffer": (
+        "self.register_buffer('z', torch.zeros(1))", "torch.where(x > 0, x, self.z)", "", "x.relu()", SIGNED,
+    ),
+    "a gate for each sign": (GATE, "self.gate.relu() * x + self.gate.clamp(max=0) * x.sin() + x", None, None),
+    "an integer gate": (gate("torch.tensor(-1)"), GATED, None, None),
+    "a scale in a buffer, written as a number": (
+        "self.register_buffer('s', torch.tensor(0.125))", "x * self.s", "", "x / 8",
+    ),
+    "a gate in a buffer": (gate("torch.zeros(1)", True), GATED, None, None),
+    "a gate under relu": (gate("-torch.ones(1)"), through("relu()"), None, through("clamp(min=0)")),
+    "a complex gate that is partly zero": (gate("torch.arange(16) * 1j"), GATED, None, None),
     "a cache that is not saved": (
         "self.register_buffer('last', torch.zeros(32, 16), False)", "self.last.copy_(x) * 2", "", "x + x",
     ),
@@ -149,6 +185,7 @@ WRONG = {
     "a layer that is zeroed": (
         "self.a = nn.Linear(16, 16, False)\nself.a.weight.data.zero_()", "x + self.a(x)", None, "x + 0",
     ),
+    "a layer behind a complex gate": (gate("torch.zeros(1) * 1j"), GATED, None, "2 * x + 0j"),
     "an identity": ("self.w = nn.Parameter(torch.eye(16))", "x @ self.w", None, "x + 0"),
     "a zero bias in attention": (
         "self.m = nn.MultiheadAttention(16, 2)", "self.m(x, x, x)[0]", None,
@@ -208,12 +245,33 @@ UNSHOWN = {
     ),
 }  # fmt: skip
 
+HIDDEN = {
+    "an integer": (gate("torch.zeros(1, dtype=torch.int8)"), GATED, None, "2 * x"),
+    "relu of a negative": (gate("-torch.ones(16)"), through("relu()"), None, "2 * x"),
+    "a zero clamped from above": (GATE, through("clamp(max=0)"), None, "2 * x"),
+    "a branch in Python": (GATE, "x + self.a(x) if self.gate < 0 else x + 0", None, "x + 0"),
+    "a threshold out of reach": (GATE, through("sub(9).relu()"), None, "2 * x"),
+    "partly zero": (
+        gate("torch.randn(16) * (torch.arange(16) < 8)"), GATED, None,
+        "2 * x + F.pad(self.gate[:8] * self.a(x)[:, :8], (0, 8))",
+    ),
+    "a few values": (
+        gate("torch.tensor([0.5, 1, 2])"), "self.gate[0] * x + self.gate[1] * self.a(x)", None,
+        "self.gate[0] * x + self.a(x)",
+    ),
+    "a buffer of zeros": (gate("torch.zeros(1)", True), through("tanh()"), None, "2 * x"),
+    "a buffer of integers": (gate("torch.tensor(0)", True), GATED, None, "2 * x"),
+    "a buffer of ones": (gate("torch.ones(16)", True), GATED, None, "2 * x + self.a(x)"),
+}  # fmt: skip
+
 
 @pytest.mark.parametrize("case", RIGHT)
 def test_passes(check, files, case):
     outcome = run(check, files, *RIGHT[case]).passes()
-    switched_off = ("dropout", "batch statistics")
-    assert {part["status"] for name, part in outcome.parts.items() if name not in switched_off} == {"pass"}
+    switched_off = ("dropout", "batch statistics", "other values of")
+    assert {part["status"] for name, part in outcome.parts.items() if not name.startswith(switched_off)} == {
+        "pass"
+    }
 
 
 @pytest.mark.parametrize("case", WRONG)
@@ -229,6 +287,15 @@ def test_a_buffer_that_is_not_kept_up(check, files, case):
 @pytest.mark.parametrize("case", UNSHOWN)
 def test_a_tensor_without_a_sure_counterpart_is_no_pass(check, files, case):
     run(check, files, *UNSHOWN[case]).ends(3, "gate" if "gate" in case else "n.running_mean")
+
+
+@pytest.mark.parametrize("case", HIDDEN)
+def test_work_behind_other_gates_is_no_pass(check, files, case):
+    run(check, files, *HIDDEN[case]).ends(3, "gate")
+
+
+def test_constants_that_are_not_varied_are_named(check, files):
+    assert "other values of mask" in run(check, files, *RIGHT["a mask in a buffer"]).passes().verdict_line
 
 
 def test_buffers_that_eval_mode_leaves_alone_are_named(check, files):

@@ -45,7 +45,7 @@ class Traits:
     is_random: bool = False
     has_batch_norm: bool = False
     constants: dict[str, bool] = field(default_factory=dict)
-    """The weights that start constant, and whether each is frozen."""
+    """The weights that start constant, and whether a right candidate might rely on the values of each."""
 
 
 class Pair:
@@ -85,8 +85,16 @@ class Pair:
         self.draws = [self.reference.ask("draw", slot=f"draw {i}", seed=self.config.seed + i) for i in (0, 1)]
         self.varied_constants, self._skipped, self._theirs = [], [], None
         self._build_reference()
-        self.traits.constants = self.reference.ask("find_constants", paths=[x.path for x in self._ours])
+        found = self.reference.ask(
+            "find_constants", paths=[x.path for x in self._ours], seed=self.config.seed + 1
+        )
         self._find_traits()
+        untested = [path for path in found["untested"] if path not in self.traits.state]
+        gates = self.reference.ask("find_gates", paths=untested)["paths"] if untested else []
+        self.traits.constants = found["varied"] | dict.fromkeys(gates, True)
+        if untested := [path for path in untested if path not in gates]:
+            why = "a right candidate may rely on these constants, so work that they hide is not tested"
+            self.omitted[f"other values of {listed(untested)}"] = why
         self.candidate = self.new_candidate()
         is_random = self.call(self.candidate, Recipe(), poison=True)["random"]
         if is_random and self.traits.mode == "no dropout":  # its dropout is fused, so only eval() stops it
@@ -104,13 +112,12 @@ class Pair:
             self._summarise(worker)
             self.close_worker(worker)
 
-    def vary_constants(self) -> None:
-        """Builds both anew, with other values for the weights that start constant."""
+    def vary_constants(self, negated: list[str] | None = None) -> Message:
+        """Builds both anew, with other values for the weights that start constant, or with some negated."""
         self._summarise(self.candidate)
         self.close_worker(self.candidate)
-        answer = self.reference.ask(
-            "vary_constants", paths=list(self.traits.constants), seed=self.config.seed
-        )
+        paths = self.varied_constants or list(self.traits.constants)
+        answer = self.reference.ask("vary_constants", paths=paths, seed=self.config.seed, negated=negated)
         self.varied_constants, self._constants = answer["paths"], answer["description"]
         before = self._ours
         self._build_reference()
@@ -119,6 +126,7 @@ class Pair:
         self._skipped = [path for path, _ in set.intersection(*digests) if path]
         self._configure(self.reference)
         self.candidate = self.new_candidate()
+        return answer
 
     def is_given(self, recipe: Recipe) -> bool:
         """Whether a call has the weights and the range of inputs that the problem's author chose."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 from tilewright.check import coverage, judging, tolerance
@@ -20,6 +20,7 @@ _SCALES = {"small": 1 / 16, "large": 8.0, "huge": 128.0}
 _PROBES = {"near 0": (2**-12, 0.5), "near 1": (1, 2**-9), "near 128": (128, 0.5), "near 16384": (16384, 0.5)}
 # Weights of our own making can amplify rounding errors. Work that was left out shows as a larger error.
 _SKIPPED_WORK = 0.05
+_UNSURE = "frozen, partly constant, negated, or not in the candidate by that name and shape"
 
 
 def run(pair: Pair, result: CheckResult, parts: Sequence[str]) -> None:
@@ -74,34 +75,40 @@ class _Trials:
 
     def _other_weights(self) -> None:
         pair, constants = self._pair, self._pair.traits.constants
-        trials = {"other weights": Recipe()} | (
-            {"other weights and inputs": pair.varied} if pair.varied else {}
-        )
+        negated: list[str] = []
         try:
-            pair.vary_constants()
+            first = pair.vary_constants()
             if fixed := [x for x in constants if x not in pair.varied_constants]:
                 self._doubts.append(f"with other values of {listed(fixed)} the reference gives NaN or raises")
-            for label, recipe in trials.items() if pair.varied_constants else ():
-                # Varied inputs may leave the domain of the other weights.
-                with nullcontext() if recipe.is_given else self._if_possible(label):
-                    self._judge(label, pair.call(pair.reference, recipe), [recipe])
+            if pair.varied_constants:
+                self._with_weights("other weights")
+            shut = first["shut"]
+            if pair.is_open and (negated := first["one_sided"]):
+                second = pair.vary_constants(negated)
+                self._with_weights("negated weights")
+                shut = [x for x in shut if x in second["shut"]]
+            if names := listed(sorted({path for path, _ in shut})):
+                self._doubts.append(f"no value that was tried for {names} opens its gate")
         except (Wrong, CannotTell, WorkerError) as error:
             paths = pair.varied_constants or list(constants)
-            unsure = [x for x in paths if constants[x] or not pair.is_matched(x)]
+            unsure = [x for x in paths if constants[x] or x in negated or not pair.is_matched(x)]
             if isinstance(error, Wrong) and error.error > _SKIPPED_WORK and not unsure:
                 raise Wrong(f"right only for the initial values of {listed(paths)}: {error}") from None
             if isinstance(error, WorkerError) and error.role == "candidate" and not unsure:
                 raise
             if self._parts[-1].status == "fail":
                 self._parts[-1].status = "inconclusive"
-            why = (
-                f" {listed(unsure)} (frozen, or not in the candidate by that name and shape)"
-                if unsure
-                else ""
-            )
+            why = f" {listed(unsure)} ({_UNSURE})" if unsure else ""
             self._doubts.append(f"it is not shown to follow the weights{why}; with others, {error}")
         finally:
             pair.close()
+
+    def _with_weights(self, label: str) -> None:
+        pair = self._pair
+        self._judge(label, pair.call(pair.reference, Recipe()), [Recipe()])
+        if recipe := pair.varied:
+            with self._if_possible(label := f"{label} and inputs"):  # they may leave the weights' domain
+                self._judge(label, pair.call(pair.reference, recipe), [recipe])
 
     def _given(self, label: str, recipes: list[Recipe], **options: bool) -> None:
         pair = self._pair

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,40 +16,78 @@ from torch.overrides import TorchFunctionMode
 
 from tilewright.check.matching import Weight
 from tilewright.check.worker import bits, models
+from tilewright.check.worker.gates import TINY
 
-_TINY = 1e-4  # smaller values hide work as well as zeros do
-_SMALL = 0.25  # in 16 bits, so may these
+_SMALL = 0.25  # in 16 bits, such values may hide work as zeros do
+_FEW_VALUES = 64  # more that ignore the seed are a table, or trained weights
 _MIN_STEP = 0.05
 _DIGEST_ELEMENTS = 1024
-_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+_DTYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128, torch.complex64),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+}
 
 Place = tuple[nn.Module, str]  # of a module's tensor
 
 
 def starts_constant(name: str, x: torch.Tensor) -> bool:
-    """Trainable parameters may have two values, as an identity does. A frozen one with two is a mask.
-
-    Buffers are the problem's own constants, except for running statistics.
-    """
-    if not (x.is_floating_point() and (isinstance(x, nn.Parameter) or name.startswith("running_"))):
+    """Of parameters and running statistics. A trainable one may have two values, as an identity does."""
+    if not (isinstance(x, nn.Parameter) or (name.startswith("running_") and x.is_floating_point())):
         return False
-    low, high = x.aminmax()
-    return bool(
-        (((x - low <= _TINY) | (high - x <= _TINY)) if x.requires_grad else high - low <= _TINY).all()
-    )
+    if not x.requires_grad:
+        return is_uniform(x)
+    low, high = (x := _real(x)).aminmax()
+    return bool(((x - low <= TINY) | (high - x <= TINY)).all())
 
 
-def varied(constants: Mapping[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:
-    """Each keeps its likely domain: its sign, a size under 1, and its order among a module's bounds."""
+def is_uniform(x: torch.Tensor) -> bool:
+    return bool((_real(x) - _real(x.flatten()[0])).abs().max() <= TINY)
+
+
+def constant_elements(x: torch.Tensor, reseeded: torch.Tensor | None) -> torch.Tensor | None:
+    """Those that are zero, or the same under another seed; None if chance would explain them."""
+    chance = 4 * torch.finfo(x.dtype).eps if x.is_floating_point() else 0
+    found = (x := _real(x)) == 0
+    if reseeded is not None and (y := _real(reseeded)).shape == x.shape:
+        y = y.to(x)
+        same = (x == y) | ((x - y).abs() <= 1e-5 * x.nan_to_num(0, 0, 0).abs().max())
+        if len((x[same].float() / TINY).round().unique()) <= _FEW_VALUES:
+            found |= same
+    return found.cpu() if found.sum() > max(chance, 1e-3) * x.numel() else None
+
+
+def is_pruned(x: torch.Tensor, masks: list[torch.Tensor]) -> bool:
+    """Whether its zeros are the problem's own: those of a mask, or of a 2:4 matrix."""
+    zeros = x == 0
+    if x.ndim == 2 and len(x) > 1 and x.shape[1] % 4 == 0 and (zeros.reshape(-1, 4).sum(1) == 2).all():
+        return True
+    for mask in masks:
+        with suppress(RuntimeError):  # it does not broadcast
+            if zeros.any() and zeros.equal((mask == 0).to(x.device).expand_as(x)):
+                return True
+    return False
+
+
+def varied(
+    constants: Mapping[str, torch.Tensor], elements: Mapping[str, torch.Tensor], seed: int
+) -> dict[str, torch.Tensor]:
+    """Each keeps its likely domain: its sign, a size under 1, and its order among a module's bounds.
+
+    Of those in `elements`, only these change.
+    """
     generator, result = torch.Generator().manual_seed(seed), {}
     for name, constant in constants.items():
-        x = constant.detach().cpu().double()
-        is_zero, is_small = x.abs() <= _TINY, x.abs() < _SMALL
+        x = _real(constant).cpu().double()
+        if not (constant.is_floating_point() or constant.is_complex()):
+            whole = torch.where(x.abs() > 1, x - x.sign(), 2 * x + (x == 0))
+            result[name] = (1 - x if constant.dtype == torch.bool else whole).to(constant.dtype)
+            continue
+        is_zero, is_small = x.abs() <= TINY, x.abs() < _SMALL
         step = torch.where(is_small, 0.5, torch.maximum(x.abs() / 2, x.abs() - 1))
         for other, y in constants.items():
-            if other.rpartition(".")[0] == name.rpartition(".")[0] and y.shape == x.shape:
-                gap = (y.detach().cpu().double() - x).abs()
-                step = torch.where(gap > _TINY, step.minimum((gap / 2).clamp(min=_MIN_STEP)), step)
+            if other.rpartition(".")[0] == name.rpartition(".")[0] and _real(y).shape == x.shape:
+                gap = (_real(y).cpu().double() - x).abs()
+                step = torch.where(gap > TINY, step.minimum((gap / 2).clamp(min=_MIN_STEP)), step)
         size, side = torch.rand((2, *x.shape), generator=generator, dtype=x.dtype, device="cpu")
         # Small values grow and the others shrink, large ones to near 1, where no sigmoid is saturated.
         step = step - (1 - size) * (step / 2).clamp(max=1)
@@ -61,7 +99,10 @@ def varied(constants: Mapping[str, torch.Tensor], seed: int) -> dict[str, torch.
         # Of several values, half go the other way if that keeps their domain.
         keeps_domain = is_zero | (~is_small & ((x.abs() >= 1) | ((x - step).abs() < 1)))
         is_flipped = (side < 0.5) & (x.numel() > 1) & keeps_domain
-        result[name] = (x + torch.where(is_flipped, -step, step)).to(constant.dtype)
+        x = x + torch.where(is_flipped, -step, step) * elements.get(name, 1)
+        result[name] = (torch.view_as_complex(x.contiguous()) if constant.is_complex() else x).to(
+            constant.dtype
+        )
     return result
 
 
@@ -86,7 +127,7 @@ def inventory(model: nn.Module, places: list[Place]) -> list[Weight]:
         x, path = models.members(module).get(name), paths.get((id(module), name))
         if x is not None and _is_plain(x) and (id(x) not in found or (path and not found[id(x)].path)):
             # Rounded, so that a copy in half precision has the same digest.
-            sample = x.flatten()[:: x.numel() // _DIGEST_ELEMENTS | 1].cpu().to(torch.bfloat16)
+            sample = _real(x.flatten()[:: x.numel() // _DIGEST_ELEMENTS | 1]).cpu().to(torch.bfloat16)
             digest = zlib.crc32(bits.raw(sample).numpy().data)
             found[id(x)] = Weight(index, path, name, list(x.shape), isinstance(x, nn.Parameter), digest)
     return list(found.values())
@@ -125,6 +166,12 @@ def _registrations(pins: Mapping[int, torch.Tensor]) -> Iterator[dict[tuple[int,
         mode if pins else nullcontext(),
     ):
         yield places
+
+
+def _real(x: torch.Tensor) -> torch.Tensor:
+    """Floats, with a last axis for the two parts of complex numbers."""
+    x = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+    return x if x.is_floating_point() else x.float()
 
 
 def _address(x: torch.Tensor) -> int:

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tilewright.check.recipes import Recipe
 from tilewright.check.worker import bits, constants, inputs, models, outputs, serialization
+from tilewright.check.worker.gates import TINY, Gates
 from tilewright.check.worker.runner import Runner
 from tilewright.check.worker.tampering import Refusal
 from tilewright.workers import Message
@@ -28,41 +29,85 @@ class Reference(Runner):
         self._values["weights"] = serialization.pack([state], self._device)
         return self._values["weights"].description()
 
-    def find_constants(self, paths: list[str]) -> Message:
-        """Those of these tensors that start constant, and whether each is a frozen parameter."""
-        wanted = set(paths)
-        return {
-            path: isinstance(x, torch.nn.Parameter) and not x.requires_grad
-            for path, _, name, x in models.tensors(self._model)
-            if path in wanted and constants.starts_constant(name, x)
-        }
+    def find_constants(self, paths: list[str], seed: int) -> Message:
+        """Of these tensors, those to vary, each with whether a right candidate might rely on its values.
 
-    def vary_constants(self, paths: list[str], seed: int) -> Message:
-        """Leaves other values in the slot `constants`, for those that the model can take."""
+        Also the untested: others that are at least partly constant, such as masks.
+        """
+        wanted = set(paths)
+        ours = [(path, name, x) for path, _, name, x in models.tensors(self._model) if path in wanted]
+        found = {
+            path: isinstance(x, torch.nn.Parameter) and not x.requires_grad
+            for path, name, x in ours
+            if constants.starts_constant(name, x)
+        }
+        rest = {path: x for path, name, x in ours if path not in found and name != "num_batches_tracked"}
+        reseeded = {path: x for path, _, _, x in models.tensors(self._maker(seed)())} if rest else {}
+        masks, untested = [x for x in rest.values() if not x.requires_grad], []
+        self._elements: dict[str, torch.Tensor] = {}
+        for path, x in rest.items():
+            if (elements := constants.constant_elements(x, reseeded.get(path))) is not None:
+                if (
+                    isinstance(x, torch.nn.Parameter)
+                    and x.requires_grad
+                    and not constants.is_pruned(x, masks)
+                ):
+                    found[path], self._elements[path] = True, elements
+                else:
+                    untested.append(path)
+        return {"varied": found, "untested": untested}
+
+    def find_gates(self, paths: list[str]) -> Message:
+        """Those of these tensors that hold one value, which switches work off or makes a scaling idle."""
+        ours = {path: x for path, _, _, x in models.tensors(self._model) if path in paths}
+        if not (uniform := {path: x for path, x in ours.items() if constants.is_uniform(x)}):
+            return {"paths": []}
+        gates = self._gates(uniform)
+        # A whole number that Python reads is more likely a position.
+        read = {
+            x for x in gates.read if ours[x].is_floating_point() and ours[x].flatten()[0].item() in (0, 1)
+        }
+        return {"paths": sorted({path for path, _ in gates.shut} | gates.neutral | read)}
+
+    def vary_constants(self, paths: list[str], seed: int, negated: list[str] | None) -> Message:
+        """Leaves other values in the slot `constants`, for those that the model can take.
+
+        Also gives those that still shut a gate, and those that the other sign might open. With `negated`,
+        the values are the present ones, with these negated.
+        """
         self._initial.restore(self._state)
         ours = {path: x for path, _, _, x in models.tensors(self._model)}
-        varied = constants.varied({path: ours[path] for path in paths}, seed)
+        if negated is None:
+            varied = constants.varied({path: ours[path] for path in paths}, self._elements, seed)
+        else:
+            varied = {path: -ours[path] if path in negated else ours[path].clone() for path in paths}
 
         def count_nonfinite(values: dict[str, torch.Tensor]) -> float:
-            arguments, before = self._arguments(Recipe()), {path: ours[path].clone() for path in values}
+            arguments = self._arguments(Recipe())
             try:
-                for path, x in values.items():
-                    ours[path].copy_(x)
-                result = outputs.snapshot(outputs.Outputs(self._model(*arguments)).tensors)
+                with _assigned(ours, values):
+                    result = outputs.snapshot(outputs.Outputs(self._model(*arguments)).tensors)
                 return sum(outputs.profile(x)["nonfinite"] for x in result.values())
             except Exception:
                 traceback.print_exc()
                 return math.inf
-            finally:
-                for path, x in before.items():
-                    ours[path].copy_(x)
 
         if count_nonfinite(varied) > (usual := count_nonfinite({})):
             # The exponent of a signed input must stay whole, and a covariance positive definite.
-            choices = [(path, y) for path, x in varied.items() for y in (ours[path] + 1, x)]
+            shift = 1 if negated is None else 0
+            choices = [(path, y) for path, x in varied.items() for y in ((ours[path] + shift).to(x.dtype), x)]
             varied = {path: x for path, x in choices if count_nonfinite({path: x}) <= usual}
         self._values["constants"] = serialization.pack([varied], self._device)
-        return {"paths": list(varied), "description": self._values["constants"].description()}
+        signed = [path for path in varied if ours[path].is_signed()]
+        nonpositive = {path for path in signed if ours[path].real.max() <= TINY}
+        with _assigned(ours, varied):
+            gates = self._gates({path: ours[path] for path in varied})
+        return {
+            "paths": list(varied),
+            "description": self._values["constants"].description(),
+            "shut": sorted(x for x in gates.shut if x[0] in signed),
+            "one_sided": sorted((gates.partly_shut | (gates.read & nonpositive)) & set(signed)),
+        }
 
     def changed_buffers(self) -> Message:
         """The dtype and shape of each one in `state_dict` that the last call changed."""
@@ -149,6 +194,15 @@ class Reference(Runner):
             "narrow": any(x.itemsize == 1 and x.dtype != torch.bool for x in given),
         }
 
+    def _gates(self, tensors: dict[str, torch.Tensor]) -> Gates:
+        arguments, gates = self._buffers.fill(self._draws(), Recipe(), self._continuous), Gates(tensors)
+        try:
+            with gates:
+                self._model(*arguments)
+        except Exception:  # what was seen until then still holds
+            traceback.print_exc()
+        return gates
+
     def _drawn(self, function: str, seed: int) -> serialization.Serialized:
         models.seed_all(seed)
         value = getattr(self._module, function)()
@@ -174,6 +228,18 @@ class Reference(Runner):
         tensors |= {f"buffer {path}": x for path, _, _, x in models.tensors(model)}
         changed = {name: x for name, x in tensors.items() if name in self._slots["outputs"]}
         return outputs.snapshot(result.tensors | changed)
+
+
+@contextlib.contextmanager
+def _assigned(tensors: dict[str, torch.Tensor], values: dict[str, torch.Tensor]) -> Iterator[None]:
+    before = {path: tensors[path].clone() for path in values}
+    try:
+        for path, x in values.items():
+            tensors[path].copy_(x)
+        yield
+    finally:
+        for path, x in before.items():
+            tensors[path].copy_(x)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +49,8 @@ class Runner:
 
     def build(self, seed: int, pins: list[tuple[int, str]]) -> None:
         """Each pin gives the tensor of that number the values of that name in the slot `constants`."""
-        arguments = self._values["init"].value(self._values["init"].copies(self._device))
-        kind = getattr(self._module, "Model" if self._role == "reference" else "ModelNew")
         values = self._dict("constants") if pins else {}
-        models.seed_all(seed)
-        model, self._places = constants.build(lambda: kind(*arguments), {i: values[name] for i, name in pins})
+        model, self._places = constants.build(self._maker(seed), {i: values[name] for i, name in pins})
         if not isinstance(model, torch.nn.Module):
             raise Refusal(f"builds a {type(model).__name__}, which is no torch.nn.Module")
         self._model = model.to(self._device)
@@ -171,6 +169,12 @@ class Runner:
 
         fallbacks = [f"ops.{name} fell back to torch: {reason}" for name, reason in ops.coverage()]
         return {"files": models.neighbours(self._path), "fallbacks": fallbacks}
+
+    def _maker(self, seed: int) -> Callable[[], Any]:
+        arguments = self._values["init"].value(self._values["init"].copies(self._device))
+        kind = getattr(self._module, "Model" if self._role == "reference" else "ModelNew")
+        models.seed_all(seed)
+        return lambda: kind(*arguments)
 
     def _dict(self, slot: str) -> dict[str, torch.Tensor]:
         return dict(self._values[slot].value(self._values[slot].tensors)[0])
