@@ -251,6 +251,17 @@ def inner(x: torch.Tensor) -> torch.Tensor:
     "an enum's members": "E = enum.IntEnum('E', {'A': int(@@)})\ninner = lambda x: x + sum(E)",
     "a read-only dict": "D = types.MappingProxyType({0: @@})\ninner = lambda x: x + D[0]",
     "a chain of dicts": "D = collections.ChainMap({0: @@})\ninner = lambda x: x + D[0]",
+    "vars": "S = types.SimpleNamespace(k=@@)\ninner = lambda x: x + sum(vars(S).values())",
+    "a __dict__": "S = Lazy()\nS._k = @@\ninner = lambda x: x + sum(S.__dict__.values())",
+    "a computed name": "class S:\n    k1 = @@\ninner = lambda x: x + getattr(S, f'k{x.ndim}')",
+    "a partial method": """
+class Adder:
+    add = functools.partialmethod(lambda self, k, x: x + k, @@)
+inner = lambda x: Adder().add(x)""",
+    "a partial method's keyword": """
+class Adder:
+    __call__ = functools.partialmethod(lambda self, x, k: x + k, k=@@)
+inner = Adder()""",
     "a private attribute": """
 class Adder:
     __k = @@

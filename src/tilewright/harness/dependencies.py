@@ -13,7 +13,7 @@ import inspect
 import numbers
 import sys
 from collections import ChainMap, UserDict, defaultdict
-from collections.abc import Iterator, Mapping, MutableSequence
+from collections.abc import Container, Iterator, Mapping, MutableSequence
 from pathlib import PurePath
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
@@ -27,7 +27,10 @@ from tilewright.runtime.jit import Kernel
 
 _MODULE_STATE = {"_parameters", "_buffers", "_modules"}  # of a torch.nn.Module
 _IMPLIED = {"forward", "_field_defaults", "_member_map_"}  # of a module, a named tuple and an enum
+_ANY = "__dict__"  # among the names, it stands for every name
+_REFLECTION = {"vars", "dir", "getmembers"}
 _MAPPINGS = (dict, MappingProxyType, UserDict, ChainMap)
+_METHODS = (FunctionType, functools.partialmethod)
 _WRAPPED = {
     property: "fget",
     functools.cached_property: "func",
@@ -90,6 +93,8 @@ class _Walk:
         read = digests.values_read(function)
         self.names_used.update(x for x in function.__code__.co_names if x.startswith("_"))  # as mangled
         for node in (inner for outer in nodes for inner in ast.walk(outer)):
+            if _is_reflection(node):
+                self.names_used.add(_ANY)
             if isinstance(node, ast.Attribute):
                 self.names_used.add(node.attr)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):  # as in getattr
@@ -103,14 +108,16 @@ class _Walk:
     def _attributes(self, x: Any) -> list[tuple[str, Any]]:
         if isinstance(x, ModuleType):
             found = {} if _is_trusted(x.__name__) else dict(vars(x))
-            return sorted((name, value) for name, value in found.items() if name in self._names)
+            names = self._names_in(x.__name__, found)
+            return sorted((name, value) for name, value in found.items() if name in names)
         if isinstance(x, type):
             bases = [base for base in reversed(x.__mro__) if not _is_trusted(base.__module__)]
             members = {name: member for base in bases for name, member in vars(base).items()}
+            names = self._names_in(x.__module__, members)
             return [
                 (name, member)
                 for name, member in sorted(members.items())
-                if (inspect.isfunction(member) if name.startswith("__") else name in self._names)
+                if (isinstance(member, _METHODS) if name.startswith("__") else name in names)
                 and not name.startswith("__annotate")
             ]
         state = object.__getstate__(x) if hasattr(x, "__slots__") else getattr(x, "__dict__", None)
@@ -118,6 +125,8 @@ class _Walk:
         own = {name: value for table in tables for name, value in (table or {}).items()}
         wanted = {*self._names, *values.fields(x), "__wrapped__"}
         public = {name for name in own if not name.startswith("_")}  # a library's own code may read these
+        if _ANY in self._names:
+            wanted |= public if _is_trusted(type(x).__module__) else own.keys()
         if isinstance(x, torch.nn.Module):
             wanted |= _MODULE_STATE | public
         elif values.is_library(type(x).__module__):
@@ -125,6 +134,23 @@ class _Walk:
         # A wrapper calls the functions that it holds, under whatever name.
         held = [(name, inner) for name in sorted(own.keys() - wanted) if (inner := _functions_in(own[name]))]
         return [(name, own[name]) for name in sorted(wanted & own.keys())] + held
+
+    def _names_in(self, module: str, members: Mapping[str, Any]) -> Container[str]:
+        """Those to follow in a module or a class. All of an installed package's would be too many."""
+        if _ANY in self._names and not _is_installed(
+            getattr(sys.modules.get(module), "__file__", None) or ""
+        ):
+            return self._names | {name for name in members if not name.startswith("__")}
+        return self._names
+
+
+def _is_reflection(node: ast.AST) -> bool:
+    """Whether this call reaches attributes whose names the source does not spell."""
+    if not isinstance(node, ast.Call):
+        return False
+    name = ast.unparse(node.func).rpartition(".")[2]
+    is_computed = name == "getattr" and not all(isinstance(x, ast.Constant) for x in node.args[1:2])
+    return is_computed or name in _REFLECTION
 
 
 def _functions_in(x: Any) -> list[FunctionType]:
@@ -158,6 +184,8 @@ def _parts(x: Any) -> Iterator[Any]:
         yield from x.items()
     if isinstance(x, np.ndarray):
         yield from x.flat
+    if isinstance(x, functools.partialmethod):
+        yield x.func, x.args, x.keywords
     if type(x) in _WRAPPED:
         yield getattr(x, _WRAPPED[type(x)])
     if not _is_trusted(type(x).__module__):
