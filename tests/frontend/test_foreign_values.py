@@ -433,6 +433,45 @@ def test_what_cannot_be_checked_is_refused(outside, read, message):
     assert re.search(message, f"{caught.value.message} {caught.value.hint}")
 
 
+@pytest.mark.parametrize(
+    ("outside", "change"),
+    [
+        ([1, 2], lambda x: list.pop(x)),
+        ([1, 2], lambda x: operator.iadd(x, [3])),
+        ([[1, 2]], lambda x: sum(map(list.pop, x))),
+        ({1: 2}, lambda x: x.__delitem__(1)),
+        ({1}, lambda x: set.add(x, 2)),
+        (collections.deque([1]), lambda x: operator.delitem(x, 0)),
+        (np.ones(2), lambda x: np.add(x, 1, out=x)),
+        (np.ones(2), lambda x: np.add(1, 1, out=(x[1:],))),
+        (np.ones(2), lambda x: x.fill(3)),
+        (torch.ones(2), lambda x: torch.add(x, 1, out=x)),
+        (torch.ones(2), lambda x: operator.iadd(x, 1)),
+    ],
+)
+def test_a_change_to_an_outside_object_is_refused(outside, change):
+    before = repr(outside)
+    with pytest.raises(tw.CompileError, match=r"can be changed only|changes a tensor"):
+        caller(lambda x, one: [change(x), one][1], [outside])()
+    assert repr(outside) == before
+
+
+def test_a_kernel_may_change_its_own_objects():
+    assert caller(lambda x, one: list.pop(list(x)) + np.add(x, 1, out=np.zeros(2))[0], [[1, 2]])() == 4
+
+
+def test_the_flat_view_of_an_array():
+    call = caller(lambda x, one: x.flat[1] + sum(x.flat), [table := np.array([[1.0, 2], [3, 4]]).T])
+    assert call() == 13
+    table[0, 1] = 5
+    assert call() == 17
+
+
+def test_equal_constants_with_other_texts_do_not_share_code():
+    texts, read = ["1.0", "1.000", "1.0"], lambda x: len(str(x))
+    assert [answer(decimal.Decimal(text), read) for text in texts] == [3, 5, 3]
+
+
 @tw.jit
 def undo_dropout(x, out, *, layer):
     out[:] = x[:] / (1 - layer.p) if layer.training else x[:]

@@ -10,8 +10,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright import ir
-from tilewright.frontend import evaluation, hints, limits, messages, python, values
+from tilewright.frontend import evaluation, hints, limits, messages, mutation, python, values
 from tilewright.frontend.closures import Closure, closure_of
 from tilewright.frontend.evaluation import Callback
 from tilewright.frontend.expressions import Expressions
@@ -24,6 +26,7 @@ from tilewright.language.signatures import signature_of
 
 _TAKE_FUNCTIONS = (map, filter, functools.reduce, functools.partial)
 _REFUSED = (eval, exec, globals, locals, vars, setattr, delattr, iter, next, open, input, __import__, super)
+_IN_PLACE = {"setitem", *(f"i{x.__name__.strip('_')}" for x in python.BINARY.values())}
 
 
 class Calls(Expressions):
@@ -93,7 +96,7 @@ class Calls(Expressions):
 
     def _call_python(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Calls a function of the language or of a library, or makes an object."""
-        _check_callable(function, [*args, *kwargs.values()])
+        _check_callable(function, args, kwargs)
         if function is reversed and len(args) == 1 and isinstance(args[0], range):
             return args[0][::-1]
         if function is enumerate and args and isinstance(args[0], SerialLoop):
@@ -110,13 +113,28 @@ class Calls(Expressions):
         if inspect.isclass(function) and not evaluation.holds_only_constants([args, kwargs]):
             kwargs = kwargs | self._defaults(function, args, kwargs)
         try:
-            result = evaluation.call(function, args, kwargs, stand_in)
+            with mutation.guarded(self._read_only(function, [*args, *kwargs.values()]), self.check_mutable):
+                result = evaluation.call(function, args, kwargs, stand_in)
         except TypeError as error:
             raise hints.python_error(error, hints.for_arguments(function, args, kwargs)) from error
         # A loop's body may be built twice, which would find an iterator used up.
         if isinstance(result, Iterator):
             return unroll(result)
         return self.made_here(result) if function in (list, dict, sorted) else result
+
+    def _read_only(self, function: Any, arguments: list[Any]) -> list[Any]:
+        """What a call could change, and must not."""
+        if function is len or values.is_own(function):
+            return []
+        return [
+            x
+            for x in mutation.mutable_among([*values.owner_of(function), *arguments])
+            if (
+                self.session.reads.is_outside_memory(x)
+                if isinstance(x, np.ndarray)
+                else not self.is_mutable(x)
+            )
+        ]
 
     def _defaults(self, kind: type, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Watches the defaults of a user's record, and gives those that come from a factory."""
@@ -136,7 +154,7 @@ class Calls(Expressions):
         }
 
 
-def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+def _check_callable(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
     name, module = getattr(function, "__name__", repr(function)), values.module_of(function)
     library = module.partition(".")[0]
     if type(function).__module__ == "tilewright.runtime.jit":
@@ -146,14 +164,16 @@ def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> N
         fail(f"a kernel cannot call the kernel '{name}'", hint=hint)
     if function in _REFUSED:
         fail(f"'{name}' is not supported in a kernel")
-    if library in ("numpy", "torch") and messages.holds_run_time(arguments):
+    if library in ("numpy", "torch") and messages.holds_run_time([*args, *kwargs.values()]):
         fail(f"{library}'s '{name}' cannot take a kernel's values", hint=hints.for_function(name))
     if _is_random(module, name):
         fail(
             f"a kernel cannot call {library}'s '{name}', which draws random numbers while it is compiled",
             hint="Draw them outside, and pass them as arguments.",
         )
-    if library == "torch" and name.endswith("_") and not name.endswith("__"):  # each check would repeat it
+    if _changes_tensor(
+        name, [*values.owner_of(function), *args], kwargs, library
+    ):  # each check would repeat it
         fail(
             f"a kernel cannot call torch's '{name}', which changes a tensor",
             hint="Pass the tensor as an argument, and assign to its elements.",
@@ -167,6 +187,14 @@ def _check_callable(function: Callable[..., Any], arguments: Sequence[Any]) -> N
             f"a kernel cannot make a '{name}', whose class has a constructor of its own",
             hint="Use a NamedTuple or a plain dataclass, or make it outside and pass it as a constant.",
         )
+
+
+def _changes_tensor(name: str, args: list[Any], kwargs: dict[str, Any], library: str) -> bool:
+    """By its spelling, since a tensor may be too large to copy and compare."""
+    if name.strip("_") in _IN_PLACE:
+        return any(map(values.is_tensor, args[:1]))
+    has_target = kwargs.get("out") is not None or kwargs.get("inplace") is True
+    return library == "torch" and (has_target or (name.endswith("_") and not name.endswith("__")))
 
 
 def _is_random(module: str, name: str) -> bool:

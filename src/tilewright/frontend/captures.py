@@ -47,6 +47,11 @@ class Reads:
         """Whether `x` is an object of the program's that may change, and not one that the kernel made."""
         return id(x) in self._sources
 
+    def is_outside_memory(self, array: np.ndarray) -> bool:
+        """Whether this is an array of the program's, or a view of one."""
+        others = (x for x, _ in self._sources.values() if isinstance(x, np.ndarray))
+        return any(np.may_share_memory(array, x) for x in others)
+
     def label(self, x: object) -> str:
         """The name through which the kernel reached an object, for errors."""
         return self._labels.get(id(x), "this")

@@ -91,8 +91,11 @@ class Expressions:
         self.session.containers[id(container)] = container, builder().current
         return container
 
+    def is_mutable(self, x: Any) -> bool:
+        return self.session.containers.get(id(x), (None, None))[1] is builder().current
+
     def check_mutable(self, container: Any) -> None:
-        if self.session.containers.get(id(container), (None, None))[1] is not builder().current:
+        if not self.is_mutable(container):
             fail(
                 f"a {type(container).__name__} can be changed only in the loop body or branch that made it",
                 hint="Assign a new tuple to the name instead, or unroll the loop with tw.unroll.",
@@ -135,6 +138,8 @@ class Expressions:
         hints.check_attribute(holder, name)
         if isinstance(holder, list | dict | set) and name in MUTATORS:
             self.check_mutable(holder)
+        if values.is_array(holder) and name == "flat":  # the same items, with no position to use up
+            return holder.ravel()
         if _has_fixed_attributes(holder):
             return values.for_kernel(getattr(holder, name))
         reads = self.session.reads

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import functools
 import sys
-from types import MethodType
+from types import MethodType, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
@@ -181,7 +181,15 @@ def frozen(constant: Any) -> Any:
         fields = [frozen(getattr(constant, field.name)) for field in dataclasses.fields(kind)]
         has_more = len(getattr(constant, "__dict__", ())) > len(fields)
         return kind, *fields, has_more and _attributes(constant)
-    return kind, constant, (kind.__dictoffset__ or hasattr(kind, "__slots__")) and _attributes(constant)
+    has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
+    return kind, constant, _text(constant), has_attributes and _attributes(constant)
+
+
+def _text(constant: Any) -> str | bool:
+    """A type written in C shows only in its text what == leaves out, such as a Decimal's trailing zeros."""
+    kind: Any = type(constant)
+    is_native = isinstance(kind.__repr__, WrapperDescriptorType) and kind.__repr__ is not object.__repr__
+    return is_native and kind.__eq__ is not object.__eq__ and not callable(constant) and repr(constant)
 
 
 def _attributes(constant: Any) -> Any:
@@ -193,7 +201,7 @@ def _attributes(constant: Any) -> Any:
         if isinstance(x, int | float | str):
             return frozen(x)
         with contextlib.suppress(TypeError):
-            return type(x), hash(x), x
+            return type(x), hash(x), x, _text(x)
         return MethodType(id, x)  # a bound method compares its object by identity
 
     state = object.__getstate__(constant)
