@@ -32,23 +32,26 @@ def random_blocks(rows, columns, format, seed=0):
 
 
 def with_outliers(rows, outputs, columns):
-    """Activations with one of 1,000 in every 128, and ternary weights, in float64, that are 0 for those."""
+    """Activations below 1 but for 1,000 and -980 in every 128, and ternary weights that are 0 for those."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(rows, columns, generator=generator)
+    x = torch.rand(rows, columns, generator=generator) * 2 - 1
     weights = torch.randint(-1, 2, (outputs, columns), generator=generator).double() / 16
-    x[:, 3::256], x[:, 200::256] = 1000, -1000
-    weights[:, 3::256] = weights[:, 200::256] = 0
+    x[:, 3::128], x[:, 72::128] = 1000, -980
+    weights[:, 3::128] = weights[:, 72::128] = 0
     return x, weights
 
 
-def fused(x, weights, norm=None, eps=1e-6, gate=None, residual=None, levels=None):
-    """`lowbit_linear` in float64. With `levels`, each 128 activations are rounded to that many steps."""
+def fused(x, weights, norm=None, eps=1e-6, gate=None, residual=None, levels=None, warps=None):
+    """`lowbit_linear` in float64, with the activations rounded to `levels` steps if that is given.
+
+    Each of the `warps`, which take 128 activations in turn, has its own step.
+    """
     x = x.double()
     h = x if norm is None else x * norm.double()
     if levels:
-        padded = torch.nn.functional.pad(h, (0, -h.shape[-1] % 128)).unflatten(-1, (-1, 128))
-        step = padded.abs().amax(-1, keepdim=True).clamp(min=1e-300) / levels
-        h = ((padded / step).round() * step).flatten(-2)[..., : h.shape[-1]]
+        padded = torch.nn.functional.pad(h, (0, -h.shape[-1] % (128 * warps))).unflatten(-1, (-1, warps, 128))
+        step = padded.abs().amax((-3, -1), keepdim=True).clamp(min=1e-300) / levels
+        h = ((padded / step).round() * step).flatten(-3)[..., : h.shape[-1]]
     if norm is not None:
         h = h * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
     out = h @ weights.T

@@ -40,7 +40,7 @@ def run(target, name, format, rows, is_fused, tile, x):
     kernel, constants = KERNELS[name](columns // 128, tile)
     target.run(kernel, x, weight.codes, weight.scales, *extras, out, 1e-3, form=FORMATS[format], **constants)
     parts = (norm, 1e-3, gates, residual) if is_fused else ()
-    return out.double(), fused(x, weights, *parts, levels=None if name == "exact" else MAX_LEVEL)
+    return out.double(), fused(x, weights, *parts, levels=None if name == "exact" else MAX_LEVEL, warps=2)
 
 
 def normal(*shape):
@@ -60,16 +60,18 @@ def test_gemv(target, name, format, rows, columns, is_fused, tile):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["registers", "staged"])
+@pytest.mark.parametrize("name", ["registers", "paced"])
 def test_large_activations_do_not_erase_their_neighbours(target, name):
-    x, weights = with_outliers(1, 300, 512)
-    weight, out = LowBit.quantize(weights.float(), "pq2_0"), torch.full((1, 300), torch.nan)
-    kernel, constants = KERNELS[name](4, (2, 4))
-    target.run(
-        kernel, x, weight.codes, weight.scales, *[None] * 4, out, 0, form=FORMATS["pq2_0"], **constants
-    )
-    expected = fused(x, weights)
-    assert (out - expected).norm() < 0.01 * expected.norm()
+    if target.name == "cpu" or (name == "paced" and target.name not in ("sim:sm_90a", "shim", "cuda")):
+        pytest.skip("the CPU has a GEMV of its own, and only Hopper stages the weights")
+    (x, weights), out = with_outliers(2, 40, 384), torch.full((2, 40), torch.nan)
+    x[1, :128], x[1, 256:] = normal(128), normal(128)  # only one warp has any
+    weight, gate = (LowBit.quantize(each.float(), "pq2_0") for each in (weights, weights.flip(0)))
+    norm, residual, (kernel, constants) = normal(384), normal(2, 40) / 1e6, KERNELS[name](3, (2, 4))
+    tensors = x, weight.codes, weight.scales, gate.codes, gate.scales, norm, residual, out
+    target.run(kernel, *tensors, 0, form=FORMATS["pq2_0"], **constants)
+    expected = fused(x, weights, norm, 0, weights.flip(0), residual)
+    assert ((out - expected).norm(dim=1) < 1e-3 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("target", [Target("sim"), pytest.param(Target("cuda"), marks=pytest.mark.gpu)])

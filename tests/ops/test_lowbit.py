@@ -88,7 +88,7 @@ def test_large_activations_do_not_erase_their_neighbours(format, dtype, rows, de
     x, weights = with_outliers(rows, 300, 512)
     x, packed = x.to(dtype), LowBit.quantize(weights.float().to(device), format)
     errors = ops.lowbit_linear(x.to(device), packed, out_dtype=torch.float32).cpu() - fused(x, weights)
-    assert (errors.norm(dim=1) < 0.01 * fused(x, weights).norm(dim=1)).all()
+    assert (errors.norm(dim=1) < 0.004 * fused(x, weights).norm(dim=1)).all()
 
 
 def test_bad_input_is_named():

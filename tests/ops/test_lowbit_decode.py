@@ -1,5 +1,6 @@
 """The choice of a low-bit GEMV, alone and in a transformer's layer, for chips that are not here."""
 
+import functools
 import random
 from dataclasses import replace
 
@@ -67,7 +68,7 @@ def random_problem(seed):
     format, rows, columns = rng.choice(list(FORMATS)), rng.choice([1, 50, 300]), 128 * rng.choice([1, 5, 19])
     (blocks, weights), x = random_blocks(rows, columns, format), torch.randn(1, columns)
     parts = [{"norm": torch.randn(columns)}, {"residual": torch.randn(1, rows)}, {}][seed % 3]
-    expected = fused(x, weights, **parts, levels=MAX_LEVEL)
+    expected = functools.partial(fused, x, weights, **parts, levels=MAX_LEVEL)
     return x, LowBit.from_blocks(blocks, (rows, columns), format), parts, expected
 
 
@@ -79,18 +80,20 @@ def test_any_size_gives_the_right_result(seed, linear, monkeypatch):
     out, kernel, args, constants = chosen(monkeypatch, replace(H100, num_sms=2), linear, x, weight, **parts)
     out.fill_(torch.nan)
     Target("shim").run(kernel, *args, **constants)
-    torch.testing.assert_close(out.double(), expected, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(out.double(), expected(warps=constants["warps"]), rtol=1e-4, atol=2e-5)
 
 
 def test_a_layers_gemv_is_replayed(device, monkeypatch):
     """With no norm and no residual it takes the plain kernel, which a CPU runs too."""
     x, weight, _, expected = random_problem(2)
+    with monkeypatch.context() as patch:
+        warps = chosen(patch, H100, gemv_chain.linear, x, weight)[-1]["warps"]
     x, weight, tilings, multiply = x.to(device), weight.to(device), [], decode.multiply
     monkeypatch.setattr(targets, "chip_of", lambda device: H100)
     monkeypatch.setattr(decode, "multiply", lambda *args: tilings.append(multiply(*args)))
     call_cache.clear_all()
     for factor in (2**n for n in range(10)):
         got = gemv_chain.linear(factor * x, weight).cpu().double()
-        torch.testing.assert_close(got / factor, expected, rtol=1e-4, atol=2e-5)
+        torch.testing.assert_close(got / factor, expected(warps=warps), rtol=1e-4, atol=2e-5)
     call_cache.clear_all()
     assert len(tilings) < 6

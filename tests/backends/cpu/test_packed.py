@@ -11,7 +11,7 @@ from lowbit_data import fused, random_blocks
 from packed_data import packed_case, packed_product
 from tilewright import ops
 from tilewright.backends import cpu
-from tilewright.kernels.lowbit.bytewise import EXACT_DIGITS, bytewise_product
+from tilewright.kernels.lowbit.bytewise import bytewise_product
 from tilewright.kernels.lowbit.layout import FORMATS
 from tilewright.runtime.jit import specialise
 
@@ -64,7 +64,7 @@ def test_every_float16_is_widened_by_the_processor(target_for, family):
     assert "widen_vector" in cpu.emit(specialise(widen, [x, out], {}), cpu.instruction_set(family)).source
 
 
-def check_product(target, format, x, is_fused, rows, digits, outputs=37):
+def check_product(target, format, x, is_fused, rows, exact, outputs=37):
     torch.manual_seed(0)
     shape = outputs, x.shape[1]
     (blocks, weights), (gate_blocks, gates) = (random_blocks(*shape, format, seed) for seed in (0, 1))
@@ -72,11 +72,13 @@ def check_product(target, format, x, is_fused, rows, digits, outputs=37):
     norm, residual = torch.randn(shape[1]), torch.randn(len(x), outputs)
     out = torch.full_like(residual, torch.nan)
     extras = (gate.codes, gate.scales, norm, residual) if is_fused else [None] * 4
-    constants = {"form": FORMATS[format], "rows": rows, "digits": digits}
+    constants = {"form": FORMATS[format], "rows": rows, "exact": exact}
     bytewise_product.on(target)(x, weight.codes, weight.scales, *extras, out, 1e-3, **constants)
     parts = (norm, 1e-3, gates, residual) if is_fused else ()
-    expected = fused(x, weights, *parts, levels=127 if digits == 1 else None)
-    torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=5e-6)
+    expected = fused(x, weights, *parts)
+    if exact:
+        torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=5e-6)
+    assert (out - expected).norm() < 2.0**-14 * expected.norm()  # two digits have 16 bits
 
 
 def normal(*shape):
@@ -84,26 +86,26 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "format", "shape", "is_fused", "rows", "digits"),
+    ("name", "format", "shape", "is_fused", "rows", "exact"),
     [
-        ("", "q1_0", (2, 1152), True, 1, 1),
-        ("", "tq2_0_g128", (19, 256), False, 8, 1),
-        ("", "q2_0", (5, 192), True, 4, EXACT_DIGITS),
-        ("avx2", "q2_0", (1, 320), False, 1, 1),
-        ("neon+dotprod", "pq2_0", (3, 256), True, 4, 1),
-        ("sim", "q2_0", (3, 192), True, 2, 1),
+        ("", "q1_0", (2, 1152), True, 1, False),
+        ("", "tq2_0_g128", (19, 256), False, 4, False),
+        ("", "q2_0", (5, 192), True, 2, True),
+        ("avx2", "q2_0", (1, 320), False, 1, True),
+        ("neon+dotprod", "pq2_0", (3, 256), True, 1, True),
+        ("sim", "q2_0", (3, 192), True, 2, False),
     ],
 )
-def test_the_low_bit_product(target_for, name, format, shape, is_fused, rows, digits):
+def test_the_low_bit_product(target_for, name, format, shape, is_fused, rows, exact):
     target = "cpu" if not name else name if name == "sim" else target_for(name)
-    check_product(target, format, normal(shape[0], 2 * shape[1])[:, ::2], is_fused, rows, digits)
+    check_product(target, format, normal(shape[0], 2 * shape[1])[:, ::2], is_fused, rows, exact)
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 @pytest.mark.parametrize("name", ["avx512+vnni", "avx2"])
 def test_clang(target_for, monkeypatch, name):
     monkeypatch.setenv("CC", "clang")
-    check_product(target_for(name), "pq2_0", normal(3, 384), False, 2, 1)
+    check_product(target_for(name), "pq2_0", normal(3, 384), False, 1, True)
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -2,7 +2,9 @@
 
 The vector is rounded to int16 and cut into its 16 bit planes. Two binary MMAs then count, for a chunk of a
 strip, the bits that each row shares with each plane. Warps take different chunks, and each rounds its own.
-Eight bits would not do: one large activation, which real models have, would erase the rest of its chunk.
+
+Real models have a few activations that are hundreds of times the others, and leave those few of the 16 bits.
+Where a warp finds one, its block rounds what was left over, and multiplies that too.
 """
 
 from typing import NamedTuple
@@ -13,7 +15,11 @@ from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format
 FIRST_HALF = 0x00FF00FF  # the bits of a word that belong to a chunk's first 64 columns
 PAIRS = 4  # of planes in a byte; one thread holds both counts of a pair
 MAX_LEVEL = 2**15 - 1
+MAX_RANGE = 256  # of the threads' greatest magnitudes; beyond it, rounding could cost the least one 0.4%
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
+# Read as a float32, a count is that many times 2 ** -149, so a multiplication converts it for nothing. No
+# float32 is large enough to undo all of that scale, and the caller multiplies the sums by the rest.
+_PER_COUNT, _PER_STEP, SUM_SCALE = 2.0**117, 2.0**7, 2.0**25
 
 
 class Overlap(NamedTuple):
@@ -32,7 +38,8 @@ ANYHOW = Overlap()
 
 class Vector(NamedTuple):
     planes: tw.Tile  # [chunk, 1, word, plane]
-    steps: tw.Tile  # [chunk, 1, 1, 1]: what a level of 1 stands for
+    steps: tw.Tile  # [warp, 1]: what a level of 1 stands for
+    is_coarse: tw.Tile  # [warp]: whether what rounding left over matters
 
 
 class Weights(NamedTuple):
@@ -41,57 +48,77 @@ class Weights(NamedTuple):
 
 
 @tw.inline
-def in_chunks(x: tw.Tensor, chunks: int, padded: int) -> tw.Tile:
-    """[chunk, column], padded with zeros to `padded` chunks."""
-    values = x.reshape(chunks, CHUNK)[tw.minimum(tw.arange(padded), chunks - 1)].astype(tw.float32)
-    return tw.where(tw.arange(padded)[:, None] < chunks, values, 0) if padded > chunks else values
+def in_chunks(x: tw.Tensor, chunks: int, count: int, first: int = 0) -> tw.Tile:
+    """[chunk, column] for `count` of the `chunks` in `x`. Those past its end are zeros."""
+    chunk = first + tw.arange(count)
+    values = x.reshape(chunks, CHUNK)[tw.minimum(chunk, chunks - 1)].astype(tw.float32)
+    return tw.where(chunk[:, None] < chunks, values, 0) if chunks % count else values
 
 
 @tw.inline
-def rounded(values: tw.Tile) -> Vector:
-    padded = values.shape[0]
-    # A thread holds a pair from each half. Magnitudes are in the same order as their bits, NaN last, and a
-    # warp finds the greatest integer at once.
-    halves = tw.abs(values).reshape(padded, 2, CHUNK // 2)
-    pairs = tw.maximum(halves[:, 0], halves[:, 1]).reshape(padded, 32, 2)
-    by_thread = tw.maximum(pairs[..., 0], pairs[..., 1])
-    greatest = by_thread.view(tw.uint32).max(1, keepdims=True).view(tw.float32)
-    steps = tw.fma(greatest, 1 / MAX_LEVEL, 2.0**-126)
-    levels = tw.fma(values, tw.reciprocal(steps, flush=True), ROUNDER).view(tw.int32)
-    by_bit = levels.reshape(padded, 16, WORDS, 2).transpose(0, 2, 3, 1).reshape(padded, 1, WORDS, 32)
-    return Vector(tw.bit_planes(by_bit, 16), steps.reshape(padded, 1, 1, 1))
+def rounded(values: tw.Tile, warps: int) -> Vector:
+    # A thread holds a pair from each half of its warp's chunks.
+    magnitudes = tw.abs(values).reshape(-1, warps, 2, 32, 2)
+    held = [magnitudes[t, :, i // 2, :, i % 2] for t in range(magnitudes.shape[0]) for i in range(4)]
+    for _ in tw.unroll(range((len(held) - 1).bit_length())):
+        held = [tw.maximum(held[i], held[min(i + 1, len(held) - 1)]) for i in range(0, len(held), 2)]
+    # Magnitudes are in the same order as their bits, NaN last, and a warp finds the greatest integer at once.
+    bits = held[0].view(tw.uint32)
+    greatest, least = bits.max(1).view(tw.float32), (~(~bits).max(1)).view(tw.float32)
+    steps = tw.fma(greatest, 1 / MAX_LEVEL, 2.0**-126)[:, None]
+    levels = _levels(values, steps).view(tw.int32)
+    by_bit = levels.reshape(-1, 16, WORDS, 2).transpose(0, 2, 3, 1).reshape(-1, 1, WORDS, 32)
+    return Vector(tw.bit_planes(by_bit, 16), steps, greatest > least * MAX_RANGE)
+
+
+@tw.inline
+def left_over(x: Vector, values: tw.Tile) -> Vector:
+    """What `x` lacks of some of the `values` that it was rounded from."""
+    warps = x.steps.shape[0]
+    rest = tw.fma(ROUNDER - _levels(values, x.steps), x.steps, values.reshape(-1, warps, CHUNK))
+    return rounded(rest.reshape(-1, CHUNK), warps)
+
+
+@tw.inline
+def _levels(values: tw.Tile, steps: tw.Tile) -> tw.Tile:
+    """[turn, warp, column], with `ROUNDER` added."""
+    return tw.fma(values.reshape(-1, steps.shape[0], CHUNK), tw.reciprocal(steps, flush=True), ROUNDER)
 
 
 @tw.inline
 def partial_sums(x: Vector, weights: Weights, form: Format) -> tw.Tile:
-    """[warp, row, pair]: what adds up to each row's dot product. Warps take the chunks in turn."""
-    chunks, (warps, strips, _) = x.steps.shape[0], weights.scales[0][0].shape
-    pair = tw.arange(PAIRS).astype(tw.int32)
-    unit = x.steps * (1 << 2 * pair).astype(tw.float32)
-    ratio = tw.where(pair == PAIRS - 1, -512, 512).astype(tw.int32)  # the last plane is the sign
+    """[warp, row, pair]: what adds up to each row's dot product, but for `SUM_SCALE`."""
+    chunks, (warps, strips, _) = x.planes.shape[0], weights.scales[0][0].shape
+    pair, spacing = tw.arange(PAIRS).astype(tw.int32), 3 - form.bits
+    top_weight = tw.where(pair == PAIRS - 1, -512.0, 512.0)  # the last plane is the sign
 
-    def dots(words: tw.Tile, planes: tw.Tile) -> tw.Tile:
-        counts = tw.bit_matmul(words, planes).reshape(chunks, -1, 2, PAIRS, 2)
-        low, high = counts[:, :, 0], counts[:, :, 1]
-        weighted = low[..., 0] + 2 * low[..., 1] + 256 * high[..., 0] + ratio * high[..., 1]
-        by_thread: tw.Tile = weighted.reshape(chunks, -1, 2, PAIRS)  # which holds two rows
-        return by_thread
+    def counts(words: tw.Tile, planes: tw.Tile) -> tuple[tw.Tile, tw.Tile]:
+        """Those of a pair's top plane, and the weighted sum of its other three. A thread holds two rows."""
+        found = tw.bit_matmul(words, planes).reshape(chunks, -1, 2, PAIRS, 2)
+        low, high = [found[:, :, byte] for byte in range(2)]
+        top, rest = high[..., 1], low[..., 0] + 2 * low[..., 1] + 256 * high[..., 0]
+        return top.reshape(chunks, -1, STRIP // 2, 2, PAIRS), rest.reshape(chunks, -1, STRIP // 2, 2, PAIRS)
 
     sums = None
     for group, scales in enumerate(weights.scales):
         planes = x.planes if form.group == CHUNK else x.planes & (FIRST_HALF, ~FIRST_HALF)[group]
-        by_bit = [dots(words.transpose(0, 1, 3, 2), planes) for words in weights.planes]
-        coded = by_bit[0] if form.bits == 1 else by_bit[0] + 2 * by_bit[1]
         # A weight is 2 * code - 1, or code - 1, so the sum of all the levels comes off.
-        ones = tw.full((chunks, 1, STRIP, WORDS), -1, tw.int32)
-        offset = (dots(ones, planes)[:, :, :1].astype(tw.float32) * unit)[:, None]
-        by_strip = coded.astype(tw.float32).reshape(chunks, strips, -1, 2, PAIRS)
-        unscaled = tw.fma(by_strip, (unit * (3 - form.bits))[:, None], -offset).reshape(
-            chunks, strips, STRIP, PAIRS
+        top, rest = counts(tw.full((chunks, 1, STRIP, WORDS), -1, tw.int32), planes)
+        unit = -_PER_COUNT / spacing
+        exact = tw.fma(
+            top[..., :1, :].view(tw.float32), top_weight * unit, rest[..., :1, :].view(tw.float32) * unit
         )
+        for bit, words in enumerate(weights.planes):
+            top, rest = counts(words.transpose(0, 1, 3, 2), planes)
+            unit = _PER_COUNT * 2**bit
+            exact = tw.fma(
+                top.view(tw.float32), top_weight * unit, tw.fma(rest.view(tw.float32), unit, exact)
+            )
+        by_row = exact.reshape(chunks, strips, STRIP, PAIRS)
         for turn, scale in enumerate(scales):
-            term, factor = unscaled[turn * warps : (turn + 1) * warps], scale[..., None].astype(tw.float32)
+            term, factor = by_row[turn * warps : (turn + 1) * warps], scale[..., None].astype(tw.float32)
             sums = term * factor if sums is None else tw.fma(term, factor, sums)
     assert sums is not None
-    by_row: tw.Tile = sums.reshape(warps, strips * STRIP, PAIRS)
-    return by_row
+    units = x.steps[..., None] * ((spacing << 2 * pair).astype(tw.float32) * _PER_STEP)
+    scaled: tw.Tile = sums.reshape(warps, strips * STRIP, PAIRS) * units
+    return scaled

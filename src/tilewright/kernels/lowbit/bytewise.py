@@ -1,17 +1,17 @@
 """The low-bit GEMM on a CPU: `x` is rounded to bytes, and each vector lane sums one row of a strip.
 
 What rounding leaves over is rounded in turn, and each such digit is one more row to multiply.
+Two are enough, except beside an activation that is hundreds of times the others.
 """
 
 from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.activations import silu
-from tilewright.kernels.lowbit.binary import FIRST_HALF, ROUNDER
+from tilewright.kernels.lowbit.binary import FIRST_HALF, MAX_RANGE, ROUNDER
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 
-DEFAULT_DIGITS = 2  # with one, a large activation would erase the rest of its chunk
-EXACT_DIGITS = 3  # each is worth 8 bits, and float32 has 24
+DIGITS = 3  # each is worth 8 bits, and float32 has 24
 EVEN_BITS = 0x55555555
 
 
@@ -37,13 +37,13 @@ def bytewise_product(
     *,
     form: Format,
     rows: int = 1,
-    digits: int = DEFAULT_DIGITS,
+    exact: bool = False,
 ) -> None:
     """An iteration multiplies `rows` rows of `x` by one strip."""
     (M, K), N = x.shape, out.shape[1]
     assert out.shape[0] == M and M > 0 and K % form.group == 0
     check_packed(codes, scales, N, K, form)
-    shape = (M + rows - 1) // rows, scales.shape[1], digits * rows
+    shape = (M + rows - 1) // rows, scales.shape[1], DIGITS * rows
     h = Rounded(
         tw.workspace((*shape, form.group), tw.int8),
         tw.workspace(shape, tw.float32),
@@ -51,17 +51,25 @@ def bytewise_product(
     )
     for tile, row in tw.parallel((shape[0], rows), (None, None)):
         # The last row fills up the last tile.
-        _round(x[min(tile * rows + row, M - 1)], norm, eps, h, tile, row, digits, form)
+        _round(x[min(tile * rows + row, M - 1)], norm, eps, h, tile, row, exact, form)
+    matrices = [(codes, scales)]
+    if gate_codes is not None and gate_scales is not None:
+        matrices += [(gate_codes, gate_scales)]
+    digits = DIGITS if exact else DIGITS - 1
+    usual, last = [
+        Rounded(*(each[:, :, lines] for each in h)) for lines in (slice(digits * rows), slice(-rows, None))
+    ]
     for m, n in tw.parallel((M, N), (rows, STRIP)):
         tile, strip = m.start // rows, n.start // STRIP
-        sums, gate = tw.zeros((digits * rows, STRIP)), tw.zeros((digits * rows, STRIP))
+        sums = [tw.zeros((digits * rows, STRIP)) for _ in matrices]
         for chunk in range(codes.shape[2] // WORDS):
-            sums = _added(sums, h, tile, codes[:, strip], scales[strip], chunk, form)
-            if gate_codes is not None and gate_scales is not None:
-                gate = _added(gate, h, tile, gate_codes[:, strip], gate_scales[strip], chunk, form)
-        result = sums.reshape(digits, rows, STRIP).sum(0)
-        if gate_codes is not None:
-            result *= silu(gate.reshape(digits, rows, STRIP).sum(0))
+            sums = _added(sums, usual, tile, matrices, strip, chunk, form)
+        totals = [each.reshape(digits, rows, STRIP).sum(0) for each in sums]
+        if not exact:
+            for chunk in range(codes.shape[2] // WORDS):
+                if (last.steps[tile, chunk * (CHUNK // form.group)] != 0).any():
+                    totals = _added(totals, last, tile, matrices, strip, chunk, form)
+        result = totals[0] if gate_codes is None else totals[0] * silu(totals[1])
         out[m, n] = result[: len(m), : len(n)] + (
             0.0 if residual is None else residual[m, n].astype(tw.float32)
         )
@@ -75,7 +83,7 @@ def _round(
     h: Rounded,
     tile: int,
     row: int,
-    digits: int,
+    exact: bool,
     form: Format,
 ) -> None:
     K, groups, spacing = x.shape[0], CHUNK // form.group, 3 - form.bits
@@ -88,17 +96,19 @@ def _round(
     for k in tw.tiles(K, CHUNK):
         values = tw.zeros(CHUNK, tw.float32)
         values[: len(k)] = x[k].astype(tw.float32) * (1.0 if norm is None else norm[k].astype(tw.float32))
-        for digit in range(digits):
+        by_four = tw.abs(values).reshape(4, -1).max(0)
+        needs_last = exact or by_four.max() > by_four.min() * MAX_RANGE
+        for digit in range(DIGITS):
             # Magnitudes are in the same order as their bits, NaN last.
             step = tw.abs(values).view(tw.uint32).max(keepdims=True).view(tw.float32) * (1 / 127) + 2.0**-126
             biased = values * tw.reciprocal(step) + ROUNDER
             levels = (biased - ROUNDER).reshape(groups, form.group)
             ordered = _in_code_order(biased.view(tw.int32).astype(tw.int8), form)
-            line = digit * (h.steps.shape[2] // digits) + row
+            line = digit * (h.steps.shape[2] // DIGITS) + row
             for part in tw.unroll(range(groups)):
                 at = tile, k.start // form.group + part, line
                 h.levels[at] = ordered[part]
-                h.steps[at] = step[0] * factor * spacing
+                h.steps[at] = step[0] * factor * spacing if needs_last or digit < DIGITS - 1 else 0
                 h.offsets[at] = levels[part].sum() / spacing
             values -= levels.reshape(CHUNK) * step
 
@@ -135,12 +145,23 @@ def _words(codes: tw.Tensor, chunk: int, part: int, form: Format) -> tw.Tile:
 
 @tw.inline
 def _added(
-    sums: tw.Tile, h: Rounded, tile: int, codes: tw.Tensor, scales: tw.Tensor, chunk: int, form: Format
-) -> tw.Tile:
-    """`sums`, plus the dot products for one chunk of a strip."""
-    for part in tw.unroll(range(CHUNK // form.group)):
-        group = chunk * (CHUNK // form.group) + part
-        dots = tw.packed_matmul(h.levels[tile, group], _words(codes, chunk, part, form), form.bits)
-        unscaled = (dots.astype(tw.float32) - h.offsets[tile, group, :, None]) * h.steps[tile, group, :, None]
-        sums += unscaled * scales[group].astype(tw.float32)
-    return sums
+    sums: list[tw.Tile],
+    h: Rounded,
+    tile: int,
+    matrices: list[tuple[tw.Tensor, tw.Tensor]],
+    strip: int,
+    chunk: int,
+    form: Format,
+) -> list[tw.Tile]:
+    """Each matrix's `sums`, plus its dot products for one chunk of a strip."""
+
+    def added(total: tw.Tile, codes: tw.Tensor, scales: tw.Tensor) -> tw.Tile:
+        for part in tw.unroll(range(CHUNK // form.group)):
+            group = chunk * (CHUNK // form.group) + part
+            words = _words(codes[:, strip], chunk, part, form)
+            dots = tw.packed_matmul(h.levels[tile, group], words, form.bits).astype(tw.float32)
+            unscaled = (dots - h.offsets[tile, group, :, None]) * h.steps[tile, group, :, None]
+            total += unscaled * scales[strip, group].astype(tw.float32)
+        return total
+
+    return [added(total, *matrix) for total, matrix in zip(sums, matrices, strict=True)]

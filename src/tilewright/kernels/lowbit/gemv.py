@@ -1,7 +1,17 @@
 """The binary GEMV, with its weights waiting in registers."""
 
 import tilewright as tw
-from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, in_chunks, partial_sums, rounded
+from tilewright.kernels.lowbit.binary import (
+    ANYHOW,
+    SUM_SCALE,
+    Overlap,
+    Vector,
+    Weights,
+    in_chunks,
+    left_over,
+    partial_sums,
+    rounded,
+)
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 from tilewright.kernels.lowbit.rows import gated
 
@@ -29,34 +39,51 @@ def gemv(
     assert out.shape[0] == M and chunks * CHUNK == K and padded >= chunks and padded % warps == 0
     check_packed(codes, scales, N, K, form)
     overlap.start(codes, scales, gate_codes, gate_scales)
+    matrices = [(codes, scales)]
+    if gate_codes is not None and gate_scales is not None:
+        matrices += [(gate_codes, gate_scales)]
     for m, n in tw.parallel((M, N), (None, strips * STRIP)):
-        matrices = [_loaded(codes, scales, n.start // STRIP, chunks, tile, warps, form)]
-        if gate_codes is not None and gate_scales is not None:
-            matrices += [_loaded(gate_codes, gate_scales, n.start // STRIP, chunks, tile, warps, form)]
+        strip = tw.minimum(n.start // STRIP + tw.arange(strips), max(codes.shape[1] - 1, 0))[None, :]
+        held = [_loaded(*matrix, strip, chunks, padded, warps, form) for matrix in matrices]
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
         values = in_chunks(x[m], chunks, padded)
-        vector = rounded(values if norm is None else values * in_chunks(norm, chunks, padded))
+        vector = rounded(values if norm is None else values * in_chunks(norm, chunks, padded), warps)
         factor = 1.0 if norm is None else tw.rsqrt((values * values).sum() * (1 / (chunks * CHUNK)) + eps)
-        terms = [partial_sums(vector, weights, form).transpose(1, 0, 2) for weights in matrices]
-        sums = [each.reshape(strips * STRIP, -1).sum(1) * factor for each in terms]
-        out[m, n] = gated(sums)[: len(n)] + added
+        sums = [_dots(vector, weights, form) for weights in held]
+        out[m, n] = gated([each * (factor * SUM_SCALE) for each in sums])[: len(n)] + added
+        if vector.is_coarse.any():
+            # Reading everything again, a turn at a time, leaves the registers to the usual path.
+            for first in range(0, padded, warps):
+                turn = in_chunks(x[m], chunks, warps, first)
+                rest = left_over(
+                    vector, turn if norm is None else turn * in_chunks(norm, chunks, warps, first)
+                )
+                again = [_loaded(*matrix, strip, chunks, warps, warps, form, first) for matrix in matrices]
+                sums = [each + _dots(rest, weights, form) for each, weights in zip(sums, again, strict=True)]
+            out[m, n] = gated([each * (factor * SUM_SCALE) for each in sums])[: len(n)] + added
+
+
+@tw.inline
+def _dots(x: Vector, weights: Weights, form: Format) -> tw.Tile:
+    terms = partial_sums(x, weights, form).transpose(1, 0, 2)
+    by_row: tw.Tile = terms.reshape(terms.shape[0], -1).sum(1)
+    return by_row
 
 
 @tw.inline
 def _loaded(
     codes: tw.Tensor,
     scales: tw.Tensor,
-    first: int,
+    strip: tw.Tile,
     chunks: int,
-    tile: tuple[int, int],
+    count: int,
     warps: int,
     form: Format,
+    first: int = 0,
 ) -> Weights:
-    # Past the edges, the last strip and chunk stand in.
-    strip = tw.minimum(first + tw.arange(tile[0]), max(codes.shape[1] - 1, 0))[None, :]
-    groups, padded = CHUNK // form.group, tile[1]
-    chunk = tw.minimum(tw.arange(padded), chunks - 1)[:, None]
-    turns = [tw.minimum(first + tw.arange(warps), chunks - 1)[:, None] for first in range(0, padded, warps)]
+    """The weights for `count` chunks. The last chunk stands in for those past it."""
+    chunk, groups = tw.minimum(first + tw.arange(count), chunks - 1)[:, None], CHUNK // form.group
+    turns = [tw.minimum(first + c + tw.arange(warps), chunks - 1)[:, None] for c in range(0, count, warps)]
     words = codes.reshape(form.bits, -1, chunks, WORDS, STRIP)
     steps = scales.reshape(-1, chunks, groups, STRIP)
     return Weights(

@@ -4,7 +4,16 @@ They cost no registers there, so the next few kernels of a chain can all be resi
 """
 
 import tilewright as tw
-from tilewright.kernels.lowbit.binary import ANYHOW, Overlap, Weights, in_chunks, partial_sums, rounded
+from tilewright.kernels.lowbit.binary import (
+    ANYHOW,
+    SUM_SCALE,
+    Overlap,
+    Weights,
+    in_chunks,
+    left_over,
+    partial_sums,
+    rounded,
+)
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 from tilewright.kernels.lowbit.rows import gated
 
@@ -49,7 +58,8 @@ def staged_gemv(
         words = tw.shared((form.bits, count, padded * WORDS, STRIP), tw.int32, swizzle=64)
         steps = tw.shared((count, padded * groups, STRIP), tw.float16, swizzle=0)
         sums = [tw.shared((warps, rows), tw.float32, swizzle=0) for _ in matrices]
-        squares, landed = tw.shared((warps,), tw.float32), tw.events(count)
+        squares, coarse = tw.shared((warps,), tw.float32), tw.shared((warps,), tw.float32)
+        landed = tw.events(count)
         m, first = tw.block_index() // per_row, tw.block_index() % per_row * strips
         norm_weight = in_chunks(norm, chunks, padded) if norm is not None and is_norm_settled else None
         for i in tw.unroll(range(count)):
@@ -64,10 +74,13 @@ def staged_gemv(
                 tw.copy_async(its_codes[p, strip, : padded * WORDS], words[p, i], done=landed[i], once=True)
             tw.copy_async(its_scales[strip, : padded * groups], steps[i], done=landed[i], once=True)
 
+        def awaited(matrix: int) -> Weights:
+            for i in tw.unroll(range(max(count - ahead, matrix * strips), matrix * strips + strips)):
+                landed[i].wait()
+            return weights(matrix)
+
         def weights(matrix: int) -> Weights:
             start, stop = matrix * strips, matrix * strips + strips
-            for i in tw.unroll(range(max(count - ahead, start), stop)):
-                landed[i].wait()
             planes = [words[p, start:stop].reshape(strips, padded, WORDS, STRIP) for p in range(form.bits)]
             by_group = [steps[start:stop, g::groups].transpose(1, 0, 2) for g in range(groups)]
             return Weights(
@@ -75,23 +88,33 @@ def staged_gemv(
                 [[group[c : c + warps].copy() for c in range(0, padded, warps)] for group in by_group],
             )
 
-        held = [weights(i) for i in range(len(matrices))] if is_held else None
+        held = [awaited(i) for i in range(len(matrices))] if is_held else None
         n = slice(first * STRIP, first * STRIP + rows)
         values = in_chunks(x[m], chunks, padded)
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
         if norm is not None and norm_weight is None:
             norm_weight = in_chunks(norm, chunks, padded)
-        vector = rounded(values if norm_weight is None else values * norm_weight)
+        vector = rounded(values if norm_weight is None else values * norm_weight, warps)
+        coarse[:] = vector.is_coarse
         if norm is not None:
             # Warps take the chunks in turn, so this sum needs no barrier.
             squares[:] = _squares(values.reshape(padded // warps, warps, CHUNK)).sum(-1)
         for i, its_sums in enumerate(sums):
-            its_sums[:, :] = partial_sums(vector, weights(i) if held is None else held[i], form).sum(-1)
-        totals = [_total(its_sums) for its_sums in sums]
-        if norm is not None:
-            factor = tw.rsqrt(_total(squares) * (1 / (chunks * CHUNK)) + eps)
-            totals = [total * factor for total in totals]
+            its_sums[:, :] = partial_sums(vector, awaited(i) if held is None else held[i], form).sum(-1)
+        factor = 1.0 if norm is None else tw.rsqrt(_total(squares) * (1 / (chunks * CHUNK)) + eps)
+        totals = [_total(its_sums) * (factor * SUM_SCALE) for its_sums in sums]
+        # Storing before the branch spares the usual path a jump to code that is not in the cache.
         out[m, n] = gated(totals)[: out[m, n].shape[0]] + added
+        if _total(coarse):
+            # Reading everything again leaves the registers to the usual path.
+            again = in_chunks(x[m], chunks, padded)
+            rest = left_over(vector, again if norm is None else again * in_chunks(norm, chunks, padded))
+            for i, its_sums in enumerate(sums):
+                its_sums[:, :] = partial_sums(rest, weights(i), form).sum(-1)
+            more = [_total(its_sums) * (factor * SUM_SCALE) for its_sums in sums]
+            out[m, n] = (
+                gated([a + b for a, b in zip(totals, more, strict=True)])[: out[m, n].shape[0]] + added
+            )
 
 
 @tw.inline
