@@ -25,7 +25,7 @@ from tilewright.runtime import targets
 _WARPS = 8
 _MAX_PIECES = 448  # strips times chunks: the counts of that many make the largest tile
 # Registers for each thread. 128 would be half of an SM's.
-_OVER_HALF, _UNDER_HALF, _WORKING, _MAX_REGISTERS = 136, 112, 64, 192
+_OVER_HALF, _UNDER_HALF, _WORKING, _MAX_REGISTERS = 136, 96, 64, 192
 _MAX_HELD = 48  # registers of weights; with more, ptxas puts off loading the vector
 # For each block, by the weights' bits: about what an H100's memory delivers in its own latency.
 _BYTES_IN_FLIGHT = {1: 28_000, 2: 37_000}

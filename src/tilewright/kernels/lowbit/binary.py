@@ -72,11 +72,16 @@ def rounded(values: tw.Tile, warps: int) -> Vector:
 
 
 @tw.inline
-def left_over(x: Vector, values: tw.Tile) -> Vector:
-    """What `x` lacks of some of the `values` that it was rounded from."""
-    warps = x.steps.shape[0]
-    rest = tw.fma(ROUNDER - _levels(values, x.steps), x.steps, values.reshape(-1, warps, CHUNK))
-    return rounded(rest.reshape(-1, CHUNK), warps)
+def left_over(vector: Vector, x: tw.Tensor, norm: tw.Tensor | None, chunks: int, first: int) -> Vector:
+    """What `vector` lacks of `x * norm` in one turn of the warps, from chunk `first`.
+
+    Both are read again, which leaves the registers to the usual path.
+    """
+    warps = vector.steps.shape[0]
+    values = in_chunks(x, chunks, warps, first) * (
+        1 if norm is None else in_chunks(norm, chunks, warps, first)
+    )
+    return rounded(tw.fma(ROUNDER - _levels(values, vector.steps)[0], vector.steps, values), warps)
 
 
 @tw.inline

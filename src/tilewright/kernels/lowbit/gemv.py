@@ -52,12 +52,8 @@ def gemv(
         sums = [_dots(vector, weights, form) for weights in held]
         out[m, n] = gated([each * (factor * SUM_SCALE) for each in sums])[: len(n)] + added
         if vector.is_coarse.any():
-            # Reading everything again, a turn at a time, leaves the registers to the usual path.
             for first in range(0, padded, warps):
-                turn = in_chunks(x[m], chunks, warps, first)
-                rest = left_over(
-                    vector, turn if norm is None else turn * in_chunks(norm, chunks, warps, first)
-                )
+                rest = left_over(vector, x[m], norm, chunks, first)
                 again = [_loaded(*matrix, strip, chunks, warps, warps, form, first) for matrix in matrices]
                 sums = [each + _dots(rest, weights, form) for each, weights in zip(sums, again, strict=True)]
             out[m, n] = gated([each * (factor * SUM_SCALE) for each in sums])[: len(n)] + added

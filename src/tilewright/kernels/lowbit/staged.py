@@ -62,25 +62,23 @@ def staged_gemv(
         landed = tw.events(count)
         m, first = tw.block_index() // per_row, tw.block_index() % per_row * strips
         norm_weight = in_chunks(norm, chunks, padded) if norm is not None and is_norm_settled else None
-        for i in tw.unroll(range(count)):
-            # Asking for more than the memory can deliver would hold up the loads of the running kernel.
-            if i >= ahead:
-                landed[i - ahead].wait()
-            (its_codes, its_scales), strip = (
-                matrices[i // strips],
-                min(first + i % strips, codes.shape[1] - 1),
-            )
-            for p in tw.unroll(range(form.bits)):
-                tw.copy_async(its_codes[p, strip, : padded * WORDS], words[p, i], done=landed[i], once=True)
-            tw.copy_async(its_scales[strip, : padded * groups], steps[i], done=landed[i], once=True)
-
-        def awaited(matrix: int) -> Weights:
-            for i in tw.unroll(range(max(count - ahead, matrix * strips), matrix * strips + strips)):
-                landed[i].wait()
-            return weights(matrix)
+        # Loops off the critical path stay rolled, so that a chain's kernels all fit in the instruction cache.
+        for matrix, (its_codes, its_scales) in enumerate(matrices):
+            for i in range(matrix * strips, matrix * strips + strips):
+                # Asking for more than the memory can deliver would hold up the loads of the running kernel.
+                if i >= ahead:
+                    landed[i - ahead].wait()
+                strip = min(first + i - matrix * strips, codes.shape[1] - 1)
+                for p in tw.unroll(range(form.bits)):
+                    tw.copy_async(
+                        its_codes[p, strip, : padded * WORDS], words[p, i], done=landed[i], once=True
+                    )
+                tw.copy_async(its_scales[strip, : padded * groups], steps[i], done=landed[i], once=True)
 
         def weights(matrix: int) -> Weights:
             start, stop = matrix * strips, matrix * strips + strips
+            for i in tw.unroll(range(max(count - ahead, start), stop)):
+                landed[i].wait()
             planes = [words[p, start:stop].reshape(strips, padded, WORDS, STRIP) for p in range(form.bits)]
             by_group = [steps[start:stop, g::groups].transpose(1, 0, 2) for g in range(groups)]
             return Weights(
@@ -88,7 +86,11 @@ def staged_gemv(
                 [[group[c : c + warps].copy() for c in range(0, padded, warps)] for group in by_group],
             )
 
-        held = [awaited(i) for i in range(len(matrices))] if is_held else None
+        def one_turn(strip: int, chunk: tw.Tile) -> Weights:
+            planes = [words[p, strip].reshape(padded, 1, WORDS, STRIP)[chunk] for p in range(form.bits)]
+            return Weights(planes, [[steps[strip][chunk * groups + g][:, None]] for g in range(groups)])
+
+        held = [weights(i) for i in range(len(matrices))] if is_held else None
         n = slice(first * STRIP, first * STRIP + rows)
         values = in_chunks(x[m], chunks, padded)
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
@@ -100,21 +102,22 @@ def staged_gemv(
             # Warps take the chunks in turn, so this sum needs no barrier.
             squares[:] = _squares(values.reshape(padded // warps, warps, CHUNK)).sum(-1)
         for i, its_sums in enumerate(sums):
-            its_sums[:, :] = partial_sums(vector, awaited(i) if held is None else held[i], form).sum(-1)
+            its_sums[:, :] = partial_sums(vector, weights(i) if held is None else held[i], form).sum(-1)
         factor = 1.0 if norm is None else tw.rsqrt(_total(squares) * (1 / (chunks * CHUNK)) + eps)
-        totals = [_total(its_sums) * (factor * SUM_SCALE) for its_sums in sums]
-        # Storing before the branch spares the usual path a jump to code that is not in the cache.
-        out[m, n] = gated(totals)[: out[m, n].shape[0]] + added
+
+        def store() -> None:
+            totals = [_total(its_sums) * (factor * SUM_SCALE) for its_sums in sums]
+            out[m, n] = gated(totals)[: out[m, n].shape[0]] + added
+
+        store()  # first, so that the usual path ends without a jump
         if _total(coarse):
-            # Reading everything again leaves the registers to the usual path.
-            again = in_chunks(x[m], chunks, padded)
-            rest = left_over(vector, again if norm is None else again * in_chunks(norm, chunks, padded))
-            for i, its_sums in enumerate(sums):
-                its_sums[:, :] = partial_sums(rest, weights(i), form).sum(-1)
-            more = [_total(its_sums) * (factor * SUM_SCALE) for its_sums in sums]
-            out[m, n] = (
-                gated([a + b for a, b in zip(totals, more, strict=True)])[: out[m, n].shape[0]] + added
-            )
+            for chunk in range(0, padded, warps):
+                rest = left_over(vector, x[m], norm, chunks, chunk)
+                for matrix, its_sums in enumerate(sums):
+                    for j in range(strips):
+                        turn = one_turn(matrix * strips + j, chunk + tw.arange(warps))
+                        its_sums.reshape(warps, strips, STRIP)[:, j] += partial_sums(rest, turn, form).sum(-1)
+            store()
 
 
 @tw.inline
