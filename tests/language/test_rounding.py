@@ -131,6 +131,27 @@ def test_large_integers_are_rounded_once_to_bfloat16(target, dtype, scale):
     assert out.tolist() == [nearest(Fraction(n), "bfloat16") for n in numbers]
 
 
+def test_unsigned_integers_are_rounded_once_to_bfloat16(target):
+    numbers = [abs(int(tie * 2**26)) + i % 3 - 1 for i, tie in enumerate(ties("bfloat16", 90))] + [2**32 - 1]
+    x, out = torch.tensor(numbers).to(torch.uint32), torch.zeros(91, dtype=torch.bfloat16)
+    target.run(each, x, x, x, out, function=lambda x, y, z: x)
+    assert out.tolist() == [nearest(Fraction(n), "bfloat16") for n in numbers]
+
+
+@tw.jit
+def integer_gemm(a, b, out):
+    for m, n in tw.parallel(out.shape, (128, 256)):
+        acc = tw.zeros((m, n), tw.int32)
+        for k in tw.tiles(a.shape[1], 128):
+            acc += a[m, k] @ b[n, k].T
+        out[m, n] = acc
+
+
+def test_rounding_once_takes_no_wider_registers():
+    a = torch.empty(1024, 1024, dtype=torch.int8)
+    assert integer_gemm.compile(a, a, a.bfloat16(), target="sm_90a").spills == 0
+
+
 @tw.jit
 def store_numbers(half, single, real, whole):
     half[0], half[1] = real, 65519.99999

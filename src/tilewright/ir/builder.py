@@ -138,8 +138,15 @@ class Builder:
 
     def _float32_to_odd(self, x: Value) -> Value:
         """See `ir.rounding`. Magnitudes are in the order of their bits, so 1 less is a step towards 0."""
-        x = self.cast(x, dtypes.int64) if x.dtype.itemsize == 4 else x
+        x = self.cast(x, dtypes.int32) if x.dtype.is_integer and x.facts.fits(dtypes.int32) else x
         nearest = self.cast(x, dtypes.float32)
+        if x.dtype.itemsize == 4:
+            # Without its low byte it is exact in float32, and a large one keeps bits to spare.
+            byte = constant(255, x.dtype)
+            carry = self.apply("add", self.apply("and", x, byte), byte)
+            odd = self.apply("xor", self.apply("or", self.apply("or", x, carry), byte), byte)
+            is_large = self.apply("le", constant(2.0**24, dtypes.float32), self.apply("abs", nearest))
+            return self.apply("select", is_large, self.cast(odd, dtypes.float32), nearest)
         back, zero = self.cast(nearest, x.dtype), constant(0, x.dtype)
         is_inexact = self.apply("ne", back, x)
         is_outward = self.apply("xor", self.apply("lt", x, zero), self.apply("lt", x, back))
