@@ -45,8 +45,9 @@ def named_under(heading):
 
 
 def test_every_kernel_has_a_call():
-    """Give a new kernel one in its operator's sample, or in other_launches.py."""
-    assert kernels_of(CALLS) == {*decorated_kernels(), *imported_kernels()}
+    """Give a new kernel one in its operator's sample, or in other_launches.py. The drafts have their own."""
+    kernels = {*decorated_kernels(), *imported_kernels()}
+    assert kernels_of(CALLS) == {name for name in kernels if not name.startswith("bench.drafts.")}
 
 
 def test_the_manual_names_the_kernels_that_need_hopper():

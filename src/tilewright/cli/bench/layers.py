@@ -119,6 +119,20 @@ def lowbit(
     finish(lambda: module.run(shapes, formats, names, rounds, "cpu" if cpu else None), json)
 
 
+def drafts(
+    case: Annotated[Several, typer.Option(help="A draft's name, such as gather_gemm. Repeatable.")] = None,
+    eager: Annotated[bool, typer.Option("--eager", help="Do not compile the peers, which is slow.")] = False,
+    rounds: Rounds = None,
+    cpu: OnCpu = False,
+    json: Json = None,
+) -> None:
+    """Untuned first drafts of kernels that the library does not have, beside torch, compiled too."""
+    from tilewright.bench import drafts
+
+    names = chosen("--case", case, drafts.CASES)
+    finish(lambda: drafts.run(names, not eager, rounds, "cpu" if cpu else None), json)
+
+
 def decode(
     model: Annotated[Several, typer.Option(help="1.7B, 4B or 8B. Repeatable.")] = None,
     format: Formats = None,
