@@ -17,9 +17,11 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 import shim
 import tilewright as tw
 from random_kernels import cases, shrink, workers
+from random_kernels.families import FAMILIES
 
 _TARGETS = ("sim", "sim:sm_90a", "shim", "cpu", "cpu:avx2", "cpu:portable", "metal-shim", "nvrtc", "cuda")
 _TARGETS += ("sim:sm_80", "shim:sm_80", "shim:sm_86", "shim:sm_89", "nvrtc:sm_80", "cuda:sm_80")
+_MIXTURE = [*FAMILIES, *["general"] * 5, *["dots"] * 3]
 _NOT_ON_METAL = "needs what Metal lacks"
 
 
@@ -27,6 +29,9 @@ def _parse():
     parser = argparse.ArgumentParser("python -m random_kernels", description=__doc__)
     parser.add_argument(
         "--target", choices=_TARGETS, nargs="+", default=["shim"], help="besides the simulator"
+    )
+    parser.add_argument(
+        "--family", choices=FAMILIES, nargs="+", default=_MIXTURE, help="seeds take these in turn"
     )
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -44,10 +49,14 @@ def _parse():
     return options
 
 
-def _check(targets, seed):
+def _generate(options, seed):
+    return cases.generate(seed, options.family[seed % len(options.family)])
+
+
+def _check(options, targets, seed):
     stage = "numpy"
     try:
-        case = cases.generate(seed)
+        case = _generate(options, seed)
         for stage in targets:
             case.check(stage)
     except Exception as error:
@@ -73,7 +82,7 @@ def _summarise(failures):
         for seed in seeds if "Mismatch" in failures[seeds[0]] else seeds[:1]:
             print(f"  {seed}: {failures[seed][:900]}".replace("\n", "\n    "))
     if failures:
-        print("\n--show SEED prints a kernel, and --shrink SEED --target TARGET cuts it down.")
+        print("\n--show SEED prints a kernel, and --shrink SEED --target TARGET cuts it down. Keep --family.")
 
 
 def _sweep(options):
@@ -85,7 +94,9 @@ def _sweep(options):
     if "shim" in kinds:
         shim.build.runtime()
     failures, done, refused, start = {}, 0, 0, time.monotonic()
-    results = workers.outcomes(functools.partial(_check, targets), seeds, options.jobs, options.timeout)
+    results = workers.outcomes(
+        functools.partial(_check, options, targets), seeds, options.jobs, options.timeout
+    )
     for done, (seed, failure) in enumerate(results, 1):
         elapsed = time.monotonic() - start
         if failure == _NOT_ON_METAL:
@@ -112,9 +123,9 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TILEWRIGHT_CACHE_DIR"] = cache
         if options.show is not None:
-            print(cases.generate(options.show).listing())
+            print(_generate(options, options.show).listing())
         elif options.shrink is not None:
-            case = shrink.shrink(cases.generate(options.shrink), options.target[0])
+            case = shrink.shrink(_generate(options, options.shrink), options.target[0])
             print(case.listing(), flush=True)
             case.check(options.target[0])
             print("This seed does not fail.")

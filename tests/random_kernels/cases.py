@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import shim
-from random_kernels import bounded, dtypes, memory, numpy_language, statements
+from random_kernels import bounded, dtypes, memory, numpy_language
+from random_kernels.families import FAMILIES
 
 
 class Mismatch(AssertionError):
@@ -130,10 +131,10 @@ def _differences(got, expected):
         return ~((a == b) | (abs(a - b) <= expected.radius) | (np.isnan(a) & np.isnan(b)))
 
 
-def generate(seed):
+def generate(seed, family="general"):
     """Only NumPy has a say in which attempt is taken."""
     for attempt in itertools.count():
-        program = statements.write_kernel(seed, attempt)
+        program = FAMILIES[family](seed, attempt)
         case = Case(program.finish(), program.arguments, program.buffers)
         try:
             case.expected  # noqa: B018

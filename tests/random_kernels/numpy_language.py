@@ -73,6 +73,10 @@ def broadcast_to(x, shape):
     return x.moved(lambda v: np.broadcast_to(v, bounded.lengths(shape)).copy())
 
 
+def pad(x, widths):
+    return x.moved(lambda v: np.pad(v, widths))
+
+
 def _joined(function, *operands):
     arrays = [boxed(x).astype(bounded.result_type(*operands)) for x in operands]
     return Array(function([x.value for x in arrays]), function([x.radius for x in arrays]))

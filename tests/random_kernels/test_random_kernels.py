@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from random_kernels import cases, dtypes, memory, workers
+from random_kernels.families import FAMILIES
 from targets import skipping_what_metal_lacks
 
 SEEDS = range(60)
@@ -16,6 +17,15 @@ generate = functools.cache(cases.generate)
 def test_a_random_kernel_agrees_with_numpy(seed, target):
     with skipping_what_metal_lacks():
         generate(seed).check(target.name)
+
+
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [(name, seed) for name in FAMILIES if name != "general" for seed in range(8 if name == "dots" else 3)],
+)
+def test_a_kernel_of_each_family_agrees_with_numpy(family, seed, target):
+    with skipping_what_metal_lacks():
+        generate(seed, family).check(target.name)
 
 
 def test_a_seed_always_gives_the_same_case():
