@@ -184,7 +184,7 @@ class Loops(Branches):
         ranges = [(ir.Const(0), n, ir.Const(step)) for n, step in zip(grid.sizes, grid.steps, strict=True)]
         with ExitStack() as stack:
             if is_nested:
-                starts = [stack.enter_context(b.loop(*bounds)) for bounds in ranges]
+                starts = [stack.enter_context(b.loop(*bounds, independent=True)) for bounds in ranges]
             else:
                 starts = [b.loop_variable(*bounds) for bounds in ranges]
                 block = stack.enter_context(b.block(*starts))

@@ -206,13 +206,15 @@ class Builder:
         return Value(INDEX, facts.induction(*(as_value(x).facts for x in (start, stop, step))), name)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand, name: str = "") -> Iterator[Value]:
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand, name: str = "", **attrs: Any
+    ) -> Iterator[Value]:
         """A `for` that carries nothing."""
         variable, location = self.loop_variable(start, stop, step, name), self.location
         with self.block(variable) as body:
             yield variable
         self.location = location
-        self.add("for", [start, stop, step], [], [body])
+        self.add("for", [start, stop, step], [], [body], **attrs)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

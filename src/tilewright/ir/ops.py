@@ -280,7 +280,10 @@ OPS: dict[str, OpInfo] = {
         "region",
         "start, stop, step, *inits",
         "The block takes each value of the range.",
-        options={"unroll": _lowered(bool, "If false, the C++ compiler may not unroll it.")},
+        options={
+            "independent": Option(bool, Level.PLAIN, "It is an axis of a `tw.parallel` inside another."),
+            "unroll": _lowered(bool, "If false, the C++ compiler may not unroll it."),
+        },
         places=Place.FLOW,
     ),
     "while": OpInfo(

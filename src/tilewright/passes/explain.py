@@ -43,6 +43,7 @@ _TRIPS = {
 
 def explain(lowered: Lowered) -> Iterator[Remark]:
     source = _Source(lowered.plain)
+    yield from lowered.remarks
     for launch in lowered.plans:
         yield from _Launch(lowered, launch, source).remarks()
 

@@ -41,11 +41,12 @@ from tilewright.passes.plain.exponentials import lower_exp
 from tilewright.passes.plain.licm import hoist_invariants
 from tilewright.passes.plain.loop_collapse import collapse_loops
 from tilewright.passes.plain.mask_elision import elide_masks
+from tilewright.passes.plain.nested_parallel import merge_nested_parallel
 from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify, strip_checks
 from tilewright.passes.plain.split_dot import split_dots
 from tilewright.passes.plain.swap_operands import swap_operands
-from tilewright.passes.remarks import Misses
+from tilewright.passes.remarks import Misses, Remark
 from tilewright.passes.schedule.scheduler import schedule
 from tilewright.passes.target import Chip
 
@@ -80,6 +81,7 @@ class Lowered:
     has: Has = Has.NOTHING
     max_stages: int = 0  # that the scheduler may give a ring
     misses: Misses = field(default_factory=Misses)
+    remarks: list[Remark] = field(default_factory=list)  # on loops that the final IR no longer shows
     plans: dict[ir.Op, LaunchPlan] = field(default_factory=dict)
 
     @property
@@ -119,6 +121,10 @@ def each_launch(function: Callable[[LaunchPlan], None]) -> Step:
             function(plan)
 
     return run
+
+
+def _merge_nested_parallel(state: Lowered) -> None:
+    state.kernel, state.remarks = merge_nested_parallel(state.kernel, state.chip)
 
 
 def _choose_cores(state: Lowered) -> None:
@@ -179,6 +185,7 @@ def _wgmma(chip: Chip) -> bool:
 
 PASSES = [
     # Plain to plain
+    Pass("nested_parallel", _merge_nested_parallel, _all),
     Pass("simplify", rewrite(simplify), _all, gives=Has.SIMPLIFIED),
     Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),

@@ -71,9 +71,8 @@ def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
             instructions = cpu.instruction_set(target.partition(":")[2])
             built, _ = cpu.compile_for(kernel, instructions)
             listings = ir.format_kernel(kernel), ir.format_kernel(built.kernel), built.source, ""
-            return Compiled(
-                target, 0, built.scratch_bytes, 0, (), merged(explain(built.kernel, instructions)), *listings
-            )
+            remarks = merged([*built.remarks, *explain(built.kernel, instructions)])
+            return Compiled(target, 0, built.scratch_bytes, 0, (), remarks, *listings)
         return metal.compile_for(kernel) if target == "metal" else cuda.compile_for(kernel, target)
 
 

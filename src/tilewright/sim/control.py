@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step
-from tilewright.sim.threads import Blocked, Team, Thread, run_teams
+from tilewright.sim.threads import Blocked, InnerLoop, Team, Thread, run_teams
 from tilewright.sim.vector_clocks import Section
 from tilewright.sim.verdicts import Remark
 
@@ -29,7 +29,25 @@ def _if(program: Program, op: ir.Op) -> Step:
     return step
 
 
+def _inner_parallel(program: Program, op: ir.Op) -> Step:
+    (arg,), bounds, body = op.body.args, program.reader(op.operands), program.block(op.body)
+    variable = program.slot(arg)
+
+    def step(frame: Frame) -> Iterator[Any]:
+        thread, loop = frame[THREAD], InnerLoop(f"{arg.name}=" if arg.name else "", range(*bounds(frame)))
+        thread.inner_loops.append(loop)
+        for frame[variable] in loop.values:
+            thread.known[thread.agent] += 1
+            loop.times.append(thread.now.time)
+            yield from body(frame)
+        thread.inner_loops.pop()
+
+    return step
+
+
 def _for(program: Program, op: ir.Op) -> Step:
+    if op.attrs.get("independent"):
+        return _inner_parallel(program, op)
     bounds, inits = program.reader(op.operands[:3]), program.reader(op.operands[3:])
     variable, enter = program.slot(op.body.args[0]), program.writer(op.body.args[1:])
     body, yields, leave = program.block(op.body), program.reader(op.body.yields), program.writer(op.results)

@@ -2,7 +2,8 @@
 
 For each cell, a shadow keeps the last write, and the last read and the last atomic of each agent of a
 team. Agents of different teams share those planes; a stamp that another team displaces moves to a spare
-plane. Different teams are never ordered, so any one such stamp is witness enough.
+plane. Different teams are never ordered, so any one such stamp is witness enough. The same goes for the
+iterations of an inner `tw.parallel` while it runs, so each depth of those has a spare plane too.
 """
 
 from __future__ import annotations
@@ -67,7 +68,8 @@ def judge(thread: Thread, region: Region, kind: Kind, site: int, last_writes: Ti
         is_replaced = name == _LAST_WRITE and last_writes is not None
         stamps: Any = last_writes if is_replaced else _plane(thread, region, name)[region.key]
         for stamp in _distinct(stamps):
-            if stamp and not section.moment(stamp).is_in(thread.known):
+            moment = section.moment(stamp)
+            if stamp and (not moment.is_in(thread.known) or thread.inner_loop_between(moment) is not None):
                 raise _race(thread, region, stamps == stamp, kind, site, name[0], stamp)
 
 
@@ -79,8 +81,9 @@ def record(thread: Thread, region: Region, kind: Kind, site: int, moment: Moment
     if kind != "write":
         stamps = plane[region.key]
         for stamp in _distinct(stamps):
-            if stamp and section.moment(stamp).agent != moment.agent:
-                spare = _plane(thread, region, (kind, None))
+            depth = thread.inner_loop_between(earlier := section.moment(stamp))
+            if stamp and (earlier.agent != moment.agent or depth is not None):
+                spare = _plane(thread, region, (kind, None if depth is None else -1 - depth))
                 spare[region.key] = np.where(stamps == stamp, stamp, spare[region.key])
     plane[region.key] = section.stamp(moment, site)
 
@@ -132,7 +135,9 @@ def _race(
     section = thread.section
     assert section is not None
     this, earlier = thread.machine.sites[site], section.site(stamp)
-    other = _subject(section.actor(section.moment(stamp).agent, earlier.role), earlier)
+    then = section.moment(stamp)
+    actor = thread.name_at(then) if then.agent == thread.agent else section.actor(then.agent, earlier.role)
+    other = _subject(actor, earlier)
     text = f"race on {region.name_first(where)}: {_subject(str(thread), this)} {_VERBS[kind]} it"
     deed = f"{other} {_VERBS[earlier_kind]} it{_alias(earlier, region.array.value)}"
     return Race(

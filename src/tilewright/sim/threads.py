@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,6 +33,18 @@ class Blocked(NamedTuple):
     explain: Callable[[], list[Remark]]
 
 
+@dataclass(slots=True)
+class InnerLoop:
+    """An axis of a `tw.parallel` inside another, while it runs. One agent takes all of its iterations."""
+
+    label: str
+    values: range
+    times: list[int] = field(default_factory=list)  # the agent's, at which each iteration so far began
+
+    def name_at(self, time: int) -> str:
+        return f"{self.label}{self.values[bisect.bisect(self.times, time) - 1]}"
+
+
 class Thread:
     """The kernel's top level (which has no section), an iteration, or a role.
 
@@ -43,11 +56,25 @@ class Thread:
         self.agent = self.first_agent = agent
         self.role: str | None = None
         self.known: Clock = {agent: 1}
+        self.inner_loops: list[InnerLoop] = []
         self.blocked: Blocked | None = None
         self.pauses: Iterator[Blocked | None] = iter(())
 
     def __str__(self) -> str:
-        return "the kernel" if self.section is None else self.section.actor(self.agent, self.role)
+        return self.name_at(self.now)
+
+    def name_at(self, moment: Moment) -> str:
+        """With the iterations of the inner loops that had begun by a moment of its own."""
+        actor = "the kernel" if self.section is None else self.section.actor(self.agent, self.role)
+        inner = [loop.name_at(moment.time) for loop in self.inner_loops if loop.times[0] <= moment.time]
+        return f"inner iteration ({', '.join(inner)}) of {actor}" if inner else actor
+
+    def inner_loop_between(self, moment: Moment) -> int | None:
+        """The depth of the inner loop in an earlier iteration of which `moment` lies, if there is one."""
+        for depth, loop in enumerate(self.inner_loops if moment.agent == self.agent else ()):
+            if loop.times[0] <= moment.time < loop.times[-1]:
+                return depth
+        return None
 
     @property
     def now(self) -> Moment:

@@ -13,6 +13,7 @@ from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, c_type
 from tilewright.backends.writer import Writer, function_name
+from tilewright.passes.remarks import Remark
 from tilewright.passes.target import CPU
 
 _ENDLESS = 1 << 40
@@ -42,6 +43,7 @@ class Module:
     bodies: list[Body]
     host: str
     sites: list[Site]
+    remarks: list[Remark]  # of the passes
 
     @property
     def scratch_bytes(self) -> int:
@@ -55,7 +57,8 @@ def emit(kernel: ir.Kernel, instructions: InstructionSet) -> Module:
             launch.location,
             hint=f'Run it on a GPU, or in the simulator with {kernel.name}.on("sim")(...).',
         )
-    kernel = passes.lower(kernel, CPU).kernel
+    lowered = passes.lower(kernel, CPU)
+    kernel = lowered.kernel
     unit, places, stem = Unit(instructions), host.pointer_places(kernel), function_name(kernel)
     loops = [op for op in kernel.body.walk() if op.name == "parallel"]
     out, bodies, scalars = Writer(), [], []
@@ -77,7 +80,9 @@ def emit(kernel: ir.Kernel, instructions: InstructionSet) -> Module:
         return f"{loops.index(loop)}, {count}, {values.listed(scalars[loops.index(loop)])}, []"
 
     source = "\n\n".join([header("job.h").strip(), *unit.helpers.needed_by(out.text()), out.text()])
-    return Module(kernel, source, bodies, host.HostWriter(describe).write(kernel), unit.sites)
+    return Module(
+        kernel, source, bodies, host.HostWriter(describe).write(kernel), unit.sites, lowered.remarks
+    )
 
 
 def _iteration(f: Function, loop: ir.Op) -> None:
