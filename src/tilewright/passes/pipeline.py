@@ -44,6 +44,7 @@ from tilewright.passes.plain.mask_elision import elide_masks
 from tilewright.passes.plain.nested_parallel import merge_nested_parallel
 from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify, strip_checks
+from tilewright.passes.plain.sink_reductions import sink_reductions
 from tilewright.passes.plain.split_dot import split_dots
 from tilewright.passes.plain.swap_operands import swap_operands
 from tilewright.passes.remarks import Misses, Remark
@@ -196,6 +197,7 @@ PASSES = [
     Pass("swap_operands", rewrite_for_chip(swap_operands), _cuda, needs=Has.SIMPLIFIED | Has.OUTLINED),
     Pass("lower_exp", rewrite(lower_exp), _gpus),
     Pass("hoist_invariants", rewrite(hoist_invariants), _gpus, needs=Has.SIMPLIFIED | Has.OUTLINED),
+    Pass("sink_reductions", rewrite_for_chip(sink_reductions), _gpus, needs=Has.OUTLINED),
     Pass("choose_cores", _choose_cores, _gpus, needs=Has.SIMPLIFIED, gives=Has.CORES),
     Pass("elide_masks", rewrite_for_chip(elide_masks), _gpus, needs=Has.CORES),
     # Plain to explicit

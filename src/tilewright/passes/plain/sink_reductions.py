@@ -1,0 +1,276 @@
+"""Finishes a reduction that a loop accumulates once, after the loop.
+
+In `acc += x.sum(0)` the threads exchange their partial sums in every step, by shuffles and often through
+shared memory behind a barrier. Here the loop carries each thread's partial sums instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tilewright import ir
+from tilewright.ir import dtypes, scalars
+from tilewright.ir.ops import ELEMENTWISE
+from tilewright.passes.analysis.resources import choose_warps
+from tilewright.passes.layout.cluster_tiles import spread_of
+from tilewright.passes.layout.queries import index_tiles, preferred_layout, warps_along
+from tilewright.passes.layout.register_layouts import Layout, blocked
+from tilewright.passes.target import Chip
+
+Users = dict[ir.Value, list[ir.Op]]
+
+_KINDS = {"add": "add", "sub": "add", "min": "min", "max": "max"}  # the fold that each update continues
+_MOST_ADDED_WORDS = 16  # registers that a thread may spend on a tile that it cannot fold by itself
+_HAVE_INFINITY = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
+
+
+@dataclass(frozen=True)
+class _Term:
+    """What an update takes in: reductions of one tile, and then reshapes and casts."""
+
+    reduces: list[ir.Op]
+    after: list[ir.Op]
+
+    @property
+    def tile(self) -> ir.Value:
+        return self.reduces[0].operands[0]
+
+    @property
+    def form(self) -> list[object]:
+        return [self.tile.type, *((op.name, op.result.type) for op in (*self.reduces, *self.after))]
+
+
+@dataclass
+class _Accumulator:
+    """A carried value through all the branches and inner loops that hand it on, and its updates."""
+
+    values: set[ir.Value] = field(default_factory=set)
+    uses: Counter[ir.Value] = field(default_factory=Counter)
+    updates: dict[ir.Op, _Term] = field(default_factory=dict)
+    # For each axis of the tile: what a thread holds of it outside the threads' digit, that digit, and inside.
+    digits: list[tuple[int, int, int]] = field(default_factory=list)
+
+    @property
+    def first(self) -> _Term:
+        return next(iter(self.updates.values()))
+
+    @property
+    def kind(self) -> str:
+        return str(self.first.reduces[0].attrs["kind"])
+
+    @property
+    def type(self) -> ir.Type:
+        """Of the partial results. Integers are cast first, so that none is wider than it must be."""
+        dtype = self.first.tile.dtype
+        dtype = dtype if dtype.is_float else next(iter(self.updates)).result.dtype
+        return ir.tile_type(dtype, tuple(threads for _, threads, _ in self.digits))
+
+
+def sink_reductions(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
+    """Not beside a dot, whose accumulators decide the layouts and take the registers."""
+    sunk: dict[ir.Value, _Accumulator] = {}
+    for grid in (op for op in kernel.body.walk() if op.name == "parallel"):
+        names = {op.name for op in grid.walk()}
+        if "reduce" not in names or names & {"dot", "bit_dot", "bit_planes"}:
+            continue
+        spread, users = spread_of(grid, kernel.options, chip), ir.users_of(kernel.body)
+        warps = spread * (kernel.options.warps or choose_warps(grid, chip.tensor_cores, spread))
+        room, taken = _MOST_ADDED_WORDS, set[ir.Value]()
+        for loop in filter(_may_repeat, grid.walk()):  # outer ones first
+            for result, (_, last), arg in ir.carried(loop):
+                if arg is None or arg in taken or not (found := _accumulator(arg, last, users)):
+                    continue
+                layout = _likely_layout(found.first.tile, grid, warps)
+                if _is_costly(found.first, layout) and (added := _share_out(found, layout)) <= room:
+                    sunk[result], room, taken = found, room - added, taken | found.values
+    return _Sinker(sunk).run(kernel) if sunk else kernel
+
+
+def _may_repeat(op: ir.Op) -> bool:
+    """Whether it is a loop, and not one over the rest that whole tiles leave, from `K // 64 * 64` to `K`."""
+    if op.name != "for":
+        return op.name == "while"
+    start, stop, step = op.operands[:3]
+    whole = start.made_by("mul")
+    count = whole.operands[0].made_by("floordiv") if whole and whole.operands[1] == step else None
+    return not (count and count.operands == [stop, step])
+
+
+def _accumulator(arg: ir.Value, last: ir.Value, users: Users) -> _Accumulator | None:
+    """If only updates of one form lead from a loop's argument to what it yields, and nothing else looks."""
+    found, unseen = _Accumulator({arg}), [last]
+    while unseen:
+        found.uses[value := unseen.pop()] += 1
+        if value in found.values:
+            continue
+        found.values.add(value)
+        if (op := value.op) is None:
+            return None
+        if op.blocks:
+            _, flows, inner_arg = next(slot for slot in ir.carried(op) if slot[0] is value)
+            found.values.update(filter(None, [inner_arg]))
+            unseen += flows
+        elif update := _update(op, users):
+            unseen.append(update[0])
+            found.updates[op] = update[1]
+        else:
+            return None
+    if not found.updates or any(term.form != found.first.form for term in found.updates.values()):
+        return None
+    is_one_kind = len({_KINDS[op.name] for op in found.updates}) == 1
+    is_private = all(len(users[x]) == found.uses[x] and x.type == arg.type for x in found.values)
+    return found if is_one_kind and is_private else None
+
+
+def _update(op: ir.Op, users: Users) -> tuple[ir.Value, _Term] | None:
+    """The earlier value of the accumulator, and what `op` folds into it."""
+    if op.name in _KINDS:
+        for earlier, x in [op.operands] if op.name == "sub" else [op.operands, op.operands[::-1]]:
+            if term := _term(x, _KINDS[op.name], users):
+                return earlier, term
+    return None
+
+
+def _term(x: ir.Value, kind: str, users: Users) -> _Term | None:
+    after, reduces = list[ir.Op](), list[ir.Op]()
+    while (op := x.made_by("reshape", "cast")) and len(users[x]) == 1:
+        if op.name == "cast" and not _commutes(op.operands[0].dtype, x.dtype, kind):
+            return None
+        after.insert(0, op)
+        x = op.operands[0]
+    while (op := x.made_by("reduce")) and op.attrs["kind"] == kind and len(users[x]) == 1:
+        reduces.insert(0, op)
+        x = op.operands[0]
+    return _Term(reduces, after) if reduces else None
+
+
+def _commutes(old: ir.DType, new: ir.DType, kind: str) -> bool:
+    """Whether a cast gives the same before a fold as after it."""
+    if old.is_float or new.is_float:
+        return kind != "add" and old in _HAVE_INFINITY and new in _HAVE_INFINITY
+    if dtypes.bool_ in (old, new):
+        return False
+    if kind == "add":
+        return new.itemsize <= old.itemsize  # both wrap
+    return ir.Facts.of_type(old).fits(new)
+
+
+def _likely_layout(tile: ir.Value, grid: ir.Op, warps: int) -> Layout:
+    """The one that inference will choose. If it takes another, the result is as right, only slower."""
+    meetings = [
+        {x for x in (*op.operands, *op.results, *index_tiles(op)) if x.is_tile and x.shape == tile.shape}
+        for op in grid.walk()
+        if op.name in ELEMENTWISE or op.name in ("mask", "load", "atomic")
+    ]
+    family = {tile}
+    while joining := [x for x in meetings if x & family and x - family]:
+        family.update(*joining)
+    accesses = (op for op in grid.walk() if op.name in ("load", "store", "atomic"))
+    views = [ir.View.of(op.operands[0]) for op in accesses if family & {*op.results, *op.operands}]
+    if not views:
+        return blocked(tile.shape, range(len(tile.shape))[::-1], 4, warps)
+    return preferred_layout(views[0], warps, min(view.base.dtype.itemsize for view in views))
+
+
+def _is_costly(term: _Term, layout: Layout) -> bool:
+    """Whether each thread would take several partial results through shared memory, as in a sum of columns.
+
+    In a sum of rows it folds many elements, and then exchanges only one.
+    """
+    is_across_warps = any(warps_along(layout, op.attrs["axis"]) > 1 for op in term.reduces)
+    return is_across_warps and layout.project(term.reduces[-1].result.shape).count > 1
+
+
+def _share_out(found: _Accumulator, layout: Layout) -> int:
+    """Sets the accumulator's digits, and gives the registers that this adds."""
+    shape, axes = found.first.tile.shape, [op.attrs["axis"] for op in found.first.reduces]
+    found.digits = [(1, size, 1) for size in shape]
+    if any(layout.covered(axis) != size for axis, size in enumerate(shape)):
+        # A reshape would move elements between threads, so the whole tile is carried.
+        added = layout.count - layout.project(found.first.reduces[-1].result.shape).count
+        return added * max(found.type.dtype.itemsize // 4, 1)
+    for axis in axes:
+        threads = [mode for mode in layout.threads if mode.axis == axis]
+        inside, count = min((x.stride for x in threads), default=1), math.prod(x.size for x in threads)
+        found.digits[axis] = shape[axis] // (count * inside), count, inside
+    return 0
+
+
+class _Sinker(ir.Rewriter):
+    def __init__(self, sunk: dict[ir.Value, _Accumulator]) -> None:
+        """`sunk` has the accumulator behind each result of an outermost loop."""
+        super().__init__()
+        self._sunk = sunk
+        self._owners = {x: found for found in sunk.values() for x in found.values}
+
+    def _type(self, x: ir.Value) -> ir.Type:
+        found = self._owners.get(x) or self._sunk.get(x)
+        return found.type if found else x.type
+
+    def copy_arguments(self, owner: ir.Op, block: ir.Block) -> list[ir.Value]:
+        args = super().copy_arguments(owner, block)
+        for old, new in zip(block.args, args, strict=True):
+            if old in self._owners:
+                new.type = self._type(old)
+                new.facts = ir.Facts.of_type(new.dtype)
+        return args
+
+    def visit(self, op: ir.Op) -> None:
+        if op.blocks and any(x in self._owners or x in self._sunk for x in op.results):
+            self._region(op)
+        elif op.results and (found := self._owners.get(op.results[0])):
+            earlier = next(self[x] for x in op.operands if x in found.values)
+            self.bind(op.results, [self.b.apply(op.name, earlier, self._own_part(found, found.updates[op]))])
+        else:
+            self.copy(op)
+
+    def _region(self, op: ir.Op) -> None:
+        b, operands = self.b, self.all(op.operands)
+        slots = [(i - len(op.results), self._sunk[x]) for i, x in enumerate(op.results) if x in self._sunk]
+        firsts = [operands[i] for i, _ in slots]
+        for i, found in slots:
+            operands[i] = b.broadcast(_identity(found.kind, found.type.dtype), found.type.shape)
+        blocks = [self.copy_block(op, block) for block in op.blocks]
+        b.location = op.location
+        results = list(
+            b.add(op.name, operands, list(map(self._type, op.results)), blocks, **op.attrs).results
+        )
+        for (i, found), first in zip(slots, firsts, strict=True):
+            results[i] = b.apply(found.kind, first, self._finished(found, results[i]))
+        self.bind(op.results, results)
+
+    def _reduce(self, x: ir.Value, axis: int, kind: str) -> ir.Value:
+        if x.shape[axis] == 1:
+            return x
+        type = ir.tile_type(x.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        return self.b.emit("reduce", [x, x.shape[axis]], type, kind=kind, axis=axis)
+
+    def _own_part(self, found: _Accumulator, term: _Term) -> ir.Value:
+        """The tile, folded as far as each thread can by itself."""
+        b, x = self.b, self[term.tile]
+        limits = {op.attrs["axis"]: self[op.operands[1]] for op in reversed(term.reduces)}
+        extents = [limits.get(axis, size) for axis, size in enumerate(x.shape)]
+        x = b.emit("mask", [x, _identity(found.kind, x.dtype), *extents], x.type)
+        digits = [(size, i != 1) for three in found.digits for i, size in enumerate(three) if size > 1]
+        x = b.reshape(b.cast(x, found.type.dtype), tuple(size for size, _ in digits))
+        for axis, (_, is_own) in enumerate(digits):
+            x = self._reduce(x, axis, found.kind) if is_own else x
+        return b.reshape(x, found.type.shape)
+
+    def _finished(self, found: _Accumulator, x: ir.Value) -> ir.Value:
+        b = self.b
+        for op in found.first.reduces:
+            b.location = op.location
+            x = self._reduce(x, op.attrs["axis"], found.kind)
+        for op in found.first.after:
+            if op.name == "reshape":
+                x = b.reshape(x, op.result.shape)
+            elif x.dtype.is_float:
+                x = b.emit("cast", [x], op.result.type)
+        return x
+
+
+def _identity(kind: str, dtype: ir.DType) -> ir.Const:
+    return ir.Const(scalars.identity(kind, dtype), dtype)

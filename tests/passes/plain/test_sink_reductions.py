@@ -1,0 +1,129 @@
+import pytest
+import torch
+
+import tilewright as tw
+from random_kernels import cases
+from remarks import like
+from tilewright import passes
+from tilewright.passes.plain import sink_reductions
+from tilewright.runtime import jit
+
+
+@tw.jit
+def columns(x, first, out, steps: int, *, kind: str, form: str = "for", bm: int = 128, bn: int = 32):
+    """Folds the first `steps` tiles of each column into `first`."""
+
+    def folded(acc, m):
+        if kind == "max":
+            return tw.maximum(acc, x[m, n].max(0))
+        if kind == "min":
+            return tw.minimum(x[m, n].min(0), acc)
+        total = x[m, n].sum(0).astype(acc.dtype)
+        return acc + total if kind == "add" else acc - total
+
+    M = min(steps * bm, x.shape[0])
+    for n in tw.parallel(x.shape[1], bn):
+        acc = first[n].copy()
+        if form == "nested":
+            for band in tw.tiles(M, 2 * bm):
+                for m in tw.tiles(band, bm):
+                    acc = folded(acc, m)
+        else:
+            for m in tw.tiles(x.shape[0] if form in ("break", "if") else M, bm):
+                if form == "break" and m.start >= M:
+                    break
+                if form != "if" or m.start < M:
+                    acc = folded(acc, m)
+                if form == "watched":
+                    out[n] = acc
+        out[n] = acc
+
+
+def exchanges_in_loops(kernel, *arguments, **constants):
+    """The barriers and reductions between threads that some loop repeats."""
+    lowered = passes.lower(jit.specialise(kernel, arguments, constants), passes.architecture("sm_90a"))
+    (plan,) = lowered.plans.values()
+    inside = {op for loop in plan.launch.walk() if loop.name in ("for", "while") for op in loop.walk()}
+    return [
+        op
+        for op in inside
+        if op.name == "reduce"
+        if any(mode.axis == op.attrs["axis"] for mode in plan.layouts[op.operands[0]].threads)
+    ] + [array for array in plan.transfers if array.op in inside]
+
+
+def is_sunk(dtype=torch.bfloat16, held=torch.float32, **constants):
+    vector = like(4096, dtype=held)
+    return not exchanges_in_loops(columns, like(4096, 4096, dtype=dtype), vector, vector, 32, **constants)
+
+
+def check(run, dtype, held, kind, steps=3, **constants):
+    generator = torch.Generator().manual_seed(steps)
+    if dtype.is_floating_point:
+        x = torch.randn(300, 72, generator=generator).to(dtype)
+        x[299, 0], x[5, 1], x[200, 2], x[:, 3], x[:, 4] = torch.nan, torch.inf, -torch.inf, -7, 7
+    else:
+        x = torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, (300, 72), generator=generator)
+        x = x.to(dtype)
+    first, out = torch.randint(-300, 300, (72,), generator=generator).to(held), torch.full((72,), 99).to(held)
+    first[3:5] = torch.tensor([-1000, 1000])
+    run(columns, x, first, out, steps, kind=kind, **constants)
+    wide = torch.float64 if held.is_floating_point else torch.int64
+    rows = x[: steps * constants.get("bm", 128)].to(wide)
+    rows = torch.cat([first[None].to(wide), -rows if kind == "sub" else rows])
+    expected = {"max": rows.amax, "min": rows.amin}.get(kind, rows.sum)(0).to(held)
+    tolerance = 1e-6 * (held.is_floating_point and kind in ("add", "sub"))
+    torch.testing.assert_close(out, expected, rtol=tolerance, atol=20 * tolerance, equal_nan=True)
+
+
+def simulated(kernel, *arguments, **constants):
+    kernel.on("sim:sm_90a")(*arguments, **constants)
+
+
+@pytest.mark.parametrize(("kind", "bm", "bn"), [("add", 128, 32), ("max", 128, 32), ("min", 36, 24)])
+def test_on_every_target(target, kind, bm, bn):
+    assert is_sunk(kind=kind, bm=bm, bn=bn)
+    check(target.run, torch.bfloat16, torch.float32, kind, steps=9, bm=bm, bn=bn)
+
+
+@pytest.mark.parametrize("form", ["for", "nested", "break", "if"])
+@pytest.mark.parametrize("kind", ["add", "sub", "max", "min"])
+def test_each_spelling_of_the_loop(kind, form):
+    assert is_sunk(kind=kind, form=form)
+    for steps in (0, 1, 3):
+        check(simulated, torch.bfloat16, torch.float32, kind, steps, form=form)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "held", "kind"),
+    [
+        (torch.int32, torch.int64, "add"),
+        (torch.int32, torch.int16, "add"),
+        (torch.int8, torch.int32, "max"),
+        (torch.uint8, torch.int32, "min"),
+        (torch.float16, torch.float64, "max"),
+    ],
+)
+def test_types_keep_their_range_and_wrap_alike(dtype, held, kind):
+    assert is_sunk(dtype, held, kind=kind)
+    for steps in (0, 3):  # with none, the least int8 must not stand in for the least int32
+        check(simulated, dtype, held, kind, steps)
+
+
+def test_a_running_value_that_is_read_stays_as_it_is():
+    assert not is_sunk(kind="add", form="watched")
+
+
+@pytest.mark.parametrize("held", [torch.bfloat16, torch.float64])
+def test_a_sum_that_each_step_casts_stays_as_it_is(held):
+    assert not is_sunk(held=held, kind="add")
+
+
+def test_a_large_tile_that_threads_cannot_fold_alone_stays_as_it_is():
+    assert not is_sunk(kind="add", bm=125)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_reductions_are_right_even_where_they_gain_nothing(seed, monkeypatch):
+    monkeypatch.setattr(sink_reductions, "_is_costly", lambda term, layout: True)
+    cases.generate(100 + seed, "reductions").check("sim:sm_90a")
