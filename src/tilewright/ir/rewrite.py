@@ -57,7 +57,7 @@ class Rewriter:
             blocks = [self.copy_block(op, block) for block in op.blocks]
             self.b.location = op.location
             new = self.b.add(op.name, operands, [r.type for r in op.results], blocks, **op.attrs)
-            if not blocks:
+            if op.name != "if":  # the builder has found a branch's facts
                 for before, after in zip(op.results, new.results, strict=True):
                     after.facts, after.host = before.facts, before.host
             self.bind(op.results, new.results)

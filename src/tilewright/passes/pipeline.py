@@ -48,6 +48,8 @@ from tilewright.passes.plain.sink_reductions import sink_reductions
 from tilewright.passes.plain.split_dot import split_dots
 from tilewright.passes.plain.swap_operands import swap_operands
 from tilewright.passes.remarks import Misses, Remark
+from tilewright.passes.schedule.induction import find_induction_variables
+from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.scheduler import schedule
 from tilewright.passes.target import Chip
 
@@ -83,6 +85,7 @@ class Lowered:
     max_stages: int = 0  # that the scheduler may give a ring
     misses: Misses = field(default_factory=Misses)
     remarks: list[Remark] = field(default_factory=list)  # on loops that the final IR no longer shows
+    schedules: list[Schedule] = field(default_factory=list)  # one for each `parallel` loop
     plans: dict[ir.Op, LaunchPlan] = field(default_factory=dict)
 
     @property
@@ -136,7 +139,7 @@ def _choose_cores(state: Lowered) -> None:
 
 def _schedule(state: Lowered) -> None:
     state.plain, state.misses = state.kernel, Misses()
-    state.kernel = schedule(state.kernel, state.chip, state.max_stages, state.misses)
+    state.kernel, state.schedules = schedule(state.kernel, state.chip, state.max_stages, state.misses)
 
 
 def _strip_checks(state: Lowered) -> None:
@@ -188,6 +191,7 @@ PASSES = [
     # Plain to plain
     Pass("nested_parallel", _merge_nested_parallel, _all),
     Pass("simplify", rewrite(simplify), _all, gives=Has.SIMPLIFIED),
+    Pass("induction_variables", rewrite(find_induction_variables), _cuda, needs=Has.SIMPLIFIED),
     Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),
     Pass("demote_float64", rewrite(demote_float64), _metal, needs=Has.OUTLINED),

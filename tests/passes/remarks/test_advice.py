@@ -54,37 +54,26 @@ def test_a_gemm_misses_nothing(chip):
 
 @tw.jit
 def walked(a, b, counts, out, *, way):
-    K = a.shape[1]
-    assert K % 64 == 0
     for m, n in tw.parallel(out.shape, (128, 128)):
         acc, at = tw.zeros((m, n)), 0
-        if way == "carried":
-            for _ in range(K // 64):
+        for k in tw.tiles(counts[m].max() if way == "reduced" else min(counts[0], a.shape[1]), 64):
+            if way == "carried":
                 acc += a[m, at : at + 64] @ b[at : at + 64, n]
-                at += 64
-        elif way == "while":
-            while at < K:
-                acc += a[m, at : at + 64] @ b[at : at + 64, n]
-                at += 64
-        elif way == "break":
-            for k in tw.tiles(K, 64):
-                if k.start >= counts[0]:
-                    break
+                at = acc.sum().astype(tw.int64) % 8 * 64
+            else:
                 acc += a[m, k] @ b[k, n]
-        else:
-            for k in tw.tiles(counts[m].max() if way == "reduced" else min(counts[0], K), 64):
-                acc += a[m, k] @ b[k, n]
-            if way == "written":
-                counts[1] = 0
+            if way == "break" and acc.max() > 9:
+                break
+        if way == "written":
+            counts[1] = 0
         out[m, n] = acc
 
 
 @pytest.mark.parametrize(
     ("way", "reason", "advice"),
     [
-        ("carried", "address depends on `at`", "tw.tiles"),
-        ("while", "`while` loop", "use `for`"),
-        ("break", "`break`", "number of iterations first"),
+        ("carried", "address depends on a number that is computed from a tile", "earlier kernel"),
+        ("break", "control flow around it depends on a number that is computed", "earlier kernel"),
         ("reduced", "computed from a tile", "earlier kernel"),
         ("written", "memory that the loop also writes", "tensor of its own"),
     ],
@@ -97,59 +86,19 @@ def test_a_loop_that_a_producer_cannot_follow(chip, way, reason, advice):
 
 
 @tw.jit
-def gram(a, out, *, fixed):
-    for m in tw.parallel(a.shape[0], 128):
-        acc = tw.zeros((m, m))
-        for k in tw.tiles(a.shape[1], 64):
-            x = a[m, k] if fixed else a[m, k].copy()
-            acc += x @ x.T
-        out[m, m] = acc
-
-
-def test_a_tile_that_is_also_transposed(chip):
-    slow, fast = both(gram, X, X, target=chip)
-    (missed,) = about(slow, "load")
-    assert "also transposed" in missed.reason and "without `.copy()`" in missed.advice
-    assert hows(fast, "load") == {"a": ASYNC[chip]}
-    assert all("copied a second time" in x for x in reasons(about(fast, "load")))
-
-
-@tw.jit
-def gram_by_hand(a, out):
-    with tw.launch(a.shape[0] // 128, warps=8):
-        stage, full, m = tw.shared((128, 64), a.dtype), tw.events(), tw.block_index() * 128
-        acc = tw.zeros((128, 128))
-        for k in tw.tiles(a.shape[1], 64):
-            tw.copy_async(a[m : m + 128, k], stage, done=full[0])
-            full[0].wait()
-            acc = tw.mma_async(stage, stage.T, acc)
-            tw.mma_wait()
-        out[m : m + 128, :128] = acc
-
-
-def test_a_tile_that_is_copied_twice():
-    slow, fast = remarks_of(gram, X, X, fixed=True), remarks_of(gram_by_hand, X, X)
-    assert heeded(slow, fast, "load", "a", "copied a second time", "explicit level") == "tma"
-
-
-@tw.jit
-def with_norm(a, b, out, *, fixed):
+def cut_short(a, b, lengths, out, *, fixed):
     for m, n in tw.parallel(out.shape, (128, 128)):
-        acc, squares = tw.zeros((m, n)), tw.zeros((m, 1))
-        for k in tw.tiles(a.shape[1], 64):
-            x = a[m, k] if fixed else a[m, k].copy()
-            acc += x @ b[k, n]
-            squares += (x.astype(tw.float32) ** 2).sum(1, keepdims=True)
-        out[m, n] = acc * tw.rsqrt(squares)
+        acc = tw.zeros((m, n))
+        for i in range(a.shape[0]):
+            k = slice(0, min(lengths[i], 64))
+            left = a[i, m, k if fixed else slice(None)].copy()
+            acc += (left if fixed else left[:, k]) @ b[i, k, n] + left.sum(1, keepdims=True)
+        out[m, n] = acc
 
 
-def test_an_operand_that_is_also_summed():
-    slow, fast = both(with_norm, X, X, X)
-    (missed,) = about(slow, "load", "a")
-    assert f"used in another way, at test_advice.py:{missed.line + 2}" in missed.reason
-    assert "load of its own" in missed.advice
-    assert (hows(slow, "loop"), hows(fast, "loop")) == (["pipelined"], ["overlapped"])
-    assert [one.how for one in about(fast, "load", "a")] == ["tma", "synchronous"]
+def test_uses_that_take_different_lengths_of_a_tile():
+    slow, fast = both(cut_short, like(64, 4096, 64), like(64, 64, 4096), INDICES, X)
+    assert heeded(slow, fast, "load", "a", "different lengths", "same span") == "tma"
 
 
 @tw.jit
@@ -275,38 +224,38 @@ def test_float8_sums_are_not_blamed_on_the_author():
 
 
 @tw.jit
-def skipping(a, b, steps, out, *, fixed):
+def branching(a, b, signs, out, *, fixed):
     for m, n in tw.parallel(out.shape, (128, 128)):
         acc = tw.zeros((m, n))
         for i in range(a.shape[0]):
-            if fixed:
-                acc += a[steps[i], m, :] @ b[steps[i], :, n]
-            elif steps[i] > 0:
+            if signs[i] > 0:
                 acc += a[i, m, :] @ b[i, :, n]
+            elif not fixed:
+                acc += a[i, m, :] @ b[0, :, n]
+        for i in range(a.shape[0] if fixed else 0):
+            if signs[i] <= 0:
+                acc += a[i, m, :] @ b[0, :, n]
         out[m, n] = acc
 
 
-@pytest.mark.parametrize(("target", "how"), [("sm_90a", "overlapped"), ("sm_80", "pipelined")])
-def test_a_dot_in_a_branch(target, how):
-    slow, fast = both(skipping, like(64, 4096, 64), like(64, 64, 4096), INDICES, X, target=target)
-    assert hows(slow, "loop") != [how]
-    assert heeded(slow, fast, "loop", None, "branch", "only the steps that are taken") == how
+def test_dots_on_both_sides_of_a_branch():
+    slow, fast = both(branching, like(64, 4096, 64), like(64, 64, 4096), INDICES, X)
+    assert heeded(slow, fast, "loop", None, "inside a branch", "a loop of its own") == "overlapped"
 
 
 @tw.jit
-def downwards(a, b, out, *, fixed):
-    count = a.shape[0]
+def stepping(a, b, steps, out, *, fixed):
     for m, n in tw.parallel(out.shape, (128, 128)):
-        acc = tw.zeros((m, n))
-        for step in range(count) if fixed else range(count - 1, -1, -1):
-            i = count - 1 - step if fixed else step
+        acc, step = tw.zeros((m, n)), steps[0]
+        for j in range(8) if fixed else range(32, 32 + 8 * step, step):
+            i = 32 + j * step if fixed else j
             acc += a[i, m, :] @ b[i, :, n]
         out[m, n] = acc
 
 
-def test_a_loop_that_counts_down(chip):
-    slow, fast = both(downwards, like(64, 4096, 64), like(64, 64, 4096), X, target=chip)
-    assert heeded(slow, fast, "loop", None, "count", "upwards") != "sequential"
+def test_a_step_of_unknown_sign(chip):
+    slow, fast = both(stepping, like(64, 4096, 64), like(64, 64, 4096), INDICES, X, target=chip)
+    assert heeded(slow, fast, "loop", None, "sign of the loop's step", "upwards") != "sequential"
 
 
 def test_stages_that_do_not_fit(chip):
@@ -409,8 +358,12 @@ def test_attention_that_is_normalised_at_each_step():
     assert heeded(slow, attending(), "loop", None, "needed too soon", "after the loop") == "overlapped"
 
 
-def test_one_tile_as_keys_and_values():
-    assert heeded(attending(way="one tile"), attending(), "load", "k", "transposed", "`.copy()`") == "tma"
+def test_one_tile_as_keys_and_values_needs_a_third_stage_to_be_skewed():
+    slow, fast = (
+        attending(way="one tile", bn=128, kernel=tw.jit(stages=2)(attention)),
+        attending(way="one tile"),
+    )
+    assert heeded(slow, fast, "loop", None, "would hold two stages", "smaller step") == "overlapped"
 
 
 def test_small_pages():
@@ -457,9 +410,8 @@ def test_attention_backward():
         return remarks_of(backward, *[HEADS] * 6, way=way, bm=bm)
 
     copies, fast = written("copies"), written("views")
-    assert all("`.copy()`" in about(copies, "load", name)[0].advice for name in ("q", "do"))
-    assert set(hows(fast, "load").values()) == {"tma"}
-    assert heeded(written("views", 128), fast, "loop", None, "A stage takes", "smaller step") == "overlapped"
+    assert set(hows(copies, "load").values()) == set(hows(fast, "load").values()) == {"tma"}
+    assert heeded(written("views", 128), fast, "loop", None, "two stages", "smaller step") == "overlapped"
     heeded(written("transposed", 128), fast, "dot", None, "not in an accumulator's layout", "k @ q.T")
 
 

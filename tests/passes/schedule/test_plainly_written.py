@@ -8,7 +8,6 @@ from data import Output, random
 from remarks import hows, remarks_of, scheduled_ops
 from tilewright import passes
 from tilewright.passes.remarks import tensor_name
-from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.tile_scheduler import causal_axis
 from tilewright.runtime import jit
 
@@ -171,4 +170,4 @@ def test_a_window_that_meets_the_edge_is_balanced(is_held, expected):
     kernel = jit.specialise(banded, (random(256, 256), random(256, 64), torch.empty(256, 64)), {})
     lowered = passes.lower(kernel, passes.architecture("sm_90a"))
     (grid,) = (op for op in lowered.plain.body.ops if op.name == "parallel")
-    assert causal_axis(LoadPlan(grid, 4, lowered.chip.tensor_cores)) == expected
+    assert causal_axis(grid) == expected

@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 from data import Output, random
-from remarks import about, compiled_remarks, hows, like, reasons, scheduled_ops
+from remarks import about, compiled_remarks, hows, like, reasons, remarks_of, scheduled_ops
 from tilewright.kernels.matmul import matmul, matmul_bias_relu_residual
 from tilewright.kernels.moe.grouped import grouped_matmul
 
@@ -254,7 +254,8 @@ def test_a_range_of_k_from_memory_is_still_pipelined():
     assert loads(segment_products, *args) == {"a": "tma", "b": "tma"}
 
 
-def test_a_cluster_with_nothing_to_share_is_refused():
+def test_a_cluster_with_nothing_to_share_is_left_out():
     x, table = like(1024, 1024), like(8, 3, dtype=torch.int32)
-    with pytest.raises(tw.CompileError, match="cluster=2 has nothing to share"):
-        tw.jit(cluster=2)(grouped_matmul).compile(x, like(2, 1024, 1024), table, x)
+    remarks = remarks_of(tw.jit(cluster=2)(grouped_matmul), x, like(2, 1024, 1024), table, x)
+    (launch,) = about(remarks, "launch")
+    assert "nothing to share" in launch.reason and "clusters" not in launch.text

@@ -72,7 +72,7 @@ class Epilogue:
         # The copy lands late, so nothing after it in the iteration may touch the tensor.
         group, ops = groups_touched([store]), list(plan.loop.body.walk())
         others = [op for op in ops if op is not store and not op.blocks and groups_touched([op]) & group]
-        repeats = any(op.name != "if" for op in plan.ancestors(store))
+        repeats = any(op.name != "if" for op in plan.graph.ancestors(store))
         if any(op.name != "load" or repeats or ops.index(op) > ops.index(store) for op in others):
             return Miss(
                 "The loop goes on to use this tensor, and a TMA store lands late.",
@@ -85,10 +85,10 @@ class Epilogue:
             )
 
         cut = [store]
-        for op in reversed(plan.parents[store][1].ops):
+        for op in reversed(plan.graph.parents[store][1].ops):
             if len(op.results) != 1 or op.result.shape[1:] != (columns,):
                 continue
-            is_own = all(user in cut for user in plan.users[op.result])
+            is_own = all(user in cut for user in plan.graph.users[op.result])
             if is_own and (op.name in ELEMENTWISE or _can_wait(op, store, plan)):
                 cut.append(op)
         return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), cut[:0:-1])
@@ -159,11 +159,11 @@ class Epilogue:
 def _moves_on(store: ir.Op, plan: LoadPlan) -> bool:
     """Whether each iteration of the loops around a store writes other elements."""
     view = ir.View.of(store.operands[0])
-    return all(op.name == "if" or walked_axis(view, op) is not None for op in plan.ancestors(store))
+    return all(op.name == "if" or walked_axis(view, op) is not None for op in plan.graph.ancestors(store))
 
 
 def _can_wait(op: ir.Op, store: ir.Op, plan: LoadPlan) -> bool:
     """Whether a load gives the same if it is made in subtiles, between those of the store."""
     if op.name != "load" or (view := ir.View.of(op.operands[0])).is_shared or view.is_gather:
         return False
-    return op.operands[0] is store.operands[0] or not groups_touched([op]) & plan.written
+    return op.operands[0] is store.operands[0] or not groups_touched([op]) & plan.graph.written

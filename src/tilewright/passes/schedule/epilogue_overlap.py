@@ -17,10 +17,13 @@ from tilewright.ir.tiling import TileOrder
 from tilewright.passes.analysis import tma
 from tilewright.passes.plain.loop_collapse import has_fixed_range
 from tilewright.passes.remarks import Miss
-from tilewright.passes.schedule.async_loads import BufferGroup
+from tilewright.passes.schedule.buffers import BufferGroup
+from tilewright.passes.schedule.consumer import Consumer
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile
 from tilewright.passes.schedule.load_plan import LoadPlan
-from tilewright.passes.schedule.warp_specialize import Consumer, Ring
+from tilewright.passes.schedule.loop_schedule import Schedule
+from tilewright.passes.schedule.ring import Ring
+from tilewright.passes.schedule.waits import Accumulation
 from tilewright.passes.target import WARP
 
 _OTHER_REGISTERS = 32  # for indices, addresses and the vectors that the epilogue reads
@@ -36,15 +39,15 @@ class EpilogueOverlap:
 
     @staticmethod
     def of(
-        plan: LoadPlan, epilogues: list[Epilogue], registers: int, free_smem: int
+        schedule: Schedule, epilogues: list[Epilogue], registers: int, free_smem: int
     ) -> EpilogueOverlap | Miss | None:
         """`registers` is a thread's budget, and `free_smem` the shared bytes that are left.
 
         None unless the loop is a GEMM's: one loop of overlapped dots, and then a TMA epilogue.
         """
-        ops = plan.loop.body.ops
+        plan, ops = schedule.plan, schedule.plan.loop.body.ops
         loops = [op for op in ops if any(inner.name == "dot" for inner in op.walk())]
-        if not epilogues or len(loops) != 1 or isinstance(plan.overlapped_dots(loops[0]), Miss):
+        if not epilogues or len(loops) != 1 or not isinstance(schedule.overlaps.get(loops[0]), Accumulation):
             return None
         (epilogue, *others), (loop,) = epilogues, loops
         if others:
@@ -61,8 +64,8 @@ class EpilogueOverlap:
                 "Only a 16-bit result can be held in registers while the next tile starts.",
                 "Store to a 16-bit tensor.",
             )
-        if not has_fixed_range(loop):
-            return Miss("The range of K differs between tiles, so the stores cannot be spread over it.")
+        if loop.name != "for" or not has_fixed_range(loop):
+            return Miss("K has no fixed upward range, so the stores cannot be spread over it.")
 
         addends = [op for op in epilogue.loads if op.result.shape[0] > 1]
         if len(addends) > 1 or not all(_suits_staging(op, epilogue) for op in addends):
@@ -71,7 +74,7 @@ class EpilogueOverlap:
                 "Read one such tensor at most, with the result's type and order, and rows on 16 bytes.",
             )
         earlier = [x for op in ops[: ops.index(loop)] if op not in epilogue.ops for x in op.results]
-        tiles = [x for x in earlier if x.is_tile and set(plan.users[x]) != {loop}]
+        tiles = [x for x in earlier if x.is_tile and set(plan.graph.users[x]) != {loop}]
         words = sum(x.type.nbytes for x in (*tiles, *loop.results, epilogue.store.operands[1])) // 4
         if (needed := words // (WARP * plan.warps) + _OTHER_REGISTERS) > registers:
             return Miss(
@@ -85,7 +88,7 @@ class EpilogueOverlap:
                 "The stages leave no shared memory for the epilogue's vectors.", "Ask for fewer stages."
             )
         addressing = _needed_for({op.operands[0] for op in (epilogue.store, *epilogue.loads)}, ops)
-        if not all(is_pure(op.name) and op in plan.computable for op in addressing):
+        if not all(is_pure(op.name) and not op.result.is_tile for op in addressing):
             return Miss("The epilogue's addresses depend on memory, not only on the tile's position.")
         return EpilogueOverlap(epilogue, loop, addends[0] if addends else None, vectors, addressing)
 
@@ -101,7 +104,7 @@ def _suits_staging(load: ir.Op, epilogue: Epilogue) -> bool:
 
 
 def _as_used(value: ir.Value, plan: LoadPlan) -> ir.Value:
-    user, *others = plan.users[value]
+    user, *others = plan.graph.users[value]
     return user.result if user.name == "cast" and not others else value
 
 
@@ -119,13 +122,12 @@ class OverlappingConsumer(Consumer):
     def __init__(
         self,
         outer: ir.Rewriter,
-        plan: LoadPlan,
+        schedule: Schedule,
         rings: dict[BufferGroup, Ring],
         staging: Staging,
         overlap: EpilogueOverlap,
-        registers: int,
     ) -> None:
-        super().__init__(outer, plan, rings, {overlap.epilogue: staging}, registers)
+        super().__init__(outer, schedule, rings, {overlap.epilogue: staging})
         b, self._epilogue = self.b, overlap.epilogue
         self._outer, self._staging, self._epilogue_overlap = outer, staging, overlap
         self._loaded: list[Subtile] = [{} for _ in range(self._epilogue.count)]
@@ -136,7 +138,7 @@ class OverlappingConsumer(Consumer):
 
     def tile_loop(self, order: TileOrder, block: ir.Value, bounds: Sequence[ir.Value]) -> ir.Block:
         """Builds the persistent loop, which carries the last tile's corner and subtiles. Gives its body."""
-        b, loop, (first, tile_count, stride) = self.b, self._plan.loop, bounds
+        b, loop, (first, tile_count, stride) = self.b, self.plan.loop, bounds
         subtile, count = (
             ir.tile_type(self._epilogue.subtile.dtype, self._epilogue.subtile.shape),
             self._epilogue.count,
@@ -172,36 +174,34 @@ class OverlappingConsumer(Consumer):
     def _addresses(self, corner: list[ir.Value]) -> ir.Rewriter:
         """Has the epilogue's views for the tile at `corner`."""
         addresses = ir.Rewriter(self.b, dict(self._outer.mapping))
-        addresses.bind(self._plan.loop.body.args, corner)
+        addresses.bind(self.plan.loop.body.args, corner)
         addresses.visit_all(self._epilogue_overlap.addressing)
         return addresses
 
-    def visit(self, op: ir.Op) -> None:
+    def _lower(self, op: ir.Op) -> None:
         if op is self._epilogue_overlap.loop:
-            self._take(op)
             self._multiply(op)
-            self._release(group for group in self._rings if group.last is op)
         elif op is self._epilogue.store:
             self._finish()
         else:
-            super().visit(op)
+            super()._lower(op)
 
     def _multiply(self, loop: ir.Op) -> None:
         """The held subtiles leave in the first stretch of K. The addend's subtiles arrive in the rest."""
         b, count, addend = self.b, self._epilogue.count, self._epilogue_overlap.addend
         start, stop, step, *sums = self.all(loop.operands)
         if not self._epilogue.loads:
-            self._drain(loop, self._overlap(loop, start, stop, sums, self._send_held))
+            self._drain(loop, self._overlap(loop, [start, stop, step], sums, self._send_held))
             return
         first = self._step(count + 1)
-        sums = self._overlap(loop, start, b.apply("min", first, stop), sums, self._send_held)
+        sums = self._overlap(loop, [start, b.apply("min", first, stop), step], sums, self._send_held)
         vectors = {value: self._load(load) for value, load in self._epilogue_overlap.vectors.items()}
         rounds = [range(i, min(i + SLOTS, count)) for i in range(0, count, SLOTS)] if addend else [range(0)]
         steps = b.ceil_div(b.apply("max", b.apply("sub", stop, first), 0), b.apply("mul", step, len(rounds)))
         for subtiles in rounds:
             end = b.apply("add", first, b.apply("mul", steps, step))
             self._fetch(subtiles)
-            sums, first = self._overlap(loop, first, b.apply("min", end, stop), sums), end
+            sums, first = self._overlap(loop, [first, b.apply("min", end, stop), step], sums), end
             self._receive(subtiles)
         # In the accumulator's layout, each thread would need registers for a quarter of each vector.
         for value, vector in vectors.items():

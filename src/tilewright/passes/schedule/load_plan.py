@@ -1,113 +1,74 @@
-"""Finds the loads of a `parallel` loop that can become asynchronous copies, which start iterations early.
+"""Chooses the loads of a `parallel` loop that get a buffer, and so start iterations early.
 
-Such a load feeds only MMAs, directly or through an operand prologue. It reads a tensor that the loop never
-writes, and has an address that follows from scalars which a producer can compute for itself.
+A load can run early if it reads a tensor that the loop never writes, and a slice of scalars can tell when it
+runs and what it reads. It is worth a buffer if an MMA waits for its tile, or for something made of it.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright import ir
-from tilewright.ir.ops import ELEMENTWISE, is_pure
+from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis import tma
-from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.analysis.operand_prologue import operand_prologue
-from tilewright.passes.expand.lower_dot import padded_shape
+from tilewright.passes.expand.lower_dot import Operand, padded_shape
 from tilewright.passes.layout import mma
 from tilewright.passes.remarks import Miss, Misses
-from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup, PrologueLoad, squeezed
+from tilewright.passes.schedule.buffers import Axes, Buffer, BufferGroup, Use
+from tilewright.passes.schedule.dependences import DependenceGraph, steering
 
-NESTED_DOT = Miss(
-    "A dot is inside a branch or an inner loop.",
-    "Loop over only the steps that are taken, as `for i in range(count)` with `k = steps[i]` does.",
-)
 _NO_DOT = Miss(
     "Loads are copied ahead only in a loop with a dot. Here, only the SM's other blocks hide their latency.",
     "If the grid has few tiles, make them smaller, or fill a ring with `tw.copy_async` in a `tw.launch`.",
 )
-_WHILE = Miss(
-    "It is in a `while` loop or a loop with `break`, whose iterations are not known ahead.",
-    "Work out the number of iterations first, and use `for` without `break`.",
-)
-_COPIED_TWICE = Miss(
-    "This tile is copied a second time, since a stage serves only one side of a dot, transposed or not.",
-    "At the explicit level, one stage can serve every MMA.",
-)
-_FROM_TILE = Miss(
-    "a number that is computed from a tile.", "Compute that number in an earlier kernel, and load it here."
-)
-_OWN_LOAD = "Give each use a load of its own: index the tensor at each, without `.copy()`."
 
 
 class LoadPlan:
-    """The asynchronous loads of a `parallel` loop, and the scalar work that a producer needs for them."""
+    """The buffers of a `parallel` loop, in groups that share a ring."""
 
     def __init__(
-        self, loop: ir.Op, warps: int, cores: mma.TensorCores, no_biases: Miss | None = None
+        self, graph: DependenceGraph, warps: int, cores: mma.TensorCores, no_biases: Miss | None = None
     ) -> None:
         """`no_biases` says why tiles that are added to a dot get no ring, if they get none."""
-        self.loop, self._no_biases = loop, no_biases
-        self.warps, self.cores = warps, cores
-        self.users = ir.users_of(loop.body)
-        self.parents = {
-            op: (owner, block) for owner in loop.walk() for block in owner.blocks for op in block.ops
-        }
-        self.written = groups_touched([loop], written=True)
-        self.computable: set[ir.Op] = set()
-        self.misses = Misses()
-        # The values that a producer cannot compute. Each reason is the end of "... depends on".
-        self._unknown: dict[ir.Value, Miss] = {}
+        self.graph, self.loop, self._no_biases = graph, graph.loop, no_biases
+        self.warps, self.cores, self.misses = warps, cores, Misses()
         self.groups: list[BufferGroup] = []
-        self._scan(loop.body)
+        loads = [op for op in self.loop.walk() if op.name == "load" and op.result.is_tile]
+        self._buffers: list[Buffer] = []
+        # Operands come first, since any other load of the same tile can then share their buffer.
+        for load in sorted(loads, key=lambda load: not self._operands(load)):
+            if miss := self._why_not_early(load) or self._give_buffer(load):
+                self._note_synchronous(load, miss)
+        for buffer in sorted(self._buffers, key=lambda buffer: loads.index(buffer.load)):
+            self._join_group(buffer)
         # Only the rings of the deepest loops are worth more than one stage.
-        deepest = max((len(self.ancestors(group.first)) for group in self.groups), default=0)
-        for group in self.groups:
-            group.is_innermost = len(self.ancestors(group.first)) == deepest
+        depths = {group: len(graph.loops_around(group.first)) for group in self.groups}
+        for group, depth in depths.items():
+            group.is_innermost = depth == max(depths.values())
 
-    def ancestors(self, op: ir.Op) -> list[ir.Op]:
-        """The operations around `op`, innermost first, inside the loop."""
-        owner = self.parents[op][0]
-        return [] if owner is self.loop else [owner, *self.ancestors(owner)]
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for group in self.groups for buffer in group.buffers]
 
-    def loop_around(self, op: ir.Op) -> ir.Op:
-        return next((x for x in self.ancestors(op) if x.name != "if"), self.loop)
-
-    def _scan(self, block: ir.Block, around: Miss | None = None) -> None:
-        """`around` says why a producer cannot follow the control flow into the block."""
-        for op in block.ops:
-            if op.blocks:
-                for result, flows, arg in ir.carried(op):
-                    name = next((f"`{x.name}`" for x in (result, *flows) if x.name), "a variable")
-                    self._unknown[result] = self._unknown[arg or result] = Miss(
-                        f"{name}, which a loop or a branch assigns.",
-                        "Compute it from the loop's own variable, as `for k in tw.tiles(K, 64)` does.",
-                    )
-                steering = op.operands[: 3 if op.name == "for" else 1]
-                miss = _WHILE if op.name == "while" else self._depends("The control flow around it", steering)
-                for inner in op.blocks:
-                    self._scan(inner, around or miss)
-            elif any(x.is_tile for x in op.results):
-                self._unknown |= dict.fromkeys(op.results, _FROM_TILE)
-                if op.name == "load" and (miss := around or self._make_async(op, block)):
-                    self._note_synchronous(op, miss)
-            elif source := next(filter(None, map(self._unknown.get, op.operands)), self._side_effect(op)):
-                self._unknown |= dict.fromkeys(op.results, source)
-            elif not around:
-                self.computable.add(op)
-
-    def _depends(self, subject: str, values: list[ir.Value]) -> Miss | None:
-        source = next(filter(None, map(self._unknown.get, values)), None)
-        return source and replace(source, reason=f"{subject} depends on {source.reason}")
-
-    def _side_effect(self, op: ir.Op) -> Miss | None:
-        if is_pure(op.name) or (op.name == "load" and not groups_touched([op]) & self.written):
-            return None
-        return Miss("memory that the loop also writes.", "Keep what it reads in a tensor of its own.")
+    def _why_not_early(self, load: ir.Op) -> Miss | None:
+        if miss := self.graph.why_not_ahead("The control flow around it", [load]):
+            return miss
+        if ir.View.of(load.operands[0]).is_gather:
+            return tma.GATHER
+        if miss := self.graph.why_not_ahead("Its address", load.operands[0].definition.operands):
+            return miss
+        if not self.graph.reads_constant_memory(load):
+            return Miss(
+                "The loop also writes this tensor, or one that overlaps it, so it cannot be read early.",
+                "Write to another tensor, or keep the running value in a tile.",
+            )
+        return None
 
     def _note_synchronous(self, load: ir.Op, miss: Miss) -> None:
-        loop = self.loop_around(load)
+        loop = self.graph.loop_around(load)
         dots = [op for op in loop.walk() if op.name == "dot"]
         if loop is self.loop:
             flow = self._flow(load) if dots else set()
@@ -126,186 +87,190 @@ class LoadPlan:
                 found.update(op.results)
         return found
 
-    def _make_async(self, load: ir.Op, block: ir.Block) -> Miss | None:
-        """Gives the load a place in a buffer group, or says why it has none."""
-        if ir.View.of(load.operands[0]).is_gather:
-            return tma.GATHER
-        if miss := self._depends("Its address", load.operands):
+    def _transposes(self, value: ir.Value, axes: Axes) -> Iterator[tuple[ir.Value, Axes]]:
+        """A tile and its transposes, and how each lies in the buffer."""
+        yield value, axes
+        for op in self.graph.users[value]:
+            if op.name == "transpose":
+                yield from self._transposes(op.result, tuple(axes[i] for i in op.attrs["order"]))
+
+    def _taken_by_dots(self, value: ir.Value) -> list[Operand]:
+        dots = dict.fromkeys(op for op in self.graph.users[value] if op.name == "dot")
+        return [(dot, side) for dot in dots for side in (0, 1) if dot.operands[side] is value]
+
+    def _operands(self, load: ir.Op) -> list[Operand]:
+        tiles = self._transposes(load.result, tuple(range(len(load.result.shape))))
+        return [operand for value, _ in tiles for operand in self._taken_by_dots(value)]
+
+    def _give_buffer(self, load: ir.Op) -> Miss | None:
+        """Serves a load from the buffer that has its elements, or from a new one; or says why from none."""
+        view, refused = ir.View.of(load.operands[0]), None
+        prologue = None if self._operands(load) else self._prologue(load)
+        for i, buffer in enumerate(self._buffers):
+            if self.graph.is_inside(load, self.graph.parents[buffer.load][1]) and (
+                axes := buffer.axes_of(view)
+            ):
+                if isinstance(shared := self._serving(buffer, load, axes, prologue), Buffer):
+                    self._buffers[i] = shared
+                    return None
+                refused = shared
+        if self._operands(load):
+            own = self._serving(Buffer(load, (0, 1)), load, (0, 1), None)
+        else:
+            own = self._read_only_buffer(load, prologue)
+        if isinstance(own, Miss):
+            return refused or own
+        if refused:
+            reason = f"This tile is copied a second time. {refused.reason}"
+            self.misses.note(load, "stages", replace(refused, reason=reason))
+        self._buffers.append(own)
+        return None
+
+    def _serving(
+        self, buffer: Buffer, load: ir.Op, axes: Axes, prologue: tuple[ir.Op, list[ir.Op]] | None
+    ) -> Buffer | Miss:
+        """The buffer with a load's uses added. What no MMA can take in place is read into registers."""
+        graph, block = self.graph, self.graph.parents[load][1]
+        tiles = list(self._transposes(load.result, axes))
+        replaced = [value.definition for value, _ in tiles]
+        steps = tuple(op for op in (prologue[1] if prologue else ()) if op not in replaced)
+        in_place, miss, uses = buffer, None, list(buffer.uses)
+        for value, lie in tiles:
+            readers = [op for op in graph.users[value] if op.name != "transpose"]
+            for operand in self._taken_by_dots(value):
+                if isinstance(found := self._with_operand(in_place, value, lie, operand), Buffer):
+                    in_place = found
+                    uses.append(found.uses[-1])
+                    readers.remove(operand[0])
+                else:
+                    miss = miss or found
+            if readers:
+                # An operand's other uses read it as late as they can, so that its MMAs need not wait.
+                first = min((graph.holder(op, block) for op in readers), key=block.ops.index)
+                at = prologue[0] if prologue else load if in_place is buffer else first
+                uses.append(Use(value, lie, at, value.shape, prologue=steps))
+        if miss and in_place is buffer:
             return miss
-        if self._side_effect(load):
-            return Miss(
-                "The loop also writes this tensor, or one that overlaps it, so it cannot be read early.",
-                "Write to another tensor, or keep the running value in a tile.",
-            )
-        if any(load in group.deferred for group in self.groups):
-            return None  # it repeats a load of the same prologue
-        operand = self._operand_load(load)
-        copy = operand if isinstance(operand, AsyncLoad) else self._prologue_load(load, block)
-        if isinstance(copy, AsyncLoad):
-            self._join_group(copy, block)
-            return None
-        return operand if isinstance(operand, Miss) else copy
+        buffer = replace(buffer, uses=tuple(uses), replaced=(*buffer.replaced, *replaced))
+        return buffer.refusal(self.cores) or buffer
 
-    def _operand_load(self, load: ir.Op) -> AsyncLoad | Miss | None:
-        """None unless the load is itself an operand of a dot."""
-        value, view = load.result, ir.View.of(load.operands[0])
-        dots = [op for op in self.users[value] if op.name == "dot" and value in op.operands[:2]]
-        if not dots:
-            return None
-        if not all(self.cores.supports(dot, self.warps) for dot in dots):
+    def _with_operand(self, buffer: Buffer, value: ir.Value, axes: Axes, operand: Operand) -> Buffer | Miss:
+        (dot, side), block = operand, self.graph.parents[buffer.load][1]
+        if not self.cores.supports(dot, self.warps) or None in axes:
             return Miss("Its dot does not become an MMA; see the remark on that.")
-        if other := next((op for op in self.users[value] if op not in dots), None):
-            use = "transposed" if other.name == "transpose" else "used in another way"
+        is_whole = buffer.view.extents[axes[1 - side] or 0] in self._lengths_of_k(dot, dot.operands[2])
+        k = None if is_whole else dot.operands[2]
+        if k and dot.result.block is not block:  # it must be known by the time that the stage is taken
             return Miss(
-                f"The tile is also {use}, at {other.location}, so it must be in registers.", _OWN_LOAD
+                "The length of K is decided in a loop or a branch after it.",
+                "Index the tensor where the dot is, without `.copy()`.",
             )
-        uses = [(dot, dot.operands.index(value)) for dot in dots]
-        side, k = uses[0][1], dots[0].operands[2]
-        shapes = {padded_shape(dot, side, self.warps, self.cores) for dot in dots}
-        if len(shapes) > 1 or any(
-            s != side or dot.operands[2] != k or dot.operands.count(value) > 1 for dot, s in uses
-        ):
-            return Miss("Its dots take it on different sides, or in different shapes.", _OWN_LOAD)
-        # A K that is not the view's own must be known by the time that the stage is taken.
-        if k != view.extents[1 - side] and any(dot.result.block is not value.block for dot in dots):
-            return Miss("The length of K is decided in a loop or a branch after it.", _OWN_LOAD)
-        copy = AsyncLoad(load, uses, ir.Type("shared", value.dtype, min(shapes)))
-        if isinstance(spec := tma.tensor_map_spec(copy.source(view, ir.Builder())), Miss):
-            return spec
-        if spec.inner != 1 - side and not self.cores.can_transpose(value.dtype):
-            return Miss(
-                f"The tensor cores read {value.dtype} only with K as the contiguous axis.",
-                "Pass the tensor with K contiguous.",
-            )
-        return copy
+        shape = padded_shape(dot, side, self.warps, self.cores)
+        use = Use(value, axes, dot, shape, operand, k)
+        buffer = replace(buffer, uses=(*buffer.uses, use))
+        return buffer.refusal(self.cores) or buffer
 
-    def _prologue_load(self, load: ir.Op, block: ir.Block) -> PrologueLoad | Miss:
-        view = ir.View.of(load.operands[0])
-        if block is self.loop.body:
-            return Miss("Outside an inner loop, only a tile that a dot takes unchanged is copied ahead.")
-        source = squeezed(view)
-        if len(source.shape) != 2 or 1 in source.shape:
-            return Miss("Only a matrix is copied ahead.")
-        if isinstance(spec := tma.tensor_map_spec(source), Miss):
-            return spec
-        stage = ir.Type("shared", view.base.dtype, source.shape)
-        dots = [op for op in block.ops if op.name == "dot" and self.cores.supports(op, self.warps)]
-        dots = [] if self.cores.is_exact else dots
-        for dot, side in itertools.product(dots, (0, 1)):
-            if load in (steps := operand_prologue(dot, side, self.users)):
-                reached: list[ir.Op] = []
+    def _lengths_of_k(self, dot: ir.Op, k: ir.Value) -> set[ir.Value]:
+        """`k`, and the extents that it equals: the front end asserts that two agree, and takes the lesser."""
+        users, least = self.graph.users, k.made_by("min")
+        sides = least.operands if least else []
+        tests = [op for x in sides[:1] for op in users[x] if op.name == "eq" and {*op.operands} == {*sides}]
+        checks = [
+            op for x in tests for op in users[x.result] if op.name == "check" and op.operands[0].op is x
+        ]
+        if not any(self.graph.is_inside(dot, self.graph.parents[check][1]) for check in checks):
+            return {k}
+        return {k}.union(*(self._lengths_of_k(dot, side) for side in sides))
+
+    def _dots_beside(self, load: ir.Op) -> list[ir.Op]:
+        """Those of an inner block for which a tile can be read from a stage into registers."""
+        block = self.graph.parents[load][1]
+        if block is self.loop.body or self.cores.is_exact:
+            return []
+        return [op for op in block.ops if op.name == "dot" and self.cores.supports(op, self.warps)]
+
+    def _prologue(self, load: ir.Op) -> tuple[ir.Op, list[ir.Op]] | None:
+        """The dot of which the load makes one operand and nothing else, and the steps on the way."""
+        for dot, side in itertools.product(self._dots_beside(load), (0, 1)):
+            if load in (steps := operand_prologue(dot, side, self.graph.users)):
+                reached = [load]
                 for op in steps:
-                    if op.operands == load.operands if op.name == "load" else _reads(op, reached):
+                    if any(x.op in reached for x in op.operands):
                         reached.append(op)
-                return PrologueLoad(load, [], stage, dot, reached)
-        if not any(self._meets(load, dot) for dot in dots):
-            if any(not self._flow(load).isdisjoint(dot.operands[3:]) for dot in dots):
-                return Miss("It becomes the accumulator that a dot starts from, which is not copied ahead.")
-            return Miss(
-                "A tile is copied ahead only if it makes one operand of an MMA and nothing else, "
-                "or is combined with an MMA's result."
-            )
-        return self._no_biases or PrologueLoad(load, [], stage, load, [load])
+                return dot, reached
+        return None
+
+    def _read_only_buffer(self, load: ir.Op, prologue: tuple[ir.Op, list[ir.Op]] | None) -> Buffer | Miss:
+        """For a tile that becomes an operand by way of registers, or that is combined with a dot's result."""
+        view = ir.View.of(load.operands[0])
+        if load.result.block is self.loop.body:
+            return Miss("Outside an inner loop, only a tile that a dot takes unchanged is copied ahead.")
+        kept = tuple(axis for axis, size in enumerate(view.shape) if size > 1 or not view.is_full(axis))
+        buffer = Buffer(load, kept)
+        if len(kept) != 2 or any(view.shape[axis] == 1 for axis in kept):
+            return Miss("Only a matrix is copied ahead.")
+        if isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
+            return spec
+        if not prologue and (miss := self._why_no_bias(load)):
+            return miss
+        axes = tuple(kept.index(axis) if axis in kept else None for axis in range(len(view.shape)))
+        return self._serving(buffer, load, axes, prologue)
+
+    def _why_no_bias(self, load: ir.Op) -> Miss | None:
+        dots = self._dots_beside(load)
+        if any(self._meets(load, dot) for dot in dots):
+            return self._no_biases
+        if any(not self._flow(load).isdisjoint(dot.operands[3:]) for dot in dots):
+            return Miss("It becomes the accumulator that a dot starts from, which is not copied ahead.")
+        return Miss(
+            "A tile is copied ahead only if an MMA takes it, if it makes one operand of an MMA and nothing "
+            "else, or if it is combined with an MMA's result."
+        )
 
     def _meets(self, load: ir.Op, dot: ir.Op) -> bool:
         """Whether a tile is combined, element by element, with a dot of its shape that was just made."""
 
         def reach(start: ir.Op) -> set[ir.Op]:
             found = {start}
-            for op in self.parents[load][1].ops:
+            for op in self.graph.parents[load][1].ops:
                 if op.name in ELEMENTWISE and any(x.op in found for x in op.operands):
                     found.add(op)
             return found
 
         return load.result.shape == dot.result.shape and bool(reach(load) & reach(dot))
 
-    def _join_group(self, copy: AsyncLoad, block: ir.Block) -> None:
-        holders = {op for dot in copy.dots for op in (dot, *self.ancestors(dot))}
-        users = [op for op in block.ops if op in holders]
+    def _join_group(self, buffer: Buffer) -> None:
+        """Buffers that one operation is the first to need share a ring."""
+        block = self.graph.parents[buffer.load][1]
+        users = sorted((self.graph.holder(use.at, block) for use in buffer.uses), key=block.ops.index)
         first, last = users[0], users[-1]
-        so_far = block.ops[: block.ops.index(first) + 1]
-        twins = [
-            (group, x)
-            for group in self.groups
-            if group.first in so_far
-            for x in group.copies
-            if copy.repeats(x)
-        ]
-        if twins:
-            group, twin = twins[0]
-            twin.uses.extend(copy.uses)
-            group.repeats.append(copy.load)
-        else:
-            if any(copy.covers(x) for group in self.groups for x in group.copies):
-                self.misses.note(copy.load, "stages", _COPIED_TWICE)
-            if not any(group.first is first for group in self.groups):
-                self.groups.append(BufferGroup(block, first, last))
-            group = next(group for group in self.groups if group.first is first)
-            group.copies.append(copy)
+        if not any(group.first is first for group in self.groups):
+            self.groups.append(BufferGroup(block, first, last))
+        group = next(group for group in self.groups if group.first is first)
+        group.buffers.append(buffer)
         group.last = max(group.last, last, key=block.ops.index)
 
-    def overlapped_dots(self, loop: ir.Op) -> list[ir.Op] | Miss:
-        """The loop's dots, if each can still be running when its next iteration starts."""
-        dots = [op for op in loop.walk() if op.name == "dot"]
-        if loop.name != "for" or not dots or not all(dot in loop.body.ops for dot in dots):
-            return NESTED_DOT
-        in_rings = {use for group in self.groups for copy in group.copies for use in copy.uses}
-        for dot, side in itertools.product(dots, (0, 1)):
-            if (dot, side) not in in_rings:
-                return Miss(
-                    f"The {('left', 'right')[side]} operand of the dot at {dot.location} is loaded "
-                    "synchronously or computed, so it has no stage to wait in."
-                )
-        accumulating = []
-        for arg, following in zip(loop.body.args[1:], loop.body.yields, strict=True):
-            chain, value = [], arg
-            while (
-                len(users := self.users[value]) == 1 and users[0] in dots and users[0].operands[3:] == [value]
-            ):
-                chain.append(users[0])
-                value = users[0].result
-            accumulating += chain if value is following and self.users[value] == [loop] else []
-        if (needed := next((dot for dot in dots if dot not in accumulating), None)) is None:
-            return dots
-        if needed.operands[0].dtype.is_float and needed.operands[0].dtype.itemsize == 1:
-            return Miss(
-                "Each dot of 8-bit floats is added outside the tensor cores, which keep too few bits."
-            )
-        return Miss(
-            f"The dot at {needed.location} does more than accumulate: each iteration needs its result.",
-            "If the maths allows, write only `acc += a @ b` in the loop, and do the rest after it.",
-        )
-
-    def dependents(self, axis: int) -> set[ir.Value]:
-        """The values that may differ between tiles along an axis of the loop."""
-        tainted = {self.loop.body.args[axis]}
-        for _ in range(2):  # the second round follows values around loops
-            for op in self.loop.body.walk():
-                if any(x in tainted for inner in op.walk() for x in inner.inputs()):
-                    tainted.update(op.results)
-                    tainted.update(op.blocks[0].args[op.name == "for" :] if op.blocks else ())
-        return tainted
-
-    def shared_along(self, axis: int) -> list[AsyncLoad]:
-        """The copies that neighbouring tiles along an axis can share by multicast.
+    def shared_along(self, axis: int) -> list[Buffer]:
+        """The buffers that neighbouring tiles along an axis can share by multicast.
 
         None unless those neighbours take the same path, and a tile past the grid's edge does nothing.
         """
-        start, size, tainted = self.loop.body.args[axis], self.loop.operands[axis], self.dependents(axis)
+        start, size, tainted = (
+            self.loop.body.args[axis],
+            self.loop.operands[axis],
+            self.graph.dependents(axis),
+        )
 
         def is_empty_past_edge(view: ir.Value) -> bool:
             clips = [extent.made_by("extent") for extent in ir.View.of(view).extents]
             return any(clip and clip.operands == [start, size] for clip in clips)
 
         for op in self.loop.body.walk():
-            steering = op.operands[: 3 if op.name == "for" else 1] if op.blocks else []
-            if op.name in ("while", "check", "print", "breakpoint") or tainted.intersection(steering):
+            if op.name in ("check", "print", "breakpoint") or (
+                op.blocks and tainted.intersection(steering(op))
+            ):
                 return []
             for view, writes in ir.accesses(op):
                 if (writes or view in tainted) and not is_empty_past_edge(view):
                     return []
-        return [copy for group in self.groups for copy in group.copies if copy.load.result not in tainted]
-
-
-def _reads(op: ir.Op, others: list[ir.Op]) -> bool:
-    return any(x.op in others for x in op.operands)
+        return [buffer for buffer in self.buffers if buffer.load.result not in tainted]

@@ -1,67 +1,110 @@
 """Multistage software pipelining with cp.async in one role, for chips without warp specialisation.
 
-Each iteration uses its own stage, and starts the copies of a later one into the stage that the iteration
-before it used. Events order all this, so warps drift apart and one's copies hide behind another's MMAs.
-The copies come after the MMAs, except with two stages, which would leave them no time to land.
+Each iteration uses its own stage, and runs the producer's slice of a later iteration, which fills the stage
+that the one before it used. Events order all this, so warps drift apart and one's copies hide behind
+another's MMAs. The copies come after the MMAs, except with two stages, which would leave them no time
+to land.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
+
 from tilewright import ir
-from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.remarks import Miss
-from tilewright.passes.schedule.async_loads import BufferGroup
+from tilewright.passes.schedule.buffers import BufferGroup
+from tilewright.passes.schedule.dependences import has_direction, in_range
 from tilewright.passes.schedule.load_plan import LoadPlan
-from tilewright.passes.schedule.warp_specialize import Ring
+from tilewright.passes.schedule.producer import Producer, slice_of
+from tilewright.passes.schedule.ring import Ring, RingReader
 
-_JUST_IN_TIME = Miss(
-    "On this chip, copies start early only for a dot that is outside any branch, in a loop that counts up.",
-    "Loop upwards over only the steps that are taken, as `for i in range(count)` with `k = steps[i]` does.",
-)
+_NO_DIRECTION = Miss("The sign of the loop's step is not known.", "Count upwards, and compute the index.")
 
 
-class MultistagePipeline(DotLowering):
-    def __init__(self, outer: ir.Rewriter, plan: LoadPlan, stages: dict[BufferGroup, Ring]) -> None:
-        super().__init__(outer, plan.loop.body, plan.warps, plan.cores, plan.misses)
-        self._plan, self._stages = plan, stages
-        self._skipped = {op for group in stages for op in group.deferred}
+@dataclass(frozen=True, eq=False)
+class _Prefetch:
+    """A group's slice, which runs `lead` iterations ahead of `loop` with its own carried scalars."""
 
-    def _lead(self, group: BufferGroup) -> int:
-        """How many iterations early the group's copies start."""
-        loop = self._plan.parents[group.first][0]
-        return self._stages[group].stages - 1 if loop.name == "for" and loop.operands[2].facts.low > 0 else 0
+    group: BufferGroup
+    loop: ir.Op
+    lead: int
+    slots: list[int]  # of the loop's carried values that the slice has, counted from the end
+    variables: list[ir.Value]  # stand for those as they are ahead, after the condition of a `while`
+
+
+class MultistagePipeline(RingReader):
+    def __init__(self, outer: ir.Rewriter, plan: LoadPlan, rings: dict[BufferGroup, Ring]) -> None:
+        super().__init__(outer, plan, rings)
+        self._prefetches = {group: found for group in rings if (found := self._prefetch(group))}
+
+    def _prefetch(self, group: BufferGroup) -> _Prefetch | None:
+        loop, lead = self.plan.graph.loop_around(group.first), self.rings[group].stages - 1
+        if loop is self.plan.loop or not lead:
+            return None
+        if not has_direction(loop):
+            self.misses.note(loop, "stages", _NO_DIRECTION)
+            return None
+        needed = slice_of(self.plan.graph, [group])
+        slots = [i for i in range(-len(loop.results), 0) if loop.results[i] in needed]
+        variables = [ir.Value(loop.operands[0].type, name="ahead")] if loop.name == "while" else []
+        variables += [ir.Value(x.type, x.facts, "ahead") for x in (loop.body.args[i] for i in slots)]
+        return _Prefetch(group, loop, lead, slots, variables)
 
     def visit(self, op: ir.Op) -> None:
-        for group in (group for group in self._stages if group.first is op):
-            ring = self._stages[group]
-            if not self._lead(group):
-                ring.fill(self, group, acquired=True)
-                if ring.stages > 1 and (loop := self._plan.loop_around(op)) is not self._plan.loop:
-                    self.misses.note(loop, "stages", _JUST_IN_TIME)
-            self.placed |= ring.take(self, group)
-            if self._lead(group) == 1:
-                self._fetch_next(group)
-        for group in (group for group in self._stages if group.block in op.blocks):
-            for ahead in range(self._lead(group)):
-                self._fetch(group, op, self[op.operands[0]], ahead)
+        graph, prefetches = self.plan.graph, self._prefetches.values()
+        for group, ring in self.rings.items():
+            if group.first is op and group not in self._prefetches:
+                ring.fill(self, group)
+        self.take(op)
+        for x in prefetches:
+            if x.lead == 1 and graph.holder(x.group.first, x.loop.body) is op:
+                self._fetch(x, x.loop.body.args[:1], x.lead)
+        variables = [variable for x in prefetches if x.loop is op for variable in self._prologue(x)]
         self.b.location = op.location
-        if op not in self._skipped:
-            super().visit(op)
-        for group in (group for group in self._stages if group.last is op):
-            self._stages[group].release()
-            if self._lead(group) > 1:
-                self._fetch_next(group)
+        if op not in self.skipped:
+            super().visit(_carrying(op, variables) if variables else op)
+        for group, ring in self.rings.items():
+            if group.last is op:
+                ring.release()
+            own = self._prefetches.get(group)
+            if own and own.lead > 1 and graph.holder(group.last, own.loop.body) is op:
+                self._fetch(own, own.loop.body.args[:1], own.lead)
 
-    def _fetch_next(self, group: BufferGroup) -> None:
-        loop = self._plan.parents[group.first][0]
-        self._fetch(group, loop, self[loop.body.args[0]], self._lead(group))
+    def _prologue(self, prefetch: _Prefetch) -> list[ir.Value]:
+        """Starts the copies of the first iterations. Gives the variables that the loop must carry."""
+        self.mapping |= zip(
+            prefetch.variables, self.all(_state(prefetch, prefetch.loop.operands)), strict=True
+        )
+        for ahead in range(prefetch.lead):
+            self._fetch(prefetch, prefetch.loop.operands[:1], ahead)
+        return prefetch.variables
 
-    def _fetch(self, group: BufferGroup, loop: ir.Op, position: ir.Value, ahead: int) -> None:
-        """Starts the copies of the iteration `ahead` after `position`, if there is one."""
-        b, (stop, step) = self.b, self.all(loop.operands[1:3])
-        later = b.apply("add", position, b.apply("mul", step, ahead))
-        with b.when(b.apply("lt", later, stop)):
-            future = ir.Rewriter(b, self.mapping | {loop.body.args[0]: later})
-            before = loop.body.ops[: loop.body.ops.index(group.first)]
-            future.visit_all(op for op in before if op in self._plan.computable)
-            self._stages[group].fill(future, group, acquired=True)
+    def _fetch(self, prefetch: _Prefetch, position: list[ir.Value], ahead: int) -> None:
+        """Runs the slice for one more iteration, if there is one. In a `for` it is `ahead` of `position`."""
+        b, loop, state = self.b, prefetch.loop, self.all(prefetch.variables)
+        future = Producer(self, self.plan.graph, {prefetch.group: self.rings[prefetch.group]})
+        if loop.name == "for":
+            now, stop, step = self.all([*position, *loop.operands[1:3]])
+            future.mapping[loop.body.args[0]] = later = b.apply("add", now, b.apply("mul", step, ahead))
+            runs = in_range(b, later, stop, step)
+        else:
+            runs = state[0]
+        future.mapping |= zip((loop.body.args[i] for i in prefetch.slots[::-1]), state[::-1], strict=False)
+        with b.block() as step_ahead:
+            future.visit_all(loop.body.ops)
+            step_ahead.yields = future.all(_state(prefetch, loop.body.yields))
+        whole = b.add("if", [runs], [x.type for x in state], [step_ahead, ir.Block(yields=state)])
+        self.bind(prefetch.variables, whole.results)
+
+
+def _state(prefetch: _Prefetch, values: list[ir.Value]) -> list[ir.Value]:
+    """Those of the loop's operands, or of its yields, that the slice carries."""
+    return [*(values[:1] if prefetch.loop.name == "while" else []), *(values[i] for i in prefetch.slots)]
+
+
+def _carrying(loop: ir.Op, variables: list[ir.Value]) -> ir.Op:
+    """The loop, also carrying whatever a rewriter maps the variables to as it goes."""
+    body = ir.Block([*loop.body.args, *variables], loop.body.ops, [*loop.body.yields, *variables])
+    return replace(
+        loop, operands=[*loop.operands, *variables], results=[*loop.results, *variables], blocks=[body]
+    )

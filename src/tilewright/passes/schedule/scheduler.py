@@ -14,13 +14,18 @@ from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.remarks import Miss, Misses
-from tilewright.passes.schedule.async_loads import AsyncLoad, BufferGroup
+from tilewright.passes.schedule.buffers import Buffer, BufferGroup
+from tilewright.passes.schedule.consumer import Consumer
+from tilewright.passes.schedule.dependences import DependenceGraph
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging
 from tilewright.passes.schedule.epilogue_overlap import EpilogueOverlap, OverlappingConsumer, start_mmas_first
 from tilewright.passes.schedule.load_plan import LoadPlan
+from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.multistage import MultistagePipeline
+from tilewright.passes.schedule.producer import Producer
+from tilewright.passes.schedule.ring import Ring
+from tilewright.passes.schedule.taken_steps import visit_only_taken_steps
 from tilewright.passes.schedule.tile_scheduler import MAX_TILES, CausalOrder, causal_axis, snake_order
-from tilewright.passes.schedule.warp_specialize import Consumer, Producer, Ring
 from tilewright.passes.target import MAX_REGISTERS, WARPGROUP, Chip
 
 # Registers for the producer and the consumers, where an even share would leave the consumers short.
@@ -30,13 +35,22 @@ _SHARED = Miss(
 )
 
 
-def schedule(kernel: ir.Kernel, chip: Chip, max_stages: int, misses: Misses) -> ir.Kernel:
+def schedule(
+    kernel: ir.Kernel, chip: Chip, max_stages: int, misses: Misses
+) -> tuple[ir.Kernel, list[Schedule]]:
     """With `max_stages` 0, nothing is pipelined. Each fast path that is refused is noted in `misses`."""
+    causal_axes = [causal_axis(grid) for grid in _grids(kernel)]  # while each loop still has its range
+    kernel = visit_only_taken_steps(kernel, chip.tensor_cores) if max_stages else kernel
     scheduler = _Scheduler(kernel, chip, max_stages, misses)
+    scheduler.causal_axes = dict(zip(_grids(kernel), causal_axes, strict=True))
     scheduled = scheduler.run(kernel)
     for body in scheduler.overlapping:  # only now is its dead code gone
         start_mmas_first(body)
-    return scheduled
+    return scheduled, scheduler.schedules
+
+
+def _grids(kernel: ir.Kernel) -> list[ir.Op]:
+    return [op for op in kernel.body.walk() if op.name == "parallel"]
 
 
 class _Scheduler(ir.Rewriter):
@@ -44,6 +58,8 @@ class _Scheduler(ir.Rewriter):
         super().__init__()
         self._options, self._chip, self._max_stages = kernel.options, chip, max_stages
         self._cores, self._misses = chip.tensor_cores, misses
+        self.causal_axes: dict[ir.Op, tuple[int, bool] | None] = {}
+        self.schedules: list[Schedule] = []
         self.overlapping: list[ir.Block] = []
         self._sm_count = self.b.add("param", [], [ir.INDEX], slot=0).result
         self._sm_count.name, self._sm_count.facts, self._sm_count.host = "sm_count", ir.Facts(1, 1024), True
@@ -72,18 +88,18 @@ class _Scheduler(ir.Rewriter):
 
     def _plan(self, loop: ir.Op) -> LoadPlan:
         warps = self._options.warps or choose_warps(loop, self._cores, self._spread(loop))
-        plan = LoadPlan(loop, warps, self._cores)
+        plan = LoadPlan(DependenceGraph(loop), warps, self._cores)
         if miss := self._why_no_biases(plan):
-            plan = LoadPlan(loop, warps, self._cores, no_biases=miss)
+            plan = LoadPlan(plan.graph, warps, self._cores, no_biases=miss)
         if not plan.groups:
             return plan
         stages, limit = self._stage_limit(plan)
         if not stages:
-            for copy in (copy for group in plan.groups for copy in group.copies):
-                plan.misses.note(copy.load, "async", limit)
+            for load in (op for buffer in plan.buffers for op in buffer.replaced if op.name == "load"):
+                plan.misses.note(load, "async", limit)
             plan.groups.clear()
         for group in plan.groups:
-            around = plan.loop_around(group.first)
+            around = plan.graph.loop_around(group.first)
             if group.is_innermost and stages == 1:
                 plan.misses.note(around, "stages", limit)
             elif not group.is_innermost and around is not loop and self._depth(plan, group) == 1:
@@ -106,7 +122,7 @@ class _Scheduler(ir.Rewriter):
         stages = [
             (
                 group.is_innermost,
-                [(x.type, _contiguous(x.view), x in multicast, x.overshoots()) for x in group.copies],
+                [(x.type, _contiguous(x.view), x in multicast, x.overshot_axes()) for x in group.buffers],
             )
             for group in plan.groups
         ]
@@ -174,33 +190,33 @@ class _Scheduler(ir.Rewriter):
         is_first_try = self._max_stages == self._chip.max_stages and not self._options.stages
         return 2 if is_first_try and needed <= self._free_smem(plan) else 1
 
-    def _cluster(self, plan: LoadPlan) -> tuple[int, int, list[AsyncLoad]]:
-        """The cluster's size, the axis along which it lies, and the copies that are multicast."""
+    def _cluster(self, plan: LoadPlan) -> tuple[int, int, list[Buffer]]:
+        """The cluster's size, the axis along which it lies, and the buffers that are multicast."""
         # Only on request: on an H100, multicast made no GEMM that was tried faster.
         size = self._options.cluster or 1
         if size == 1 or not plan.groups or not self._chip.is_hopper:
             return 1, 0, []
         choices = [(axis, plan.shared_along(axis)) for axis in range(len(plan.loop.operands))]
-        axis, shared = max(choices, key=lambda choice: sum(copy.type.nbytes for copy in choice[1]))
+        axis, shared = max(choices, key=lambda choice: sum(x.type.nbytes for x in choice[1]))
         if not shared:
-            raise ir.CompileError(
-                f"cluster={size} has nothing to share: along each axis of this loop, neighbouring tiles "
-                "have no operand in common, or may take different paths, print or assert",
-                plan.loop.location,
-                hint="Leave out cluster.",
+            reason = (
+                f"`cluster={size}` has nothing to share: along each axis of this loop, neighbouring tiles "
+                "have no operand in common, or may take different paths, print or assert."
             )
+            plan.misses.note(plan.loop, "stages", Miss(reason, "Leave out `cluster=`."))
+            return 1, 0, []
         return size, axis, shared
 
     def _order(self, plan: LoadPlan) -> TileOrder:
         cluster, axis, _ = self._cluster(plan)
         sizes, steps = self.all(plan.loop.operands), plan.loop.attrs["steps"]
-        if cluster == 1 and (causal := causal_axis(plan)):
+        if cluster == 1 and (causal := self.causal_axes[plan.loop]):
             is_persistent = bool(plan.groups) and self._chip.is_hopper
             return CausalOrder(sizes, steps, axis=causal[0], grows=causal[1], is_persistent=is_persistent)
         band = BAND if any(op.name == "dot" for op in plan.loop.walk()) else 1
         # If the last axis does not change what the inner loops stream, its tiles had best run together.
-        streamed = {copy.load.result for group in plan.groups if group.is_innermost for copy in group.copies}
-        if streamed and not streamed & plan.dependents(len(sizes) - 1):
+        streamed = {x.load.result for group in plan.groups if group.is_innermost for x in group.buffers}
+        if streamed and streamed.isdisjoint(plan.graph.dependents(len(sizes) - 1)):
             band = 1
         return TileOrder(sizes, steps, cluster, axis, band)
 
@@ -208,10 +224,19 @@ class _Scheduler(ir.Rewriter):
         if loops:
             self.b.location = loops[0].loop.location
             has_producer = loops[0].groups and self._chip.is_hopper
-            (self._warp_specialized if has_producer else self._one_tile_each)(loops)
+            schedules = [self._schedule(plan, loops[0]) for plan in loops]
+            (self._warp_specialized if has_producer else self._one_tile_each)(schedules)
+            self.schedules += schedules
             for plan in loops:
                 self._misses.update(plan.misses)
             loops.clear()
+
+    def _schedule(self, plan: LoadPlan, lead: LoadPlan) -> Schedule:
+        """The loops of a launch use the rings of the one that leads it."""
+        depths = {x: self._depth(lead, y) for x, y in zip(plan.groups, lead.groups, strict=True)}
+        if not (plan.groups and self._chip.is_hopper):
+            return Schedule(plan, depths)
+        return Schedule.warp_specialized(plan, depths, _consumer_registers(plan))
 
     @contextmanager
     def _region(self, name: str, /, *operands: ir.Value, **attrs: Any) -> Iterator[None]:
@@ -240,13 +265,14 @@ class _Scheduler(ir.Rewriter):
         body.bind(loop.body.args, order.starts(self.b, tile_id, block))
         body.visit_all(loop.body.ops)
 
-    def _one_tile_each(self, loops: Sequence[LoadPlan]) -> None:
+    def _one_tile_each(self, schedules: Sequence[Schedule]) -> None:
+        loops = [schedule.plan for schedule in schedules]
         b, orders, warps = self.b, [self._order(plan) for plan in loops], loops[0].warps
         first_ids = self._first_ids(orders)
         with self._region("launch", first_ids[-1], cluster=1, exit_sync=True):
             block = self._block_index(first_ids[-1])
 
-            stages = [Ring(b, group, self._depth(loops[0], group), by_tma=False) for group in loops[0].groups]
+            stages = [Ring(b, group, depth, by_tma=False) for group, depth in schedules[0].depths.items()]
 
             def run(i: int) -> None:
                 tile_id, loop = b.apply("max", b.apply("sub", block, first_ids[i]), 0), loops[i].loop
@@ -265,7 +291,8 @@ class _Scheduler(ir.Rewriter):
                     ):
                         run(i)
 
-    def _warp_specialized(self, loops: Sequence[LoadPlan]) -> None:
+    def _warp_specialized(self, schedules: Sequence[Schedule]) -> None:
+        loops = [schedule.plan for schedule in schedules]
         b, orders, lead = self.b, [self._order(plan) for plan in loops], loops[0]
         first_ids, (cluster, _, multicast) = self._first_ids(orders), self._cluster(lead)
         available = b.apply("max", b.apply("floordiv", self._sm_count, cluster), 1)
@@ -280,23 +307,25 @@ class _Scheduler(ir.Rewriter):
         with self._region("launch", grid, cluster=cluster, exit_sync=True):
             block = self._block_index(blocks)
             rings = []
-            for group in lead.groups:
-                partners = cluster if set(group.copies) & set(multicast) else 1
-                rings.append(Ring(b, group, self._depth(lead, group), partners))
+            for group, depth in schedules[0].depths.items():
+                partners = cluster if set(group.buffers) & set(multicast) else 1
+                rings.append(Ring(b, group, depth, partners))
             stagings = {form: Staging(b, form[0]) for form in dict.fromkeys(self._needs(lead)[-1])}
-            registers = consumer_budget or MAX_REGISTERS
 
             def staging(epilogue: Epilogue) -> Staging:
                 return stagings[epilogue.subtile, _contiguous(ir.View.of(epilogue.store.operands[0]))]
 
-            def producer(plan: LoadPlan) -> ir.Rewriter:
+            def rings_of(schedule: Schedule) -> dict[BufferGroup, Ring]:
+                return dict(zip(schedule.depths, rings, strict=True))
+
+            def producer(schedule: Schedule) -> ir.Rewriter:
                 return Producer(
-                    self, plan, dict(zip(plan.groups, rings, strict=True)), self._cluster(plan)[2]
+                    self, schedule.plan.graph, rings_of(schedule), self._cluster(schedule.plan)[2]
                 )
 
-            def consumer(plan: LoadPlan) -> ir.Rewriter:
-                staged = {epilogue: staging(epilogue) for epilogue in self._epilogues(plan)}
-                return Consumer(self, plan, dict(zip(plan.groups, rings, strict=True)), staged, registers)
+            def consumer(schedule: Schedule) -> ir.Rewriter:
+                staged = {epilogue: staging(epilogue) for epilogue in self._epilogues(schedule.plan)}
+                return Consumer(self, schedule, rings_of(schedule), staged)
 
             def tile_range(order: TileOrder, first: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
                 # Each loop starts with the cluster after the one that took the last loop's last tile.
@@ -306,37 +335,42 @@ class _Scheduler(ir.Rewriter):
                 return tile_id, b.apply("min", order.count(b), MAX_TILES), stride
 
             def role(
-                name: str, warps: int, registers: int | None, body: Callable[[LoadPlan], ir.Rewriter]
+                name: str, warps: int, registers: int | None, body: Callable[[Schedule], ir.Rewriter]
             ) -> None:
                 with self._region("role", name=name, warps=warps, registers=registers):
-                    for plan, order, first in zip(loops, orders, first_ids, strict=False):
+                    for schedule, order, first in zip(schedules, orders, first_ids, strict=False):
                         bounds = tile_range(order, first)
                         with snake_order(b, *bounds) if is_causal else b.loop(*bounds, "tile_id") as tile_id:
-                            self._iteration(body(plan), plan.loop, order, tile_id, block)
+                            self._iteration(body(schedule), schedule.plan.loop, order, tile_id, block)
 
             role("producer", WARPGROUP if producer_budget else 1, producer_budget, producer)
-            overlap = self._epilogue_overlap(loops, registers)
+            overlap = self._epilogue_overlap(schedules)
             if overlap is None or is_causal:
                 role("consumer", lead.warps, consumer_budget, consumer)
                 return
-            own = dict(zip(lead.groups, rings, strict=True))
-            overlapping = OverlappingConsumer(self, lead, own, staging(overlap.epilogue), overlap, registers)
+            (only,) = schedules
+            overlapping = OverlappingConsumer(self, only, rings_of(only), staging(overlap.epilogue), overlap)
             with self._region("role", name="consumer", warps=lead.warps, registers=consumer_budget):
                 self.overlapping.append(
                     overlapping.tile_loop(orders[0], block, tile_range(orders[0], first_ids[0]))
                 )
 
-    def _epilogue_overlap(self, loops: Sequence[LoadPlan], registers: int) -> EpilogueOverlap | None:
-        for plan in (plan for plan in loops if self._stages(plan) > 1):
+    def _epilogue_overlap(self, schedules: Sequence[Schedule]) -> EpilogueOverlap | None:
+        for schedule in schedules:
+            plan, registers = schedule.plan, _consumer_registers(schedule.plan)
             # One stage of each outer ring is not among the free bytes to begin with.
-            rings = sum((self._depth(plan, x) - (not x.is_innermost)) * x.nbytes for x in plan.groups)
+            rings = sum((depth - (not x.is_innermost)) * x.nbytes for x, depth in schedule.depths.items())
             epilogues = self._epilogues(plan)
-            found = EpilogueOverlap.of(plan, epilogues, registers, self._free_smem(plan) - rings)
-            if isinstance(found, EpilogueOverlap) and len(loops) == 1:
+            found = EpilogueOverlap.of(schedule, epilogues, registers, self._free_smem(plan) - rings)
+            if isinstance(found, EpilogueOverlap) and len(schedules) == 1:
                 return found
             for epilogue in epilogues if found else ():
                 plan.misses.note(epilogue.store, "overlap", found if isinstance(found, Miss) else _SHARED)
         return None
+
+
+def _consumer_registers(plan: LoadPlan) -> int:
+    return _REGISTER_BUDGETS.get(plan.warps, (0, MAX_REGISTERS))[1]
 
 
 def _stage_bytes(plan: LoadPlan) -> int:

@@ -9,18 +9,17 @@ from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.ir.tiling import TileOrder
-from tilewright.passes.schedule.load_plan import LoadPlan
 
 MAX_TILES = (1 << 31) - 1
 _TILES_IN_BAND = 512  # about four waves: fewer balance worse, and more lose their operands from L2
 _MIN_BAND = 8
 
 
-def causal_axis(plan: LoadPlan) -> tuple[int, bool] | None:
+def causal_axis(grid: ir.Op) -> tuple[int, bool] | None:
     """The one axis whose index sets how long the loops with dots are, and whether they grow along it."""
-    loops = [op for op in plan.loop.walk() if op.name == "for" and any(x.name == "dot" for x in op.walk())]
+    loops = [op for op in grid.walk() if op.name == "for" and any(x.name == "dot" for x in op.walk())]
     found = set()
-    for axis, start in enumerate(plan.loop.body.args):
+    for axis, start in enumerate(grid.body.args):
         for loop in loops:
             moves_start, moves_stop = (_follows(bound, start) for bound in loop.operands[:2])
             # A window that slides keeps its length, but not while its start is held at the edge.

@@ -1,0 +1,179 @@
+"""Buffers: a tile that is fetched early lies once in shared memory, and each use takes a view of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from tilewright import ir
+from tilewright.passes.analysis import tma
+from tilewright.passes.expand.lower_dot import Operand
+from tilewright.passes.layout import mma
+from tilewright.passes.remarks import Miss
+
+Axes = tuple[int | None, ...]  # for each axis of a tile, the buffer's; None for an added axis of length 1
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """An MMA reads the buffer in place, or else the consumer reads `value` from it into registers."""
+
+    value: ir.Value
+    axes: Axes
+    at: ir.Op  # the dot, or the operation before which it is read
+    shape: ir.Shape  # the value's, with an MMA's padding
+    operand: Operand | None = None
+    k: ir.Value | None = None  # how much of K the dot takes, if that may be less than the tile has
+    prologue: tuple[ir.Op, ...] = ()  # the steps that make an operand of `value`, which wait until `at`
+
+    @property
+    def k_axis(self) -> int | None:
+        return self.operand and self.axes[1 - self.operand[1]]
+
+    def view(self, array: ir.Value, stage: ir.Value) -> ir.View:
+        """An MMA sees all of the padded K, but only the rows or columns that its result has."""
+        whole, shape = ir.View.whole(array, stage), list(self.value.shape)
+        if self.operand:
+            shape[1 - self.operand[1]] = self.shape[1 - self.operand[1]]
+        axes = tuple(ir.Axis(None) if axis is None else whole.axes[axis] for axis in self.axes)
+        return replace(whole, axes=axes, shape=tuple(shape), extents=tuple(map(ir.Const, shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """One asynchronous copy, which stands for a load and for those in its scope with the same elements."""
+
+    load: ir.Op  # whose view is copied
+    kept: tuple[int, ...]  # the axes of that view which the buffer has
+    uses: tuple[Use, ...] = ()
+    replaced: tuple[ir.Op, ...] = ()  # the loads, and the transposes of them
+
+    def _of_kept_axes(self, view: ir.View) -> ir.View:
+        axes, shape, extents = zip(
+            *((view.axes[i], view.shape[i], view.extents[i]) for i in self.kept), strict=True
+        )
+        return replace(view, axes=axes, shape=shape, extents=extents)
+
+    @property
+    def view(self) -> ir.View:
+        return self._of_kept_axes(ir.View.of(self.load.operands[0]))
+
+    def view_in(self, rewriter: ir.Rewriter) -> ir.View:
+        """The view in a copy of the loop. The first use may come before the load that has it."""
+        rewriter.copy(self.load.operands[0].definition)
+        return self._of_kept_axes(ir.View.of(rewriter[self.load.operands[0]]))
+
+    @property
+    def type(self) -> ir.Type:
+        """Of one stage."""
+        shape = [max(use.shape[use.axes.index(axis)] for use in self.uses) for axis in (0, 1)]
+        return ir.Type("shared", self.load.result.dtype, tuple(shape))
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [use.operand for use in self.uses if use.operand]
+
+    def axes_of(self, view: ir.View) -> Axes | None:
+        """How a view lies in the buffer, if it has the same elements."""
+        own = self.view
+        if (view.base, view.starts, view.remap) != (own.base, own.starts, own.remap):
+            return None
+        free = dict(enumerate(zip(own.axes, own.shape, own.extents, strict=True)))
+        axes = []
+        for i, wanted in enumerate(zip(view.axes, view.shape, view.extents, strict=True)):
+            axes.append(axis := next((j for j, found in free.items() if found == wanted), None))
+            if axis is not None:
+                del free[axis]
+            elif view.shape[i] > 1 or not view.is_full(i):
+                return None
+        return None if free else tuple(axes)
+
+    def needs_zeros(self, axis: int) -> bool:
+        """Whether the stage must hold zeros past the end of an axis.
+
+        Rows or columns past their end only reach parts of a dot that are past theirs. What lies past the end
+        of K would reach all of it, and a load promises zeros.
+        """
+        return any(use.k_axis in (axis, None) for use in self.uses)
+
+    @property
+    def loose_axis(self) -> int | None:
+        return next((axis for axis in (0, 1) if not self.needs_zeros(axis)), None)
+
+    def ends(self, axis: int) -> set[ir.Value]:
+        """Where the uses take an axis to end."""
+        extent = self.view.extents[axis]
+        return {use.k if use.k and use.k_axis == axis else extent for use in self.uses}
+
+    def overshot_axes(self, by_tma: bool = True) -> list[int]:
+        """Those along which the copy may go past the end, so that whoever takes the stage must clear it."""
+        view = self.view
+        return [
+            axis
+            for axis in filter(self.needs_zeros, (0, 1))
+            if self.ends(axis) != {view.extents[axis]} or (by_tma and not self._tma_clips(view, axis))
+        ]
+
+    def _tma_clips(self, view: ir.View, axis: int) -> bool:
+        """TMA can stop only where the host knows."""
+        padded = replace(view, shape=self.type.shape)
+        return view.axes[axis].base is None or tma.edge(padded, axis) is not None
+
+    def source(self, view: ir.View, b: ir.Builder, by_tma: bool = True) -> ir.View:
+        """What to copy for `view`. Where TMA cannot clip, it reads as far as the tensor goes."""
+        extents, shape, loose = list(view.extents), self.type.shape, self.loose_axis
+        widened = [] if loose is None or self._tma_clips(view, loose) else [loose]
+        if by_tma:
+            widened += [axis for axis in (0, 1) if axis != loose and not self._tma_clips(self.view, axis)]
+        for axis in widened:
+            base = view.axes[axis].base or 0
+            if view.remap.fences_on(base):  # it is padded, so it has zeros as far as a copy could reach
+                extents[axis] = ir.Const(shape[axis])
+            else:
+                extents[axis] = b.extent(view.starts[base], view.sizes[base], shape[axis])
+        return replace(view, shape=shape, extents=tuple(extents))
+
+    def refusal(self, cores: mma.TensorCores) -> Miss | None:
+        """Why one copy cannot serve all the uses."""
+        if any(len(self.ends(axis)) > 1 for axis in (0, 1)):
+            return Miss(
+                "Its uses may take different lengths of it.",
+                "Index both operands of each dot with the same span along K.",
+            )
+        if isinstance(spec := tma.tensor_map_spec(self.source(self.view, ir.Builder())), Miss):
+            return spec
+        dtype = self.load.result.dtype
+        if not cores.can_transpose(dtype) and any(x.k_axis not in (spec.inner, None) for x in self.uses):
+            return Miss(
+                f"The tensor cores read {dtype} only with K as the contiguous axis.",
+                "Pass the tensor with K contiguous.",
+            )
+        return None
+
+
+@dataclass(eq=False)
+class BufferGroup:
+    """Buffers that share one ring and its events. A stage is needed from `first` to `last`."""
+
+    block: ir.Block
+    first: ir.Op
+    last: ir.Op
+    buffers: list[Buffer] = field(default_factory=list)
+    is_innermost: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.type.nbytes for buffer in self.buffers)
+
+    @property
+    def uses(self) -> list[Use]:
+        return [use for buffer in self.buffers for use in buffer.uses]
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [operand for buffer in self.buffers for operand in buffer.operands]
+
+    @property
+    def deferred(self) -> set[ir.Op]:
+        """What is left out where it stands, since the uses of a stage do it."""
+        steps = {op for use in self.uses for op in use.prologue}
+        return steps.union(*(buffer.replaced for buffer in self.buffers))

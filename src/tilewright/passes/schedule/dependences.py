@@ -1,0 +1,135 @@
+"""The dependence graph of a `parallel` loop, and the slices of it that can run ahead of the tile work."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from tilewright import ir
+from tilewright.ir.ops import is_pure
+from tilewright.passes.analysis.aliasing import groups_touched
+from tilewright.passes.remarks import Miss
+
+Node = ir.Op | ir.Value  # an operation stands for the fact that it runs
+
+_FROM_TILE = Miss(
+    "a number that is computed from a tile.", "Compute that number in an earlier kernel, and load it here."
+)
+_FROM_WRITTEN = Miss("memory that the loop also writes.", "Keep what it reads in a tensor of its own.")
+
+
+def steering(region: ir.Op) -> list[ir.Value]:
+    """The values that decide whether, and how often, the blocks of a loop or a branch run."""
+    if region.name == "while":
+        return [region.operands[0], region.body.yields[0]]
+    return region.operands[: 3 if region.name == "for" else 1]
+
+
+def has_direction(loop: ir.Op) -> bool:
+    """Whether the loop is a `while`, or a `for` whose step has a known sign."""
+    return loop.name == "while" or not loop.operands[2].facts.low <= 0 <= loop.operands[2].facts.high
+
+
+def in_range(b: ir.Builder, position: ir.Value, stop: ir.Value, step: ir.Value) -> ir.Value:
+    """Whether a `for` that has a direction has not yet ended at `position`."""
+    return b.apply("lt" if step.facts.low > 0 else "gt", position, stop)
+
+
+class DependenceGraph:
+    """Data edges lead from a value to those that make it, also around loops and out of branches. Control
+    edges lead from a value to its operation, and from there to the region around it and its steering.
+    """
+
+    def __init__(self, loop: ir.Op) -> None:
+        self.loop, self.users = loop, ir.users_of(loop.body)
+        self.parents = {
+            op: (owner, block) for owner in loop.walk() for block in owner.blocks for op in block.ops
+        }
+        self.written = groups_touched([loop], written=True)
+        self._data: dict[Node, list[Node]] = defaultdict(list)
+        self._control: dict[Node, list[Node]] = defaultdict(list)
+        for op in loop.body.walk():
+            self._add_edges(op)
+        # What cannot be known ahead of the tile work. Each reason is the end of "... depends on".
+        self._unknown: dict[Node, Miss] = {}
+        readers = _reversed(self._data, self._control)
+        for op in loop.body.walk():
+            if miss := self._obstacle(op):
+                found = _closure(op.results, lambda x: (y for y in readers[x] if y not in self._unknown))
+                self._unknown = dict.fromkeys(found, miss) | self._unknown
+
+    def _add_edges(self, op: ir.Op) -> None:
+        owner = self.parents[op][0]
+        self._control[op] += [] if owner is self.loop else [owner]
+        for value in (*op.results, *(arg for block in op.blocks for arg in block.args)):
+            self._control[value].append(op)
+        if not op.blocks:
+            for result in op.results:
+                self._data[result] += op.operands
+            return
+        self._control[op] += steering(op)
+        for result, flows, arg in ir.carried(op):
+            self._data[result] += [*flows, *steering(op)]
+            if arg is not None:
+                self._data[arg] += flows
+                self._control[arg].append(result)  # they are one variable
+
+    def _obstacle(self, op: ir.Op) -> Miss | None:
+        if op.blocks:
+            return None
+        if any(x.is_tile for x in op.results):
+            return _FROM_TILE
+        return None if is_pure(op.name) or self.reads_constant_memory(op) else _FROM_WRITTEN
+
+    def reads_constant_memory(self, op: ir.Op) -> bool:
+        return op.name == "load" and not groups_touched([op]) & self.written
+
+    def why_not_ahead(self, subject: str, nodes: Iterable[Node]) -> Miss | None:
+        """Why a slice of scalars cannot compute these values, or know when these operations run."""
+        source = next(filter(None, map(self._unknown.get, nodes)), None)
+        return source and replace(source, reason=f"{subject} depends on {source.reason}")
+
+    def backward_slice(self, nodes: Iterable[Node]) -> set[Node]:
+        """The nodes, and all that they depend on."""
+        return _closure(nodes, lambda x: (*self._data.get(x, ()), *self._control.get(x, ())))
+
+    def dependents(self, axis: int) -> set[Node]:
+        """The values that may differ between tiles along an axis of the loop, at equal steps inside it."""
+        return _closure([self.loop.body.args[axis]], _reversed(self._data).__getitem__)
+
+    def ancestors(self, op: ir.Op) -> list[ir.Op]:
+        """The operations around `op`, innermost first, inside the loop."""
+        owner = self.parents[op][0]
+        return [] if owner is self.loop else [owner, *self.ancestors(owner)]
+
+    def loops_around(self, op: ir.Op) -> list[ir.Op]:
+        return [x for x in self.ancestors(op) if x.name != "if"]
+
+    def loop_around(self, op: ir.Op) -> ir.Op:
+        return next(iter(self.loops_around(op)), self.loop)
+
+    def is_inside(self, op: ir.Op, block: ir.Block) -> bool:
+        return any(self.parents[x][1] is block for x in (op, *self.ancestors(op)))
+
+    def holder(self, op: ir.Op, block: ir.Block) -> ir.Op:
+        """The operation of the block that is `op` or holds it. A yield counts as the block's last."""
+        path = [op, *self.ancestors(op)]
+        return next((x for x in path if self.parents[x][1] is block), block.ops[-1])
+
+
+def _reversed(*tables: dict[Node, list[Node]]) -> dict[Node, list[Node]]:
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for node, sources in (item for table in tables for item in table.items()):
+        for source in sources:
+            readers[source].append(node)
+    return readers
+
+
+def _closure(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found, unseen = set(), list(nodes)
+    while unseen:
+        if (node := unseen.pop()) not in found:
+            found.add(node)
+            unseen += neighbours(node)
+    return found

@@ -1,0 +1,53 @@
+"""A loop's schedule: what the scheduler has decided, as a value that the rewriters follow and tests read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tilewright import ir
+from tilewright.passes.schedule.buffers import BufferGroup, Use
+from tilewright.passes.schedule.load_plan import LoadPlan
+from tilewright.passes.schedule.waits import Accumulation, Overlap, Skew, overlap_of, unawaited_dots
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    plan: LoadPlan
+    depths: dict[BufferGroup, int]  # the stages of each group's ring
+    has_producer: bool = False
+    overlaps: dict[ir.Op, Overlap] = field(default_factory=dict)  # for each inner loop with dots
+    unawaited: frozenset[ir.Op] = frozenset()  # the dots that are still running when the next one starts
+
+    @staticmethod
+    def warp_specialized(plan: LoadPlan, depths: dict[BufferGroup, int], registers: int) -> Schedule:
+        loops = [op for op in plan.loop.walk() if op.name in ("for", "while")]
+        loops = [loop for loop in loops if any(op.name == "dot" for op in loop.walk())]
+        overlaps = {loop: overlap_of(loop, plan, depths, registers) for loop in loops}
+        # A skew's leader is not followed by the dot that was written after it.
+        unawaited = unawaited_dots(plan) - {x.leader for x in overlaps.values() if isinstance(x, Skew)}
+        return Schedule(plan, depths, True, overlaps, frozenset(unawaited))
+
+    def __str__(self) -> str:
+        dots = [op for op in self.plan.loop.walk() if op.name == "dot"]
+        lines = [f"{self.plan.warps} warps" + (" and a producer" if self.has_producer else "")]
+        for group, depth in self.depths.items():
+            lines.append(f"ring of {depth}")
+            for buffer in group.buffers:
+                uses = ", ".join(_describe(use, dots) for use in buffer.uses)
+                lines.append(f"  {buffer.view.base.name} {ir.format_shape(buffer.type.shape)}: {uses}")
+        return "\n".join([*lines, *(f"dot {i}: {self._wait(dot)}" for i, dot in enumerate(dots))])
+
+    def _wait(self, dot: ir.Op) -> str:
+        overlap = self.overlaps.get(self.plan.graph.loop_around(dot))
+        if isinstance(overlap, Accumulation):
+            return "runs into the next iteration"
+        if isinstance(overlap, Skew) and overlap.dot is dot:
+            return "starts in the next iteration"
+        return "runs into the next dot" if dot in self.unawaited else "finishes at once"
+
+
+def _describe(use: Use, dots: list[ir.Op]) -> str:
+    text = (
+        f"{('left', 'right')[use.operand[1]]} of dot {dots.index(use.operand[0])}" if use.operand else "read"
+    )
+    return text + (" transposed" if [axis for axis in use.axes if axis is not None] == [1, 0] else "")

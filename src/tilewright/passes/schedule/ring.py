@@ -1,0 +1,115 @@
+"""The ring of stages through which a group of buffers passes, and the rewriter that reads from rings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright import ir
+from tilewright.passes.expand.lower_dot import DotLowering
+from tilewright.passes.schedule.buffers import Buffer, BufferGroup, Use
+from tilewright.passes.schedule.load_plan import LoadPlan
+
+
+class Ring:
+    """The shared arrays, events and cursors of one group. `partners` blocks fill each stage together."""
+
+    def __init__(
+        self, b: ir.Builder, group: BufferGroup, stages: int, partners: int = 1, *, by_tma: bool = True
+    ) -> None:
+        self._b, self.stages, self._is_shared, self._by_tma = b, stages, partners > 1, by_tma
+        self._arrays = [
+            b.shared(x.type.dtype, (stages, *x.type.shape), f"{x.view.base.name}_stages")
+            for x in group.buffers
+        ]
+        self._full = self._declare("events", "full", (stages,), arrivals=len(group.buffers), ready=False)
+        self._empty = self._declare("events", "empty", (stages,), arrivals=partners, ready=True)
+        if any(buffer.overshot_axes(by_tma) for buffer in group.buffers):
+            self._cleared = self._declare("events", "cleared", (1,), arrivals=1, ready=False)
+        self._fill, self._use, self._free = (
+            self._declare("cursor", f"next_to_{name}", (), count=stages) for name in ("fill", "use", "free")
+        )
+
+    def _declare(self, kind: str, name: str, shape: ir.Shape, **attrs: int) -> ir.Value:
+        value = self._b.add(kind, [], [ir.Type(kind, ir.dtypes.int64, shape)], **attrs).result
+        value.name = name
+        return value
+
+    def _next(self, cursor: ir.Value) -> ir.Value:
+        stage = self._b.add("advance", [cursor], [ir.INDEX]).result
+        stage.name, stage.facts = "stage", ir.Facts(0, self.stages - 1)
+        return stage
+
+    def fill(self, rewriter: ir.Rewriter, group: BufferGroup, multicast: Sequence[Buffer] = ()) -> None:
+        """Waits for a free stage, and starts the group's copies into it."""
+        b = self._b
+        b.add("wait", [self._empty, stage := self._next(self._fill)])
+        acquired = {} if self._by_tma else {"acquired": True}
+        for buffer, array in zip(group.buffers, self._arrays, strict=True):
+            b.location = buffer.load.location
+            source = buffer.source(buffer.view_in(rewriter), b, self._by_tma)
+            views = b.view(source), b.view(ir.View.whole(array, stage))
+            attrs = {"multicast": buffer in multicast, "loose": buffer.loose_axis, **acquired}
+            b.add("copy_in", [*views, self._full, stage], **attrs)
+
+    def take(self, rewriter: ir.Rewriter, group: BufferGroup) -> dict[Use, ir.View]:
+        """Waits for a full stage, and gives each use's view of it."""
+        self._b.add("wait", [self._full, stage := self._next(self._use)])
+        for buffer, array in zip(group.buffers, self._arrays, strict=True):
+            for axis in buffer.overshot_axes(self._by_tma):
+                self._clear(rewriter, buffer, axis, ir.View.whole(array, stage))
+        return self.views(group, stage)
+
+    def _clear(self, rewriter: ir.Rewriter, buffer: Buffer, axis: int, stage: ir.View) -> None:
+        """Zeroes what was copied past an axis's end. It may be NaN, which no factor of zero would cancel."""
+        b, view, (taken,) = self._b, buffer.view_in(rewriter), buffer.ends(axis)
+        end = b.apply("min", view.extents[axis], rewriter[taken])
+        with b.when(b.apply("lt", end, buffer.source(view, b, self._by_tma).extents[axis])):
+            starts, extents = list(stage.starts), list(stage.extents)
+            starts[1 + axis], extents[axis] = end, b.extent(end, stage.shape[axis], stage.shape[axis])
+            rest = b.view(replace(stage, starts=tuple(starts), extents=tuple(extents)))
+            # An event orders this, as a barrier would also stand in the way of every whole tile.
+            b.add("store", [rest, b.broadcast(ir.constant(0, rest.dtype), rest.shape)], acquired=True)
+            b.add("arrive", [self._cleared, 0], cluster=False)
+            b.add("wait", [self._cleared, 0])
+
+    def views(self, group: BufferGroup, stage: ir.Value) -> dict[Use, ir.View]:
+        pairs = zip(group.buffers, self._arrays, strict=True)
+        return {use: use.view(array, stage) for buffer, array in pairs for use in buffer.uses}
+
+    def oldest(self) -> ir.Value:
+        """The stage that was taken first. The caller must release it by this number."""
+        return self._next(self._free)
+
+    def release(self, stage: ir.Value | None = None) -> None:
+        self._b.add("arrive", [self._empty, stage or self.oldest()], cluster=self._is_shared)
+
+
+class RingReader(DotLowering):
+    """Copies a loop's body, with views of stages in place of the loads that have buffers."""
+
+    def __init__(self, outer: ir.Rewriter, plan: LoadPlan, rings: dict[BufferGroup, Ring]) -> None:
+        super().__init__(outer, plan.loop.body, plan.warps, plan.cores, plan.misses)
+        self.plan, self.rings = plan, rings
+        self.skipped = {op for group in rings for op in group.deferred}
+        self._views: dict[Use, ir.View] = {}
+
+    def take(self, op: ir.Op) -> None:
+        """Waits for the stages that `op` is the first to need, and reads what it needs in registers."""
+        for group, ring in self.rings.items():
+            if group.first is op:
+                self._views |= ring.take(self, group)
+                self.placed |= {use.operand: self._views[use] for use in group.uses if use.operand}
+        b, location, steps, tiles = self.b, self.b.location, set[ir.Op](), dict[ir.Value, ir.Value]()
+        for buffer in (buffer for group in self.rings for buffer in group.buffers):
+            for use in (use for use in buffer.uses if use.at is op and not use.operand):
+                b.location, view = use.value.definition.location, self._views[use]
+                if (key := b.view(view)) not in tiles:
+                    tiles[key] = b.load(view)
+                self.bind([use.value], [tiles[key]])
+                steps.update(use.prologue)
+        for step in sorted(steps, key=self.plan.graph.parents[op][1].ops.index):
+            b.location = step.location
+            self.copy(step)
+            self.unpacked.add(step.result)
+        b.location = location

@@ -1,0 +1,54 @@
+"""However a loop with dots is spelt, its loads stay pipelined, with one fetch for each tile."""
+
+import pytest
+import torch
+
+from passes.lowering import lowered
+from passes.schedule.spellings import LOOPS, Spelling
+from remarks import about, remarks_of
+from targets import Target
+from tilewright.passes.schedule.waits import Accumulation, Skew
+
+SEEDS = range(2 * len(LOOPS))
+
+
+def check(spelling, kernel, target, k):
+    arguments = spelling.arguments(k)
+    target.run(kernel, *arguments)
+    assert torch.equal(arguments[-1].double(), spelling.expected(*arguments)), spelling.source()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("chip", "how"), [("sm_90a", "tma"), ("sm_80", "cp.async")])
+def test_loads_stay_pipelined_and_free_of_races(seed, chip, how, tmp_path):
+    spelling = Spelling.of(seed)
+    kernel, arguments = spelling.kernel(tmp_path), spelling.arguments(200)
+    remarks = remarks_of(kernel, *arguments, target=chip)
+    assert {one.how for one in about(remarks, "load")} == {how}, spelling.source()
+    assert [one.how for one in about(remarks, "loop")] == ["pipelined"]
+    (schedule,) = lowered(kernel, *arguments, chip=chip).schedules
+    fetched = sorted(buffer.view.base.name for buffer in schedule.plan.buffers)
+    assert fetched == ["w" if spelling.is_chain else "a", "x"], str(schedule)
+    if chip == "sm_90a" and not spelling.is_scaled:
+        (overlap,) = schedule.overlaps.values()
+        assert isinstance(overlap, Skew if spelling.is_chain else Accumulation), str(schedule)
+    for k in (8, 200):  # fewer steps than stages, and more
+        check(spelling, kernel, Target(f"sim:{chip}"), k)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        Spelling(False, "both", is_copied=True, is_transposed=False, is_scaled=False, extra="after"),
+        Spelling(True, "linked", is_copied=False, is_transposed=True, is_scaled=False, extra="before"),
+    ],
+    ids=["gemm", "chain"],
+)
+def test_a_far_fetched_spelling_on_each_target(target, spelling, tmp_path):
+    check(spelling, spelling.kernel(tmp_path), target, 200)
+
+
+@pytest.mark.parametrize("seed", range(len(LOOPS)))
+def test_spellings_agree_with_float64_on_the_host_model(seed, tmp_path):
+    spelling = Spelling.of(100 + seed)
+    check(spelling, spelling.kernel(tmp_path), Target("shim" if seed % 3 else "shim:sm_80"), 200)
