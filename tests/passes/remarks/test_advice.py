@@ -102,19 +102,23 @@ def test_uses_that_take_different_lengths_of_a_tile():
 
 
 @tw.jit
-def gathered(a, rows, b, out, *, bk=64):
+def gathered(a, indices, b, out, *, bk=64, way="rows"):
     for m, n in tw.parallel(out.shape, (128, 128)):
         acc = tw.zeros((m, n))
         for k in tw.tiles(a.shape[1], bk):
-            acc += a[rows[m], k] @ b[k, n]
+            left = a[indices[m], k] if way == "rows" else a[m, indices[k]] if way == "columns" else a[m, k]
+            acc += left @ (b[indices[k], n] if way == "depth" else b[k, n])
         out[m, n] = acc
 
 
-def test_gathered_rows(chip):
-    slow = remarks_of(gathered, X, INDICES, X, X, target=chip)
-    assert (
-        heeded(slow, plain(target=chip), "load", "a", "tile of indices", "gather beforehand") == ASYNC[chip]
-    )
+def test_gathered_operands(chip):
+    def gathering(**constants):
+        return remarks_of(gathered, X, INDICES, X, X, target=chip, **constants)
+
+    columns, rows = gathering(way="columns"), gathering()
+    assert heeded(columns, rows, "load", "a", "Only contiguous rows", "span or a slice") == "cp.async"
+    slow, fast = (gathering(way="depth", bk=bk) for bk in (40, 48))
+    assert heeded(slow, fast, "load", "b", "would need padding", "multiple of 16") == "cp.async"
 
 
 @pytest.mark.parametrize(
@@ -265,7 +269,7 @@ def test_stages_that_do_not_fit(chip):
 
 
 def test_stages_that_a_trip_through_shared_memory_crowds_out():
-    slow, fast = (remarks_of(gathered, X, INDICES, X, X, bk=bk) for bk in (320, 128))
+    slow, fast = (remarks_of(gathered, X, INDICES, X, X, bk=bk, way="columns") for bk in (320, 128))
     (loop,) = about(slow, "loop")
     assert loop.stages == 1 and "need the rest" in loop.reason and "smaller step" in loop.advice
     assert hows(fast, "loop") == ["pipelined"]
@@ -347,7 +351,7 @@ def attending(kernel=attention, bias=None, v=HEADS, **constants):
     return remarks_of(kernel, HEADS, HEADS, v, INDICES, bias, HEADS, **constants)
 
 
-@pytest.mark.parametrize("way", ["plain", "one page"])
+@pytest.mark.parametrize("way", ["plain", "one page", "small pages"])
 def test_attention_misses_nothing(way):
     remarks = attending(way=way)
     assert not reasons(remarks) and hows(remarks, "loop") == ["overlapped"]
@@ -364,11 +368,6 @@ def test_one_tile_as_keys_and_values_needs_a_third_stage_to_be_skewed():
         attending(way="one tile"),
     )
     assert heeded(slow, fast, "loop", None, "would hold two stages", "smaller step") == "overlapped"
-
-
-def test_small_pages():
-    slow, fast = attending(way="small pages"), attending(way="one page")
-    assert [heeded(slow, fast, "load", x, "tile of indices", "a page") for x in "kv"] == ["tma", "tma"]
 
 
 def test_a_skew_that_does_not_fit_in_registers():

@@ -54,20 +54,24 @@ class Spelling:
     is_transposed: bool  # its tensor is stored transposed
     is_scaled: bool  # the sum is scaled at each step, and not after the loop
     extra: str | None  # where another use of the tile stands
+    is_gathered: bool = False  # its tensor's rows are shuffled, and a table has their places
 
     @staticmethod
     def of(seed):
         """Neighbouring seeds go through every loop."""
         r = random.Random(seed)
         flags = (r.random() < 0.4 for _ in range(3))
-        return Spelling(
-            r.random() < 0.5, list(LOOPS)[seed % len(LOOPS)], *flags, r.choice([None, "before", "after"])
-        )
+        loop, extra = list(LOOPS)[seed % len(LOOPS)], r.choice([None, "before", "after"])
+        return Spelling(r.random() < 0.5, loop, *flags, extra, r.random() < 0.3)
 
     def source(self):
         head, tail = LOOPS[self.loop]
-        tile = ("x[k, :].T" if self.is_transposed else "x[:, k]") + ".copy()" * self.is_copied
-        body, x = ([f"tile = {tile}"], "tile") if self.is_copied else ([], tile)
+        rows, body = "k" if self.is_transposed else ":", []
+        if self.is_gathered:
+            rows, body = "rows", [f"rows = table[{rows if self.is_transposed else ':ROWS'}].copy()"]
+        x = f"x[{rows}, :].T" if self.is_transposed else f"x[{rows}, k]"
+        if self.is_copied:
+            x, body = "tile", [*body, f"tile = {x}.copy()"]
         term = (
             f"tw.clip(w[m, :] @ {x}, -4, 4).astype(x.dtype) @ {x}.T" if self.is_chain else f"a[m, k] @ {x}.T"
         )
@@ -86,7 +90,7 @@ class Spelling:
         return "\n".join(
             [
                 f"import tilewright as tw\nSTEP, ROWS = {STEP}, {ROWS}\n@tw.jit",
-                "def kernel(a, w, x, ends, links, keep, out):",
+                "def kernel(a, w, x, ends, links, keep, table, out):",
                 f"    assert x.shape == (ROWS, a.shape[1]){'[::-1]' * self.is_transposed}",
                 "    for m in tw.parallel(a.shape[0], 64):",
                 *(f"        {line}" for line in lines),
@@ -113,10 +117,11 @@ class Spelling:
         links[order[:-1]] = torch.tensor(order[1:], dtype=torch.int32)
         keep[torch.randperm(2 * steps + 1, generator=generator)[:steps]] = 1
         x = numbers(k, ROWS) if self.is_transposed else numbers(ROWS, k)
+        table = torch.randperm(len(x), generator=generator) if self.is_gathered else torch.arange(len(x))
         out = torch.full((150, ROWS), torch.nan)
-        return numbers(150, k), numbers(150, ROWS), x, torch.tensor([k]), links, keep, out
+        return numbers(150, k), numbers(150, ROWS), x, torch.tensor([k]), links, keep, table.int(), out
 
-    def expected(self, a, w, x, *_):
-        a, w, x = a.double(), w.double(), x.double().T if self.is_transposed else x.double()
+    def expected(self, a, w, x, ends, links, keep, table, out):
+        a, w, x = a.double(), w.double(), x[table].double().T if self.is_transposed else x[table].double()
         left = (w @ x).clip(-4, 4) if self.is_chain else a
         return 0.5 * left @ x.T + (x.square().sum(1) if self.extra else 0)

@@ -5,7 +5,7 @@ import torch
 
 from passes.lowering import lowered
 from passes.schedule.spellings import LOOPS, Spelling
-from remarks import about, remarks_of
+from remarks import about, hows, remarks_of
 from targets import Target
 from tilewright.passes.schedule.waits import Accumulation, Skew
 
@@ -24,11 +24,13 @@ def test_loads_stay_pipelined_and_free_of_races(seed, chip, how, tmp_path):
     spelling = Spelling.of(seed)
     kernel, arguments = spelling.kernel(tmp_path), spelling.arguments(200)
     remarks = remarks_of(kernel, *arguments, target=chip)
-    assert {one.how for one in about(remarks, "load")} == {how}, spelling.source()
+    loads = {name: way for name, way in hows(remarks, "load").items() if name != "table"}
+    other = "w" if spelling.is_chain else "a"
+    assert loads == {other: how, "x": "cp.async" if spelling.is_gathered else how}, spelling.source()
     assert [one.how for one in about(remarks, "loop")] == ["pipelined"]
     (schedule,) = lowered(kernel, *arguments, chip=chip).schedules
     fetched = sorted(buffer.view.base.name for buffer in schedule.plan.buffers)
-    assert fetched == ["w" if spelling.is_chain else "a", "x"], str(schedule)
+    assert fetched == [other, "x"], str(schedule)
     if chip == "sm_90a" and not spelling.is_scaled:
         (overlap,) = schedule.overlaps.values()
         assert isinstance(overlap, Skew if spelling.is_chain else Accumulation), str(schedule)

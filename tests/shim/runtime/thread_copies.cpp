@@ -30,6 +30,8 @@ static void land(const LateArrival &arrival) {
     ThreadCopy &copy = thread.copies.front();
     read_source(copy);
     memcpy(copy.to, copy.data, copy.bytes);
+    Stamp &stamp = thread.block->stamps[(copy.to - thread.block->shared) / 16];
+    stamp.time = ++logical_time, stamp.thread = &thread;  // to an MMA, it is a thread's store
   }
   arrive(*thread.block, arrival.event, 1);
 }

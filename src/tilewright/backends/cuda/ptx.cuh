@@ -226,3 +226,15 @@ DEVICE int lesser_int(int a, int b) {
 }
 
 DEVICE u32 lesser_word(u32 a, u32 b) { u32 r; asm("min.u32 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
+
+// Arrivals that are not the last of their phase. Only those can be counted in one step.
+DEVICE void mbarrier_arrive_early(u32 event, u32 count) { asm volatile("{.reg .b64 s; mbarrier.arrive.noComplete.shared.b64 s, [%0], %1;}" :: "r"(event), "r"(count) : "memory"); }
+
+// Starts a copy of BYTES into shared memory. Only the first `present` are read; the rest become zeros.
+template <int BYTES> DEVICE void cp_async(u32 to, const void *from, int present) {
+  if (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(present) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" :: "r"(to), "l"(from), "n"(BYTES), "r"(present) : "memory");
+}
+
+// One arrival, made when all of this thread's copies so far have landed.
+DEVICE void mbarrier_arrive_after_copies(u32 event) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(event) : "memory"); }

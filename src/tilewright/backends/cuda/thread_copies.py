@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.backends.cuda import events
 from tilewright.backends.cuda.role import Role
-from tilewright.backends.expressions import C_TYPES, bare, digit
+from tilewright.backends.expressions import C_TYPES, bare, digit, guarded
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.memory import Access
 from tilewright.passes.analysis import tma
@@ -27,6 +27,9 @@ def _pointer(role: Role, view: ir.View, indices: Sequence[str]) -> str:
 
 def by_elements(role: Role, op: ir.Op) -> None:
     tensor, shared = sides(op)
+    if tensor.is_gather:
+        _gather_elements(role, op)
+        return
     order, size = axes_inward_first(tensor), math.prod(tensor.shape)
     weights = {axis: math.prod(tensor.shape[inner] for inner in order[:i]) for i, axis in enumerate(order)}
     indices = [digit("i", weights[axis], length, size) for axis, length in enumerate(tensor.shape)]
@@ -43,6 +46,21 @@ def by_elements(role: Role, op: ir.Op) -> None:
             role.line(f"*{near} = {inside} ? *{far} : {C_TYPES[tensor.base.dtype]}();")
         else:
             role.line(f"if ({inside}) *{far} = *{near};")
+
+
+def _gather_elements(role: Role, op: ir.Op) -> None:
+    """Each thread copies the elements whose indices it holds."""
+    source, layout, shared = Access(role, op), role.layouts[op], sides(op)[1]
+    capacities = [ir.Const(size) for size in shared.shape]
+
+    def copy(i: str) -> str:
+        near = _pointer(role, shared, role.indices(layout, len(shared.shape), i))
+        read = source.guarded(i, f"element = *{source.pointer(i)};")
+        write = guarded(role.within(layout, capacities, i), f"*{near} = element;")
+        return f"{{ {source.type} element = {{}}; {read} {write} }}"
+
+    with role.only_if(*role.is_first_holder(layout)):
+        role.for_each(layout.count, copy)
 
 
 def aligned_rows_out(role: Role, op: ir.Op, inner: int) -> None:

@@ -17,8 +17,8 @@ _CORNER_BITS = {3: 16, 4: 8, 5: 5}  # of each corner and offset of an im2col cop
 Sum = dict[ir.Value, int]  # host values, each with a factor
 
 GATHER = Miss(
-    "It has a tile of indices, and an asynchronous copy takes only slices.",
-    "Take one slice in each iteration, such as a page that a scalar lookup finds, or gather beforehand.",
+    "It has a tile of indices, and TMA takes only slices.",
+    "Take one slice in each iteration, such as a page that a scalar lookup finds.",
 )
 NOT_CONTIGUOUS = Miss(
     "No axis of the tile is contiguous in memory.",

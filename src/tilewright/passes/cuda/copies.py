@@ -14,9 +14,9 @@ from tilewright.passes.layout.tma_boxes import Boxes, sides, tma_copies
 
 
 def select_copies(plan: LaunchPlan) -> None:
+    for role in plan.roles:
+        _select_cp_async(role, plan)
     if not plan.chip.is_hopper:
-        for role in plan.roles:
-            _select_cp_async(role, plan)
         return
     plan.tma_copies = tma_copies(plan.launch, plan.shared)
     for copy, boxes in plan.tma_copies.items():
@@ -31,6 +31,8 @@ def select_copies(plan: LaunchPlan) -> None:
 
 def _select_cp_async(role: ir.Op, plan: LaunchPlan) -> None:
     for copy in (op for op in role.walk() if op.name == "copy_in"):
+        if plan.chip.is_hopper and not sides(copy)[0].is_gather:
+            continue
         if found := vectors.cp_async(copy, role.attrs["warps"], plan.shared, checks_bounds=plan.debug):
             plan.layouts[copy], plan.cp_async[copy] = found
     # A thread's arrival covers its earlier copies, so only an event's last copy needs one from each thread.

@@ -37,6 +37,8 @@ class _Fences:
         self._tma_copies, self._has_wgmma = plan.tma_copies, plan.chip.tensor_cores.is_asynchronous
         self._used = _touched(op for op in plan.launch.walk() if op.name in ("copy_in", "copy_out", "mma"))
         self._overwritten = _touched(plan.tma_copies, written=True)
+        # cp.async lands after its thread has gone on, so the fence is for whoever waits for it.
+        self._after_cp_async = {copy.operands[2] for copy in plan.cp_async}
         self._published: set[ir.Op] = set()
 
     def _at_risk(self, op: ir.Op) -> set[Memory]:
@@ -64,6 +66,9 @@ class _Fences:
             is_new_store = op.name in ("store", "atomic") and op not in self._published
             if is_new_store and (memories := frozenset(_touched([op]) & self._used)):
                 block.ops.insert(i + 1, _fence(memories, op))
+                self._published.add(op)
+            if op.name == "wait" and op.operands[0] in self._after_cp_async and op not in self._published:
+                block.ops.insert(i + 1, _fence((), op))
                 self._published.add(op)
             if op.name == "proxy_fence":
                 pending = frozenset(x for x in pending if isinstance(x, int) and op.attrs["shared_only"])

@@ -121,8 +121,8 @@ class _Conversions:
             op.operands[4:] = [self._in(x, self._plan.positions[op]) for x in op.operands[4:]]
         elif op.name in bits.BIT_OPS:
             return self._bits(op)
-        elif op.name in ("copy_in", "copy_out") and index_tiles(op):
-            raise ir.CompileError("an asynchronous copy cannot gather or scatter", op.location)
+        elif op.name == "copy_in" and index_tiles(op):
+            self._use(op, self._layouts[op])
         elif op.name == "print":
             self._plan.scratch[op] = self._b.shared(ir.dtypes.int64, (1,), "printing")
         elif result is None or result not in self._layouts:

@@ -27,6 +27,7 @@ from tilewright.passes.layout.queries import (
 )
 from tilewright.passes.layout.register_layouts import Layout, blocked, by_thread
 from tilewright.passes.layout.sparsity import positions_layout
+from tilewright.passes.layout.vectors import copy_layout
 from tilewright.passes.target import WARP
 
 _MAX_REMAT_OPS = 40
@@ -66,6 +67,9 @@ class _Inference:
             if (words := positions_of(op)) is not None:
                 self._positions[op] = positions_layout(cores.split(op.result.shape, self._warps), words.shape)
                 self._spread([(words, self._positions[op])] if words not in self._rematerialized else [])
+        for op in (op for op in self._ops if op.name == "copy_in" and index_tiles(op)):
+            self._layouts[op] = layout = copy_layout(ir.View.of(op.operands[0]), self._warps)
+            self._spread([(x, layout) for x in index_tiles(op) if x not in self._rematerialized])
         tiles = [
             x for op in self._ops for x in (*(a for b in op.blocks for a in b.args), *op.results) if x.is_tile
         ]

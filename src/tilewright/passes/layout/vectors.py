@@ -59,13 +59,19 @@ def axes_inward_first(view: ir.View) -> list[int]:
     return sorted(range(len(view.shape)), key=lambda axis: (axis != tma.unit_axis(view), -axis))
 
 
+def copy_layout(tensor: ir.View, warps: int) -> Layout:
+    """The layout in which a role's threads share a copy from a tensor."""
+    return blocked(tensor.shape, axes_inward_first(tensor), VECTOR_BYTES // tensor.base.dtype.itemsize, warps)
+
+
 def cp_async(
     copy: ir.Op, warps: int, shared: SharedLayouts, *, checks_bounds: bool
 ) -> tuple[Layout, int] | None:
     """The layout in which cp.async can make a `copy_in`, and the elements that each instruction takes."""
     tensor, _ = views = sides(copy)
-    itemsize = tensor.base.dtype.itemsize
-    layout = blocked(tensor.shape, axes_inward_first(tensor), VECTOR_BYTES // itemsize, warps)
+    if tensor.is_gather and checks_bounds:
+        return None
+    itemsize, layout = tensor.base.dtype.itemsize, copy_layout(tensor, warps)
     width = min(vector(view, layout, shared, checks_bounds=checks_bounds)[1] for view in views)
     if len(tensor.shape) == 1:
         # memcheck counts all of a partly read piece, and no padding follows a vector as it does a row.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from tilewright import ir
 from tilewright.passes.analysis import tma
 from tilewright.passes.expand.lower_dot import Operand
-from tilewright.passes.layout import mma
+from tilewright.passes.layout import mma, vectors
 from tilewright.passes.remarks import Miss
 
 Axes = tuple[int | None, ...]  # for each axis of a tile, the buffer's; None for an added axis of length 1
@@ -77,6 +77,8 @@ class Buffer:
         own = self.view
         if (view.base, view.starts, view.remap) != (own.base, own.starts, own.remap):
             return None
+        if own.is_gather:  # the index tiles belong to the axes in this order
+            return (0, 1) if view == own else None
         free = dict(enumerate(zip(own.axes, own.shape, own.extents, strict=True)))
         axes = []
         for i, wanted in enumerate(zip(view.axes, view.shape, view.extents, strict=True)):
@@ -106,7 +108,7 @@ class Buffer:
 
     def overshot_axes(self, by_tma: bool = True) -> list[int]:
         """Those along which the copy may go past the end, so that whoever takes the stage must clear it."""
-        view = self.view
+        view, by_tma = self.view, by_tma and not self.view.is_gather
         return [
             axis
             for axis in filter(self.needs_zeros, (0, 1))
@@ -121,6 +123,9 @@ class Buffer:
     def source(self, view: ir.View, b: ir.Builder, by_tma: bool = True) -> ir.View:
         """What to copy for `view`. Where TMA cannot clip, it reads as far as the tensor goes."""
         extents, shape, loose = list(view.extents), self.type.shape, self.loose_axis
+        if view.is_gather:  # cp.async stops at any extent, and has no indices for the rows of the padding
+            rows = 1 - (tma.unit_axis(view) or 0)
+            return replace(view, shape=tuple(view.shape[i] if i == rows else shape[i] for i in (0, 1)))
         widened = [] if loose is None or self._tma_clips(view, loose) else [loose]
         if by_tma:
             widened += [axis for axis in (0, 1) if axis != loose and not self._tma_clips(self.view, axis)]
@@ -139,15 +144,32 @@ class Buffer:
                 "Its uses may take different lengths of it.",
                 "Index both operands of each dot with the same span along K.",
             )
-        if isinstance(spec := tma.tensor_map_spec(self.source(self.view, ir.Builder())), Miss):
-            return spec
-        dtype = self.load.result.dtype
-        if not cores.can_transpose(dtype) and any(x.k_axis not in (spec.inner, None) for x in self.uses):
+        source = self.source(self.view, ir.Builder())
+        if miss := self._why_no_gather() if source.is_gather else _why_no_tma(source):
+            return miss
+        dtype, inner = self.load.result.dtype, tma.unit_axis(source)
+        if not cores.can_transpose(dtype) and any(x.k_axis not in (inner, None) for x in self.uses):
             return Miss(
                 f"The tensor cores read {dtype} only with K as the contiguous axis.",
                 "Pass the tensor with K contiguous.",
             )
         return None
+
+    def _why_no_gather(self) -> Miss | None:
+        """cp.async fetches gathered rows, 16 bytes at a time."""
+        view = self.view
+        if (inner := tma.unit_axis(view)) is None or view.remap:
+            return Miss(
+                "Only contiguous rows of a tensor that is not padded or merged are gathered ahead.",
+                "Index the contiguous axis with a span or a slice.",
+            )
+        if self.needs_zeros(1 - inner) and self.type.shape[1 - inner] > view.shape[1 - inner]:
+            return Miss("The gathered rows would need padding.", "Gather a multiple of 16 rows.")
+        return vectors.widest(view, inner, {})[1]
+
+
+def _why_no_tma(view: ir.View) -> Miss | None:
+    return spec if isinstance(spec := tma.tensor_map_spec(view), Miss) else None
 
 
 @dataclass(eq=False)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tilewright import ir
-from tilewright.ir.ops import is_pure
+from tilewright.ir.ops import ELEMENTWISE, is_pure
 from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.remarks import Miss
 
 Node = ir.Op | ir.Value  # an operation stands for the fact that it runs
 
+_INDEX_OPS = (ELEMENTWISE - {"native"}) | {"iota", "reshape", "load"}
 _FROM_TILE = Miss(
     "a number that is computed from a tile.", "Compute that number in an earlier kernel, and load it here."
 )
@@ -56,8 +57,13 @@ class DependenceGraph:
         readers = _reversed(self._data, self._control)
         for op in loop.body.walk():
             if miss := self._obstacle(op):
-                found = _closure(op.results, lambda x: (y for y in readers[x] if y not in self._unknown))
-                self._unknown = dict.fromkeys(found, miss) | self._unknown
+                sources = [x for x in op.results if x.is_tile or not op.blocks]
+                sources += [x for block in op.blocks for x in block.args if x.is_tile]
+                found = _closure(self._still_known(sources), lambda x: self._still_known(readers[x]))
+                self._unknown |= dict.fromkeys(found, miss)
+
+    def _still_known(self, nodes: Iterable[Node]) -> list[Node]:
+        return [x for x in nodes if x not in self._unknown]
 
     def _add_edges(self, op: ir.Op) -> None:
         owner = self.parents[op][0]
@@ -76,17 +82,17 @@ class DependenceGraph:
                 self._control[arg].append(result)  # they are one variable
 
     def _obstacle(self, op: ir.Op) -> Miss | None:
-        if op.blocks:
-            return None
-        if any(x.is_tile for x in op.results):
-            return _FROM_TILE
+        """Of a loop or a branch, it holds only for the tiles that pass through it."""
+        tiles = [x for x in (*op.operands, *op.results) if x.is_tile]
+        if op.blocks or (tiles and op.name != "view" and not _makes_indices(op)):
+            return _FROM_TILE if tiles else None
         return None if is_pure(op.name) or self.reads_constant_memory(op) else _FROM_WRITTEN
 
     def reads_constant_memory(self, op: ir.Op) -> bool:
         return op.name == "load" and not groups_touched([op]) & self.written
 
     def why_not_ahead(self, subject: str, nodes: Iterable[Node]) -> Miss | None:
-        """Why a slice of scalars cannot compute these values, or know when these operations run."""
+        """Why a producer cannot compute these values, or know when these operations run."""
         source = next(filter(None, map(self._unknown.get, nodes)), None)
         return source and replace(source, reason=f"{subject} depends on {source.reason}")
 
@@ -116,6 +122,13 @@ class DependenceGraph:
         """The operation of the block that is `op` or holds it. A yield counts as the block's last."""
         path = [op, *self.ancestors(op)]
         return next((x for x in path if self.parents[x][1] is block), block.ops[-1])
+
+
+def _makes_indices(op: ir.Op) -> bool:
+    """Whether it gives a vector of integers that any threads can compute without the others."""
+    if op.name not in _INDEX_OPS or not op.result.is_tile:
+        return False
+    return not op.result.dtype.is_float and sum(size > 1 for size in op.result.shape) <= 1
 
 
 def _reversed(*tables: dict[Node, list[Node]]) -> dict[Node, list[Node]]:

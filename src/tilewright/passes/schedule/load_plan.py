@@ -1,7 +1,7 @@
 """Chooses the loads of a `parallel` loop that get a buffer, and so start iterations early.
 
-A load can run early if it reads a tensor that the loop never writes, and a slice of scalars can tell when it
-runs and what it reads. It is worth a buffer if an MMA waits for its tile, or for something made of it.
+A load can run early if it reads a tensor that the loop never writes, and scalars and index vectors tell when
+it runs and what it reads. It is worth a buffer if an MMA waits for its tile, or for something made of it.
 """
 
 from __future__ import annotations
@@ -53,11 +53,13 @@ class LoadPlan:
     def buffers(self) -> list[Buffer]:
         return [buffer for group in self.groups for buffer in group.buffers]
 
+    @property
+    def gathers(self) -> bool:
+        return any(buffer.view.is_gather for buffer in self.buffers)
+
     def _why_not_early(self, load: ir.Op) -> Miss | None:
         if miss := self.graph.why_not_ahead("The control flow around it", [load]):
             return miss
-        if ir.View.of(load.operands[0]).is_gather:
-            return tma.GATHER
         if miss := self.graph.why_not_ahead("Its address", load.operands[0].definition.operands):
             return miss
         if not self.graph.reads_constant_memory(load):
@@ -209,7 +211,8 @@ class LoadPlan:
         buffer = Buffer(load, kept)
         if len(kept) != 2 or any(view.shape[axis] == 1 for axis in kept):
             return Miss("Only a matrix is copied ahead.")
-        if isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
+        is_gathered_matrix = view.is_gather and len(view.shape) == 2
+        if not is_gathered_matrix and isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
             return spec
         if not prologue and (miss := self._why_no_bias(load)):
             return miss
@@ -273,4 +276,4 @@ class LoadPlan:
             for view, writes in ir.accesses(op):
                 if (writes or view in tainted) and not is_empty_past_edge(view):
                     return []
-        return [buffer for buffer in self.buffers if buffer.load.result not in tainted]
+        return [] if self.gathers else [x for x in self.buffers if x.load.result not in tainted]

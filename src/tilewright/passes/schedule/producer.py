@@ -12,10 +12,10 @@ from tilewright.passes.schedule.ring import Ring
 
 
 def slice_of(graph: DependenceGraph, groups: Sequence[BufferGroup]) -> set[Node]:
-    """The scalars and the control flow that tell when the groups are fetched, and from where."""
+    """The scalars, index vectors and control flow that tell when the groups are fetched, and from where."""
     loads = [buffer.load for group in groups for buffer in group.buffers]
-    addresses = [x for load in loads for x in load.operands[0].definition.operands]
-    return graph.backward_slice([*addresses, *(x for load in loads for x in graph.ancestors(load))])
+    views = [load.operands[0] for load in loads]
+    return graph.backward_slice([*views, *(x for load in loads for x in graph.ancestors(load))])
 
 
 class Producer(ir.Rewriter):

@@ -44,11 +44,15 @@ class Ring:
         """Waits for a free stage, and starts the group's copies into it."""
         b = self._b
         b.add("wait", [self._empty, stage := self._next(self._fill)])
-        acquired = {} if self._by_tma else {"acquired": True}
         for buffer, array in zip(group.buffers, self._arrays, strict=True):
             b.location = buffer.load.location
             source = buffer.source(buffer.view_in(rewriter), b, self._by_tma)
-            views = b.view(source), b.view(ir.View.whole(array, stage))
+            filled = replace(
+                ir.View.whole(array, stage), shape=source.shape, extents=tuple(map(ir.Const, source.shape))
+            )
+            views = b.view(source), b.view(filled)
+            # Threads that copy for themselves have each waited for the stage.
+            acquired = {} if self._by_tma and not source.is_gather else {"acquired": True}
             attrs = {"multicast": buffer in multicast, "loose": buffer.loose_axis, **acquired}
             b.add("copy_in", [*views, self._full, stage], **attrs)
 

@@ -30,6 +30,8 @@ from tilewright.passes.target import MAX_REGISTERS, WARPGROUP, Chip
 
 # Registers for the producer and the consumers, where an even share would leave the consumers short.
 _REGISTER_BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (24, 112)}
+# A producer that gathers needs registers for indices and addresses.
+_GATHER_BUDGETS = {2 * WARPGROUP: (56, 224), 3 * WARPGROUP: (56, 152), 4 * WARPGROUP: (56, 104)}
 _SHARED = Miss(
     "The loop shares its launch with another, and only a launch of one loop overlaps its epilogue."
 )
@@ -127,7 +129,7 @@ class _Scheduler(ir.Rewriter):
             for group in plan.groups
         ]
         subtiles = [(e.subtile, _contiguous(ir.View.of(e.store.operands[0]))) for e in self._epilogues(plan)]
-        return plan.warps, cluster, self._spread(plan.loop), stages, subtiles
+        return plan.warps, plan.gathers, cluster, self._spread(plan.loop), stages, subtiles
 
     def _spread(self, loop: ir.Op) -> int:
         return spread_of(loop, self._options, self._chip)
@@ -300,7 +302,7 @@ class _Scheduler(ir.Rewriter):
         clusters = b.ceil_div(first_ids[-1], b.apply("max", b.ceil_div(first_ids[-1], available), 1))
         is_causal = len(loops) == 1 and isinstance(orders[0], CausalOrder)
         clusters = b.apply("min", first_ids[-1] if is_causal else clusters, available)
-        producer_budget, consumer_budget = _REGISTER_BUDGETS.get(lead.warps, (None, None))
+        producer_budget, consumer_budget = _budgets(lead)
         blocks, stride = b.apply("mul", clusters, cluster), b.apply("max", clusters, 1)
         # Tiles that the order cannot count are refused at launch, as that many blocks would be.
         grid = b.apply("select", b.apply("gt", first_ids[-1], MAX_TILES), first_ids[-1], blocks)
@@ -343,7 +345,7 @@ class _Scheduler(ir.Rewriter):
                         with snake_order(b, *bounds) if is_causal else b.loop(*bounds, "tile_id") as tile_id:
                             self._iteration(body(schedule), schedule.plan.loop, order, tile_id, block)
 
-            role("producer", WARPGROUP if producer_budget else 1, producer_budget, producer)
+            role("producer", WARPGROUP if producer_budget or lead.gathers else 1, producer_budget, producer)
             overlap = self._epilogue_overlap(schedules)
             if overlap is None or is_causal:
                 role("consumer", lead.warps, consumer_budget, consumer)
@@ -369,8 +371,12 @@ class _Scheduler(ir.Rewriter):
         return None
 
 
+def _budgets(plan: LoadPlan) -> tuple[int | None, int | None]:
+    return (_GATHER_BUDGETS if plan.gathers else _REGISTER_BUDGETS).get(plan.warps, (None, None))
+
+
 def _consumer_registers(plan: LoadPlan) -> int:
-    return _REGISTER_BUDGETS.get(plan.warps, (0, MAX_REGISTERS))[1]
+    return _budgets(plan)[1] or MAX_REGISTERS
 
 
 def _stage_bytes(plan: LoadPlan) -> int:

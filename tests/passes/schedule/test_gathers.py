@@ -1,0 +1,87 @@
+"""Gathered rows are operands like any other: cp.async fetches them into a ring."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from data import Output, random
+from passes.lowering import find, lowered
+from remarks import about, compiled_remarks, hows, like
+from targets import Target
+
+
+@tw.jit
+def gather_gemm(x, rows, w, out, *, bm=128, bn=128):
+    for m, n in tw.parallel(out.shape, (bm, bn)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(x.shape[1], 64):
+            acc += x[rows[m], k] @ w[n, k].T
+        out[m, n] = acc
+
+
+def gemm_arguments():
+    rows = torch.randint(-90, 90, (150,), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    return random(90, 456), rows, random(136, 456, seed=1), Output(150, 136)
+
+
+@pytest.mark.parametrize("bm", [128, 24])
+def test_gathered_rows(target, bm):
+    x, rows, w, out = gemm_arguments()
+    target.run(gather_gemm, x, rows, w, out.tensor, bm=bm)
+    out.check(x[rows].double() @ w.double().T, sums=456)
+
+
+def test_gathered_rows_overlap_without_spills():
+    x = like(4096, 4096)
+    remarks = compiled_remarks(gather_gemm, x, like(4096, dtype=torch.int32), x, x, bn=256)
+    assert hows(remarks, "load") == {"x": "cp.async", "w": "tma", "rows": "synchronous"}
+    assert hows(remarks, "loop") == ["overlapped"] and about(remarks, "store")[0].overlapped
+
+
+def test_a_proxy_fence_stands_between_cp_async_and_wgmma():
+    *inputs, out = gemm_arguments()
+    ops = find(lowered(gather_gemm, *inputs, out.tensor), "wait", "proxy_fence", "mma")
+    first = next(i for i, op in enumerate(ops) if op.name == "mma")
+    assert [op.name for op in ops[first - 2 : first]] == ["wait", "proxy_fence"]
+
+
+@pytest.mark.parametrize("name", ["shim", "shim:sm_80"])
+def test_debug_mode_gathers_element_by_element(name, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_DEBUG", "1")
+    x, rows, w, out = gemm_arguments()
+    Target(name).run(gather_gemm, x, rows, w, out.tensor, bm=64, bn=64)
+    out.check(x[rows].double() @ w.double().T, sums=456)
+
+
+def test_debug_mode_checks_the_indices_that_are_fetched_ahead(monkeypatch):
+    """Not for Hopper, whose host model objects to what MMAs read once a failure has ended the waits."""
+    monkeypatch.setenv("TILEWRIGHT_DEBUG", "1")
+    x, rows, w, out = gemm_arguments()
+    rows[77] = 90
+    with pytest.raises(tw.ExecutionError, match="out of bounds"):
+        Target("shim:sm_80").run(gather_gemm, x, rows, w, out.tensor, bm=64, bn=64)
+
+
+@tw.jit
+def paged(q, cache, table, lengths, out):
+    for b in tw.parallel(q.shape[0]):
+        acc, page = tw.zeros(q.shape[1:]), cache.shape[1]
+        for n in tw.tiles(lengths[b], 64):
+            keys = cache[table[b, n.indices() // page], n.indices() % page, :]
+            acc += tw.clip(q[b] @ keys.T, -2, 2).astype(q.dtype) @ keys
+        out[b] = acc
+
+
+def test_small_pages_of_which_the_unused_slots_hold_nan(target):
+    q, keys, lengths = random(3, 16, 64).round(), random(3, 480, 64, seed=1).round(), [470, 0, 65]
+    table = torch.randperm(90, generator=torch.Generator().manual_seed(0)).view(3, 30).int()
+    cache, out = torch.full((90, 16, 64), torch.nan, dtype=q.dtype), torch.full((3, 16, 64), torch.nan)
+    expected = []
+    for b, length in enumerate(lengths):
+        used = keys[b, :length].double()
+        expected.append((q[b].double() @ used.T).clip(-2, 2) @ used)
+        keys[b, length:] = torch.nan
+        cache[table[b]] = keys[b].view(30, 16, 64)
+        table[b, -(-length // 16) :] = 1 << 30
+    target.run(paged, q, cache, table, torch.tensor(lengths, dtype=torch.int32), out)
+    assert torch.equal(out.double(), torch.stack(expected))
