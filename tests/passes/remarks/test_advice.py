@@ -102,6 +102,24 @@ def test_uses_that_take_different_lengths_of_a_tile():
 
 
 @tw.jit
+def whole_and_cut_short(a, b, lengths, out):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc = tw.zeros((m, n))
+        for i in range(a.shape[0]):
+            k = slice(0, min(lengths[i], 64))
+            acc += a[i, m, :] @ b[0, :, n]
+            acc += a[i, m, :].copy()[:, k] @ b[i, k, n]
+        out[m, n] = acc
+
+
+def test_a_tile_that_one_buffer_cannot_serve_is_copied_twice():
+    remarks = remarks_of(whole_and_cut_short, like(64, 4096, 64), like(64, 64, 4096), INDICES, X)
+    first, second = about(remarks, "load", "a")
+    assert (first.how, first.reason, second.how) == ("tma", "", "tma")
+    assert "copied a second time" in second.reason and "same span" in second.advice
+
+
+@tw.jit
 def gathered(a, indices, b, out, *, bk=64, way="rows"):
     for m, n in tw.parallel(out.shape, (128, 128)):
         acc = tw.zeros((m, n))
