@@ -6,7 +6,7 @@ import torch
 import tilewright as tw
 from data import Output, random
 from passes.lowering import find, lowered
-from remarks import about, compiled_remarks, hows, like
+from remarks import about, compiled_remarks, hows, like, remarks_of
 from targets import Target
 
 
@@ -36,6 +36,20 @@ def test_gathered_rows_overlap_without_spills():
     remarks = compiled_remarks(gather_gemm, x, like(4096, dtype=torch.int32), x, x, bn=256)
     assert hows(remarks, "load") == {"x": "cp.async", "w": "tma", "rows": "synchronous"}
     assert hows(remarks, "loop") == ["overlapped"] and about(remarks, "store")[0].overlapped
+
+
+@pytest.mark.parametrize(("bm", "bn"), [(192, 256), (192, 272), (256, 208)])
+def test_rows_are_not_gathered_ahead_with_registers_that_the_accumulator_needs(bm, bn):
+    x = like(4096, 4096)
+    remarks = remarks_of(gather_gemm, x, like(4096, dtype=torch.int32), x, x, bm=bm, bn=bn)
+    assert hows(remarks, "load") == {"x": "synchronous", "w": "tma", "rows": "synchronous"}
+    assert "a producer would leave" in about(remarks, "load", "x")[0].reason
+
+
+def test_rows_are_not_gathered_ahead_if_the_stages_asked_for_would_not_fit():
+    x, kernel = like(4096, 4096), tw.jit(stages=5)(gather_gemm.__wrapped__)
+    remarks = remarks_of(kernel, x, like(4096, dtype=torch.int32), x, x, bn=256)
+    assert hows(remarks, "load") == {"x": "synchronous", "w": "tma", "rows": "synchronous"}
 
 
 def test_a_proxy_fence_stands_between_cp_async_and_wgmma():

@@ -9,6 +9,7 @@ import tilewright as tw
 from data import Output, random
 from passes.lowering import find, lowered
 from remarks import about, compiled_remarks, like, reasons
+from targets import Target
 
 X, HEADS, INDICES = like(4096, 4096), like(8, 4096, 128), like(4096, dtype=torch.int32)
 
@@ -177,3 +178,40 @@ def test_a_while_that_counts_becomes_a_for_with_the_same_steps(name):
         while test(i, bound):
             acc, i, j = acc + a[i].double() @ b[j].double(), i + stride, j - 2
         assert torch.equal(found.double(), acc + i * 100 + j)
+
+
+@tw.jit
+def sums_the_late_operand(q, k, v, out):
+    for m in tw.parallel(q.shape[0], 64):
+        acc, total = tw.zeros((m, 64)), tw.zeros((64,))
+        for n in tw.tiles(k.shape[0], 64):
+            values = v[n, :].copy()
+            acc += tw.clip(q[m, :] @ k[n, :].T, -2, 2).astype(q.dtype) @ values
+            total += values.astype(tw.float32).sum(0)
+        out[m, :] = acc + total[None, :]
+
+
+@pytest.mark.parametrize("name", ["sim:sm_90a", "shim"])
+def test_the_operand_of_a_late_dot_is_read_after_that_dot(name):
+    q, k, v = (random(rows, 64, seed=seed).round() for seed, rows in enumerate((100, 500, 500)))
+    out = torch.full((100, 64), torch.nan)
+    assert "starts in the next iteration" in schedule_of(sums_the_late_operand, q, k, v, out)
+    Target(name).run(sums_the_late_operand, q, k, v, out)
+    q, k, v = q.double(), k.double(), v.double()
+    assert torch.equal(out.double(), (q @ k.T).clip(-2, 2) @ v + v.sum(0))
+
+
+@tw.jit
+def stops_early(x, stops, w, out, *, bn):
+    for m, n in tw.parallel(out.shape, (256, bn)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(x.shape[1], 64):
+            if stops[k.start] != 0:
+                break
+            acc += x[m, k] @ w[n, k].T
+        out[m, n] = acc
+
+
+def test_an_accumulator_that_leaves_no_registers_for_a_producer_gets_none():
+    assert "producer" in schedule_of(stops_early, X, INDICES, X, X, bn=208)
+    assert "producer" not in schedule_of(stops_early, X, INDICES, X, X, bn=224)

@@ -10,7 +10,7 @@ from tilewright.passes.layout.plan import LaunchPlan, roles_of
 from tilewright.passes.target import BLOCK_REGISTERS, MAX_REGISTERS, WARP, WARPGROUP, Chip
 
 _MAX_TILE_BYTES = 232_000  # of a block's registers, after what addresses and counters take
-_OVERHEAD = 20  # registers that a thread needs beside an accumulator
+MMA_OVERHEAD = 20  # registers that a thread needs beside an accumulator
 _ELEMENTS_PER_THREAD = 32
 _MAX_PER_THREAD = 128
 _HINT = "Use a smaller tile, or walk a long axis with tw.tiles(N, 1024)."
@@ -138,10 +138,10 @@ def check_registers(plan: LaunchPlan) -> None:
             for tile in (x for x in op.results if x in plan.layouts):
                 words = plan.layouts[tile].count * min(tile.dtype.itemsize, 4) // 4
                 # Other tiles can spill, or never exist all at once; an MMA's result must be in registers.
-                if words > (budget - _OVERHEAD if op.name == "mma" else 2 * MAX_REGISTERS):
+                if words > (budget - MMA_OVERHEAD if op.name == "mma" else 2 * MAX_REGISTERS):
                     raise ir.CompileError(
                         f"this tile needs {words:,} registers in each thread of {role.attrs['warps']} warps, "
-                        f"and a thread has {budget - _OVERHEAD} free",
+                        f"and a thread has {budget - MMA_OVERHEAD} free",
                         op.location,
                         note=_describe(tile),
                         hint=_HINT,

@@ -137,6 +137,7 @@ class Consumer(RingReader):
         """Gives what the body yields, with the last dot not yet added, and that dot's left operand."""
         b, body, stage = self.b, skew.loop.body, None
         self.bind(body.args, args)
+        is_read_later = skew.group.last is not skew.dot  # so the stage cannot wait for the body's end
         for op in body.ops:
             b.location = op.location
             if op is skew.leader and left is not None:
@@ -148,8 +149,11 @@ class Consumer(RingReader):
                 self._release_after(op)
             elif op is not skew.dot and op not in skew.late:
                 self.visit(op)
+            elif op is skew.dot and is_read_later:
+                self.take(op)
         b.location = skew.dot.location
-        self.take(skew.dot)
+        if not is_read_later:
+            self.take(skew.dot)
         if stage is not None:
             b.add("mma_wait", pending=0)
             self.rings[skew.group].release(stage)

@@ -30,10 +30,15 @@ class LoadPlan:
     """The buffers of a `parallel` loop, in groups that share a ring."""
 
     def __init__(
-        self, graph: DependenceGraph, warps: int, cores: mma.TensorCores, no_biases: Miss | None = None
+        self,
+        graph: DependenceGraph,
+        warps: int,
+        cores: mma.TensorCores,
+        no_gathers: Miss | None = None,
+        no_biases: Miss | None = None,
     ) -> None:
-        """`no_biases` says why tiles that are added to a dot get no ring, if they get none."""
-        self.graph, self.loop, self._no_biases = graph, graph.loop, no_biases
+        """The misses say why gathered rows, and tiles that are added to a dot, get no ring."""
+        self.graph, self.loop, self._no_gathers, self._no_biases = graph, graph.loop, no_gathers, no_biases
         self.warps, self.cores, self.misses = warps, cores, Misses()
         self.groups: list[BufferGroup] = []
         loads = [op for op in self.loop.walk() if op.name == "load" and op.result.is_tile]
@@ -67,7 +72,7 @@ class LoadPlan:
                 "The loop also writes this tensor, or one that overlaps it, so it cannot be read early.",
                 "Write to another tensor, or keep the running value in a tile.",
             )
-        return None
+        return self._no_gathers if ir.View.of(load.operands[0]).is_gather else None
 
     def _note_synchronous(self, load: ir.Op, miss: Miss) -> None:
         loop = self.graph.loop_around(load)

@@ -10,7 +10,7 @@ from tilewright import ir
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import BAND, TileOrder
 from tilewright.passes.analysis.aliasing import groups_touched
-from tilewright.passes.analysis.resources import choose_warps
+from tilewright.passes.analysis.resources import MMA_OVERHEAD, choose_warps
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.remarks import Miss, Misses
@@ -32,6 +32,7 @@ from tilewright.passes.target import MAX_REGISTERS, WARPGROUP, Chip
 _REGISTER_BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (24, 112)}
 # A producer that gathers needs registers for indices and addresses.
 _GATHER_BUDGETS = {2 * WARPGROUP: (56, 224), 3 * WARPGROUP: (56, 152), 4 * WARPGROUP: (56, 104)}
+_SPARE_REGISTERS = 32  # beside an accumulator; with fewer, `ptxas` may spill and serialise the MMAs
 _SHARED = Miss(
     "The loop shares its launch with another, and only a launch of one loop overlaps its epilogue."
 )
@@ -91,8 +92,11 @@ class _Scheduler(ir.Rewriter):
     def _plan(self, loop: ir.Op) -> LoadPlan:
         warps = self._options.warps or choose_warps(loop, self._cores, self._spread(loop))
         plan = LoadPlan(DependenceGraph(loop), warps, self._cores)
-        if miss := self._why_no_biases(plan):
-            plan = LoadPlan(plan.graph, warps, self._cores, no_biases=miss)
+        no_gathers = self._why_no_gathers(plan) if plan.gathers else None
+        if no_gathers:
+            plan = LoadPlan(plan.graph, warps, self._cores, no_gathers)
+        if no_biases := self._why_no_biases(plan):
+            plan = LoadPlan(plan.graph, warps, self._cores, no_gathers, no_biases)
         if not plan.groups:
             return plan
         stages, limit = self._stage_limit(plan)
@@ -153,6 +157,8 @@ class _Scheduler(ir.Rewriter):
         """How many stages the innermost rings can have, and why no more."""
         if plan.warps > 4 * WARPGROUP:
             return 0, Miss(f"A loop of {plan.warps} warps is not pipelined.", "Ask for 16 warps or fewer.")
+        if miss := self._why_no_producer(plan, MMA_OVERHEAD):
+            return 0, miss
         if self._options.stages and self._max_stages:
             return self._options.stages, Miss("The kernel asks for this many stages.", "Leave out `stages=`.")
         each, free = _stage_bytes(plan), max(self._free_smem(plan), 0)
@@ -162,10 +168,28 @@ class _Scheduler(ir.Rewriter):
             return self._max_stages, Miss(reason, advice)
         return free // each, Miss(f"A stage takes {each:,} bytes of shared memory, of {free:,} free.", advice)
 
+    def _why_no_producer(self, plan: LoadPlan, spare: int) -> Miss | None:
+        """A producer takes its registers from the consumers, whose accumulators cannot spill."""
+        if not self._chip.is_hopper:
+            return None
+        dots = [op for op in plan.loop.walk() if op.name == "dot" and self._cores.supports(op, plan.warps)]
+        words = [self._cores.split(dot.result.shape, plan.warps).accumulator().count for dot in dots]
+        needed, budget = max(words, default=0) + spare, _consumer_registers(plan)
+        if needed <= budget:
+            return None
+        reason = f"The dot takes about {needed} registers a thread, and a producer would leave {budget}."
+        return Miss(reason, "Use a smaller tile.")
+
     def _depth(self, plan: LoadPlan, group: BufferGroup) -> int:
         if group.is_innermost:
             return self._stages(plan)
         return self._outer_stages(plan) if self._chip.is_hopper else 1
+
+    def _why_no_gathers(self, plan: LoadPlan) -> Miss | None:
+        stages = self._options.stages
+        if stages and stages * _stage_bytes(plan) > self._free_smem(plan):
+            return Miss(f"Shared memory has no room for {stages} stages of it.", "Leave out `stages=`.")
+        return self._why_no_producer(plan, _SPARE_REGISTERS)
 
     def _why_no_biases(self, plan: LoadPlan) -> Miss | None:
         """A tile that is added to a dot is worth a ring only if all rings still get two stages."""
