@@ -49,9 +49,10 @@ def bytewise_product(
         tw.workspace(shape, tw.float32),
         tw.workspace(shape, tw.float32),
     )
+    is_coarse = tw.workspace((shape[0], rows), tw.int32)  # whether any chunk of a row needs the last digit
     for tile, row in tw.parallel((shape[0], rows), (None, None)):
         # The last row fills up the last tile.
-        _round(x[min(tile * rows + row, M - 1)], norm, eps, h, tile, row, exact, form)
+        is_coarse[tile, row] = _round(x[min(tile * rows + row, M - 1)], norm, eps, h, tile, row, exact, form)
     matrices = [(codes, scales)]
     if gate_codes is not None and gate_scales is not None:
         matrices += [(gate_codes, gate_scales)]
@@ -65,7 +66,7 @@ def bytewise_product(
         for chunk in range(codes.shape[2] // WORDS):
             sums = _added(sums, usual, tile, matrices, strip, chunk, form)
         totals = [each.reshape(digits, rows, STRIP).sum(0) for each in sums]
-        if not exact:
+        if not exact and is_coarse[tile].any():
             for chunk in range(codes.shape[2] // WORDS):
                 if (last.steps[tile, chunk * (CHUNK // form.group)] != 0).any():
                     totals = _added(totals, last, tile, matrices, strip, chunk, form)
@@ -85,7 +86,7 @@ def _round(
     row: int,
     exact: bool,
     form: Format,
-) -> None:
+) -> bool:
     K, groups, spacing = x.shape[0], CHUNK // form.group, 3 - form.bits
     factor: tw.Tile | float = 1.0
     if norm is not None:
@@ -93,11 +94,13 @@ def _round(
         for k in tw.tiles(K, 8 * CHUNK):
             squares += (x[k].astype(tw.float32) * x[k].astype(tw.float32)).sum()
         factor = tw.rsqrt(squares / K + eps)
+    is_coarse = False
     for k in tw.tiles(K, CHUNK):
         values = tw.zeros(CHUNK, tw.float32)
         values[: len(k)] = x[k].astype(tw.float32) * (1.0 if norm is None else norm[k].astype(tw.float32))
         by_four = tw.abs(values).reshape(4, -1).max(0)
         needs_last = exact or by_four.max() > by_four.min() * MAX_RANGE
+        is_coarse = is_coarse or bool(needs_last)
         for digit in range(DIGITS):
             # Magnitudes are in the same order as their bits, NaN last.
             step = tw.abs(values).view(tw.uint32).max(keepdims=True).view(tw.float32) * (1 / 127) + 2.0**-126
@@ -111,6 +114,7 @@ def _round(
                 h.steps[at] = step[0] * factor * spacing if needs_last or digit < DIGITS - 1 else 0
                 h.offsets[at] = levels[part].sum() / spacing
             values -= levels.reshape(CHUNK) * step
+    return is_coarse
 
 
 @tw.inline
