@@ -4,6 +4,9 @@ A case is the reference's constructor and forward, the candidate's where they di
 """
 
 import pytest
+import torch
+
+from tilewright.check.worker.constants import constant_elements
 
 GATE = "self.a, self.gate = nn.Linear(16, 16), nn.Parameter(torch.zeros(1))"
 GATED = "2 * x + self.gate * self.a(x)"
@@ -311,3 +314,11 @@ def test_mere_rounding_behind_a_gate_is_no_failure(check, files):
 def test_a_weight_that_the_reference_cannot_vary_is_no_pass(check, files):
     forward = "assert self.p == 2\nreturn x * self.p"
     run(check, files, scalars(p=2.0), forward, None, "x + x").ends(3, "other values of p")
+
+
+def test_one_chance_agreement_between_seeds_is_no_constant():
+    x, reseeded = (torch.randn(16, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))
+    reseeded[5] = x[5]
+    assert constant_elements(x, reseeded) is None
+    x[7] = reseeded[7] = 1
+    assert constant_elements(x, reseeded).nonzero().tolist() == [[7]]

@@ -51,6 +51,8 @@ def constant_elements(x: torch.Tensor, reseeded: torch.Tensor | None) -> torch.T
     if reseeded is not None and (y := _real(reseeded)).shape == x.shape:
         y = y.to(x)
         same = (x == y) | ((x - y).abs() <= 1e-5 * x.nan_to_num(0, 0, 0).abs().max())
+        if same.sum() < 3:  # two draws of a small tensor agree in a place or two, but seldom on an integer
+            same &= x == x.float().round()
         if len((x[same].float() / TINY).round().unique()) <= _FEW_VALUES:
             found |= same
     return found.cpu() if found.sum() > max(chance, 1e-3) * x.numel() else None
