@@ -91,6 +91,14 @@ def test_large_activations_do_not_erase_their_neighbours(format, dtype, rows, de
     assert (errors.norm(dim=1) < 0.004 * fused(x, weights).norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("large", [slice(32), slice(64, None), slice(0, None, 4)], ids=str)
+def test_the_cpu_notices_many_large_activations(large):
+    x, weights = with_outliers(1, 300, 128)
+    x[:, large], weights[:, large] = x[:, large].clip(-1, 1) * 1e4, 0
+    got, expected = ops.lowbit_linear(x, LowBit.quantize(weights.float(), "q2_0")), fused(x, weights)
+    assert (got - expected).norm() < 0.01 * expected.norm()
+
+
 def test_bad_input_is_named():
     packed, _ = matrix(16, "q1_0", "cpu")
     other, _ = matrix(16, "pq2_0", "cpu")

@@ -98,8 +98,9 @@ def _round(
     for k in tw.tiles(K, CHUNK):
         values = tw.zeros(CHUNK, tw.float32)
         values[: len(k)] = x[k].astype(tw.float32) * (1.0 if norm is None else norm[k].astype(tw.float32))
-        by_four = tw.abs(values).reshape(4, -1).max(0)
-        needs_last = exact or by_four.max() > by_four.min() * MAX_RANGE
+        # Large values may lie side by side or at a stride, so fours of both kinds are tried.
+        apart, together = tw.abs(values).reshape(4, -1).max(0), tw.abs(values).reshape(-1, 4).max(1)
+        needs_last = exact or apart.max() > tw.minimum(apart, together).min() * MAX_RANGE
         is_coarse = is_coarse or bool(needs_last)
         for digit in range(DIGITS):
             # Magnitudes are in the same order as their bits, NaN last.
