@@ -3,7 +3,7 @@
 The vector is rounded to int16 and cut into its 16 bit planes. Two binary MMAs then count, for a chunk of a
 strip, the bits that each row shares with each plane. Warps take different chunks, and each rounds its own.
 
-Real models have a few activations that are hundreds of times the others, and leave those few of the 16 bits.
+Real models have a few activations that are hundreds of times the others, which then keep only a few bits.
 Where a warp finds one, its block rounds what was left over, and multiplies that too.
 """
 
