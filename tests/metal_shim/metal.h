@@ -70,7 +70,7 @@ template <class T> constexpr shim::ShimType ordered_type = (T)0.5f ? shim::ShimT
   template <class T> T atomic_##name##_explicit(atomic<T> *at, T value, memory_order) { \
     return as_type<T>((uint)shim::shim_atomic(shim::ShimAtomic::op_##kind, type<T>, at, 4, as_type<uint>(value))); \
   }
-SHIM_ATOMIC(fetch_add, add, atomic_type) SHIM_ATOMIC(exchange, exchange, atomic_type)
+SHIM_ATOMIC(fetch_add, add_noftz, atomic_type) SHIM_ATOMIC(exchange, exchange, atomic_type)
 SHIM_ATOMIC(fetch_and, and, atomic_type) SHIM_ATOMIC(fetch_or, or, atomic_type) SHIM_ATOMIC(fetch_xor, xor, atomic_type)
 SHIM_ATOMIC(fetch_min, min, ordered_type) SHIM_ATOMIC(fetch_max, max, ordered_type)
 

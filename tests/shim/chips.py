@@ -8,7 +8,7 @@ _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 _HOPPER_ONLY = re.compile(
     r"wgmma\.|cp\.async\.bulk|setmaxnreg|stmatrix|barrier\.cluster|mapa\.|mbarrier\.try_wait|expect_tx"
     r"|mbarrier\.arrive\.shared\S* \S+ \[\S+\], |fence\.proxy\.async|fence\.mbarrier_init"
-    r"|prefetch\.tensormap|griddepcontrol|atom\S*\.bf16"
+    r"|prefetch\.tensormap|griddepcontrol|(?:atom|red)\.\S*(?:bf16|v[24])|cp\.reduce"
 )
 _FLOAT8 = re.compile(r"(?:cvt|mma)\.\S*e(?:4m3|5m2)")
 

@@ -15,7 +15,7 @@ from tilewright.backends.cuda import driver
 _MAP = struct.Struct("<12Q8H16x")  # `Map` in runtime/machine.h
 _SWEEPS = struct.Struct("<6h4B")  # its end
 _MAP_MAGIC = 0x70616D
-_ITEMSIZES = {0: 1, 1: 2, 2: 4, 4: 8}  # by `CUtensorMapDataType`
+_ITEMSIZES = {0: 1, 1: 2, 2: 4, 4: 8, 6: 2, 7: 4, 9: 2}  # by `CUtensorMapDataType`
 _SWIZZLE_BYTES = (0, 32, 64, 128)  # by `CUtensorMapSwizzle`
 _launch_lock = threading.Lock()
 
@@ -114,7 +114,8 @@ class Device:
         if inner < swizzle:
             raise Fault(f"how rows of {inner} bytes lie in a swizzle of {swizzle} is not established")
         shape = [n for axes in (sizes, (itemsize, *strides), box) for n in (*axes, *[0] * (5 - rank))]
-        ctypes.memmove(out, _MAP.pack(_MAP_MAGIC, pointer, *shape, rank, itemsize, swizzle), _MAP.size)
+        packed = _MAP.pack(_MAP_MAGIC | element << 32, pointer, *shape, rank, itemsize, swizzle)
+        ctypes.memmove(out, packed, _MAP.size)
         return 0
 
     def _encode_im2col(self, out, element, rank, address, sizes, strides, lower, upper, columns, rows, *rest):

@@ -31,8 +31,10 @@ def _model(name):
         case ["tma", "load", rank, *multicast]:
             ranks = "ranks" if multicast else "-1"
             return f"{_corner(rank[0])} shim_tma_load(to, map, event, {rank[0]}, corner, {ranks}, nullptr);"
-        case ["tma", "store", rank]:
-            return f"{_corner(rank[0])} shim_tma_store(map, from, {rank[0]}, corner);"
+        case ["tma", "store" | "add" as kind, rank]:
+            return f"{_corner(rank[0])} shim_tma_store(map, from, {rank[0]}, corner, {int(kind == 'add')});"
+        case ["red" | "atom" as form, "add", element, count]:
+            return f"shim_vector_add(ShimType::{element}, at, {count[1:]}, words, {int(form == 'atom')});"
         case ["wgmma", shape, a, b, a_form, b_form, *sparse]:
             n = re.fullmatch(r"m64n(\d+)k\d+", shape)[1]
             fields = f"{n}, ShimType::{a}, ShimType::{b}, ShimForm::{a_form}, ShimForm::{b_form}"

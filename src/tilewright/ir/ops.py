@@ -422,6 +422,7 @@ OPS: dict[str, OpInfo] = {
         "write",
         "source, destination",
         "Starts a copy from a shared view to a tensor view of the same shape, within the latter's extents.",
+        options={"add": Option(bool, Level.PLAIN, "It adds to each element, as an atomic does.")},
         places=Place.ROLE,
     ),
     "copy_wait": OpInfo(

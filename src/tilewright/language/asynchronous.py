@@ -11,6 +11,7 @@ from tilewright.language.events import Event
 from tilewright.language.extents import masked
 from tilewright.language.indexing import check_writable
 from tilewright.language.launches import open_launch
+from tilewright.language.memory import check_atomic
 
 
 def _view(x: object, what: str) -> ir.View:
@@ -32,13 +33,15 @@ def copy_async(
     done: Event | None = None,
     multicast: bool = False,
     once: bool = False,
+    add: bool = False,
 ) -> None:
     """Starts a copy between a tensor and a shared array.
 
     Into shared memory, it fills what lies past the source's edge with zeros, and arrives on `done` when
     it has landed. With `multicast`, all the blocks of a cluster ask for the same tile and share the work.
     With `once`, the source will not be read again soon, so caches should give it up first.
-    Out of shared memory, `copy_wait` tells when the source may be written again.
+    Out of shared memory, `copy_wait` tells when the source may be written again. With `add`, it adds to
+    the tensor as `atomic_add` does.
     """
     b, scope = builder(), open_launch("tw.copy_async")
     origin, target = _view(source, "a copy's source"), _view(destination, "a copy's destination")
@@ -55,8 +58,13 @@ def copy_async(
                 hint="Wait with tw.copy_wait().",
             )
         check_writable(target)
-        b.add("copy_out", [_whole_shared(origin, "this copy's source"), b.view(target)])
+        if add:
+            check_atomic("add", target.base.dtype)
+        operands = [_whole_shared(origin, "this copy's source"), b.view(target)]
+        b.add("copy_out", operands, **({"add": True} if add else {}))
         return
+    if add:
+        fail("only a copy out of shared memory can add", hint="Copy to another array, and add the two.")
     if not isinstance(done, Event):
         fail(f"a copy into shared memory needs an event, as in done=ring.full[s]; not {describe(done)}")
     operands = [b.view(origin), _whole_shared(target, "this copy's destination"), done.array, done.index]

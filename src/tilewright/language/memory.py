@@ -18,14 +18,17 @@ MB = 1 << 20
 GB = 1 << 30
 
 
+def check_atomic(kind: str, dtype: ir.DType) -> None:
+    is_half_add = kind == "add" and dtype in (dtypes.float16, dtypes.bfloat16)
+    if (dtype.itemsize < 4 and not is_half_add) or (dtype.is_float and kind in ("and", "or", "xor")):
+        fail(f"atomic {kind} is not available for {dtype}")
+
+
 def _atomic(kind: str, target: Array, *operands: Operand) -> Tile:
     view = view_of(target) if isinstance(target, Tensor) else getattr(target, "origin", None)
     if view is None:
         fail(f"an atomic works on part of a tensor, such as out[m], not on {describe(target)}")
-    dtype = view.base.dtype
-    is_half_add = kind == "add" and dtype in (dtypes.float16, dtypes.bfloat16)
-    if (dtype.itemsize < 4 and not is_half_add) or (dtype.is_float and kind in ("and", "or", "xor")):
-        fail(f"atomic {kind} is not available for {dtype}")
+    check_atomic(kind, view.base.dtype)
     values = []
     for operand in operands:
         view, value = indexing.conform(view, as_tile(operand))

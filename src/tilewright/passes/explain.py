@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tilewright import ir
-from tilewright.passes.analysis import tma
+from tilewright.passes.analysis import atomics, tma
 from tilewright.passes.layout import tma_boxes, vectors
 from tilewright.passes.layout.cluster_tiles import spread_in
 from tilewright.passes.layout.fma import FmaCores
@@ -161,6 +161,7 @@ class _Launch:
         itemsize = tensor.base.dtype.itemsize
         if boxes := self._plan.tma_copies.get(op):
             how, text = "tma", "TMA" + (" with multicast" if op.attrs.get("multicast") else "")
+            text += " reduce-add" if "add" in op.attrs else ""
             text += " for whole tiles, and threads for partial ones" if boxes.spec.only_whole_rows else ""
         elif width := self._plan.cp_async.get(op):
             nbytes = width * itemsize
@@ -179,7 +180,7 @@ class _Launch:
             text += ", overlapped with the next MMAs"
         elif late := self._why(op, "overlap"):
             text, miss = f"{text}, while the tensor cores wait", miss or late
-        kind: Kind = "load" if is_in else "store"
+        kind: Kind = "load" if is_in else "atomic" if "add" in op.attrs else "store"
         fields = {"stages": stages, "vector_bytes": nbytes, "overlapped": overlapped}
         return remark(op.location, kind, how, text, miss, tensor=tensor_name(op), **fields)
 
@@ -190,10 +191,12 @@ class _Launch:
         # Unlike an MMA's accumulator, the sums of FMAs lie in vectors, so their store has no need of TMA.
         is_fma_store = op.name == "store" and isinstance(self._cores, FmaCores)
         miss = self._why(op, "async") if self._has_copies and not is_fma_store else None
+        most = width
         if op.name == "atomic":
-            width = 1
-        else:
+            most = atomics.max_width(op, ir.users_of(self._roles[op].body), self._plan.chip)
+        if op.name != "atomic" or most > width:
             miss = miss or self._narrow(op, view, width)
+        width = min(width, most)
         text = "element by element" if width == 1 else f"{width * itemsize} bytes at a time"
         if view.extents[axis].facts.multiple % width:
             text += f" if the tile's length is a multiple of {width}"

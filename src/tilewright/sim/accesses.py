@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from tilewright.sim.elementwise import arithmetic
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step, Tile, nothing
 from tilewright.sim.regions import Region, Window
 from tilewright.sim.roles import Role
+from tilewright.sim.threads import Thread
+from tilewright.sim.vector_clocks import Moment
 
 
 def _param(program: Program, op: ir.Op) -> Step:
@@ -77,6 +80,7 @@ def _store(program: Program, op: ir.Op) -> Step:
     return step
 
 
+@functools.cache
 def _combiner(kind: str, dtype: ir.DType) -> Function:
     bits = f"u{dtype.itemsize}"
     if kind == "exchange":
@@ -102,25 +106,32 @@ def _rounds(region: Region) -> Iterator[tuple[Region, Any]]:
         yield part, np.unravel_index(chosen, region.extents)
 
 
+def update(
+    thread: Thread, region: Region, kind: str, operands: list[Tile], site: int, moment: Moment | None = None
+) -> Tile:
+    """Makes an atomic of each element, and gives what they held."""
+    races.access(thread, region, "atomic", site, moment)
+    if kind != "exchange":
+        races.require_written(thread, region, site)
+    combine, found = _combiner(kind, region.array.value.dtype), np.empty_like(operands[0])
+    for part, where in _rounds(region):
+        found[where] = old = np.array(part.read())
+        new: Tile = combine(old, *(x[where] for x in operands))
+        part.write(new)
+        thread.machine.changes += new.tobytes() != old.tobytes()
+    return found
+
+
 def _atomic(program: Program, op: ir.Op) -> Step:
     site, window = program.site(op), Window(program, op, op.operands[0])
     operands, write = program.reader(op.operands[1:]), program.writer(op.results)
-    combine = _combiner(op.attrs["kind"], op.operands[0].dtype)
 
     def step(frame: Frame) -> None:
-        thread, region = frame[THREAD], window.locate(frame)
-        found = np.zeros(window.shape, window.dtype)
+        region, found = window.locate(frame), np.zeros(window.shape, window.dtype)
         if region is not None:
-            races.access(thread, region, "atomic", site)
-            if op.attrs["kind"] != "exchange":
-                races.require_written(thread, region, site)
             box = region.box
             xs = [np.broadcast_to(np.asarray(x, window.dtype), window.shape)[box] for x in operands(frame)]
-            for part, where in _rounds(region):
-                found[box][where] = old = np.array(part.read())
-                new: Tile = combine(old, *(x[where] for x in xs))
-                part.write(new)
-                thread.machine.changes += new.tobytes() != old.tobytes()
+            found[box] = update(frame[THREAD], region, op.attrs["kind"], xs, site)
         write(frame, [found if window.shape else found.item()])
 
     return step

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.ir.sparsity import positions_of
-from tilewright.sim import races
+from tilewright.sim import accesses, races
 from tilewright.sim.events import Event, Multicast, Signal
 from tilewright.sim.launch import event_finder
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step, Tile
@@ -125,8 +125,12 @@ def _copy_out(program: Program, op: ir.Op) -> Step:
             read = source.locate(frame, written.extents)
             if read is not None:
                 races.read(role, read, site, moment)
-            races.access(role, written, "write", site, moment)
-            written.write(source.pad(read)[written.box])
+            elements = source.pad(read)[written.box]
+            if "add" in op.attrs:
+                accesses.update(role, written, "add", [elements], site, moment)
+            else:
+                races.access(role, written, "write", site, moment)
+                written.write(elements)
         role.machine.changes += 1
 
     return step

@@ -520,28 +520,6 @@ def test_vectors_that_the_stages_leave_no_room_for():
     heeded(slow, fast, "store", "out", "epilogue's vectors", "fewer stages")
 
 
-@tw.jit
-def split_k(a, b, out, *, fixed):
-    parts = tw.workspace((8, *out.shape), tw.float32)
-    for i, m, n in tw.parallel(parts.shape, (None, 128, 128)):
-        acc = tw.zeros((m, n))
-        for k in tw.tiles(i * 512 + 512, 64, start=i * 512):
-            acc += a[m, k] @ b[k, n]
-        if fixed:
-            parts[i, m, n] = acc
-        else:
-            tw.atomic_add(out[m, n], acc)
-    if fixed:
-        for m, n in tw.parallel(out.shape, (8, 128)):
-            out[m, n] = parts[:, m, n].sum(0)
-
-
-def test_split_k_with_atomics():
-    slow, fast = both(split_k, X, X, WIDE)
-    assert heeded(slow, fast, "atomic", "out", "only stores", "workspace") == ""
-    assert sorted(hows(fast, "store").values()) == ["synchronous", "tma"]
-
-
 # Trips through shared memory
 
 

@@ -1,12 +1,14 @@
 // Bulk tensor copies. A load poisons its destination at once, and lands only when nothing else can run.
 // A store reads at its wait, and writes at the wait for that or else when its block ends.
+#include <map>
+
 #include "machine.h"
 
 constexpr u64 MAP_MAGIC = 0x70616D;
 
 static const Map &decode(const TensorMap *map) {
   if ((u64)map - (u64)launch.arguments >= launch.argument_bytes) fail("a tensor map must be used in place, in the kernel's arguments");
-  if ((u64)map % 64 || map->opaque[0] != MAP_MAGIC) fail("this is no tensor map");
+  if ((u64)map % 64 || (u32)map->opaque[0] != MAP_MAGIC) fail("this is no tensor map");
   return *(const Map *)map;
 }
 
@@ -19,7 +21,7 @@ static u32 box_bytes(const Map &map) {
 }
 
 static Copy describe(const TensorMap *map, u32 address, int rank, const int *corner, const int *offsets = nullptr) {
-  Copy copy = {decode(map), {}, address, {}, {}};
+  Copy copy = {decode(map), {}, address, {}, {}, false};
   if (copy.map.is_im2col != !!offsets) fail("a bulk copy and its tensor map disagree about im2col");
   for (int i = 0; offsets && i < rank - 2; i++) {
     const Map &map = copy.map;
@@ -49,6 +51,17 @@ static void place_row(const Copy &copy, u32 row, long *at) {
     }
 }
 
+static void add_row(const Map &map, char *to, const char *from, u64 bytes) {
+  static const std::map<u32, ShimType> types = {{2, ShimType::u32}, {4, ShimType::u64}, {6, ShimType::f16}, {7, ShimType::f32}, {9, ShimType::bf16}};
+  if (!types.count(map.element)) fail("a bulk reduction cannot add elements of type %u", map.element);
+  for (u64 at = 0; at < bytes; at += map.itemsize) {
+    u64 a = 0, b = 0;
+    memcpy(&a, to + at, map.itemsize), memcpy(&b, from + at, map.itemsize);
+    a = sum_of(types.at(map.element), a, b);
+    memcpy(to + at, &a, map.itemsize);
+  }
+}
+
 // Moves the part of the box that lies inside the tensor, between there and `copy.data`.
 static void transfer(Copy &copy, bool store) {
   const Map &map = copy.map;
@@ -69,7 +82,8 @@ static void transfer(Copy &copy, bool store) {
     char *held = &copy.data[row * row_bytes + (first - start) * map.itemsize];
     const u64 bytes = (last - first) * map.itemsize;
     check_global(address, bytes, store ? "a bulk store's row" : "a bulk load's row");
-    store ? memcpy((void *)address, held, bytes) : memcpy(held, (void *)address, bytes);
+    if (copy.adds) add_row(map, (char *)address, held, bytes);
+    else store ? memcpy((void *)address, held, bytes) : memcpy(held, (void *)address, bytes);
   }
 }
 
@@ -109,9 +123,10 @@ bool land_a_load() {
   return true;
 }
 
-void shim_tma_store(const TensorMap *map, unsigned from, int rank, const int *corner) {
+void shim_tma_store(const TensorMap *map, unsigned from, int rank, const int *corner, bool adds) {
   if (*std::min_element(corner, corner + rank) < 0) fail("a bulk store cannot start at a negative coordinate");
-  const Copy copy = describe(map, from, rank, corner);
+  Copy copy = describe(map, from, rank, corner);
+  copy.adds = adds;
   // Measured on an H100. Loads do clip exactly.
   const long size = copy.map.sizes[0], row_bytes = size * copy.map.itemsize;
   if (row_bytes % 16 && corner[0] < size && size < (long)corner[0] + copy.map.box[0])

@@ -6,7 +6,7 @@ struct alignas(64) TensorMap { unsigned long long opaque[16]; };
 
 enum class ShimType { f16, bf16, tf32, e4m3, e5m2, s8, u8, u16, s32, u32, s64, u64, f32, f64, b32, b64 };
 enum class ShimForm { k, mn, registers };
-enum class ShimAtomic { op_add, op_min, op_max, op_and, op_or, op_xor, op_exchange };
+enum class ShimAtomic { op_add, op_add_noftz, op_min, op_max, op_and, op_or, op_xor, op_exchange };
 struct ShimMma { int n; ShimType a, b; ShimForm a_form, b_form; int selector = -1; };  // -1: dense
 
 #pragma GCC visibility push(default)
@@ -53,6 +53,7 @@ SHIM_CONST float max_f32(float a, float b);
 SHIM_CONST float min_f32(float a, float b);
 
 unsigned long long shim_atomic(ShimAtomic kind, ShimType type, void *at, int bytes, unsigned long long value);
+void shim_vector_add(ShimType type, void *at, int count, unsigned *words, bool returns);
 unsigned long long shim_compare_and_swap(void *at, int bytes, unsigned long long expected, unsigned long long value);
 
 void mbarrier_init(unsigned event, unsigned count);
@@ -69,7 +70,7 @@ void fence_proxy_async_shared();
 void fence_proxy_async();
 void prefetch_tensor_map(const TensorMap *map);
 void shim_tma_load(unsigned to, const TensorMap *map, unsigned event, int rank, const int *corner, int ranks, const int *offsets);
-void shim_tma_store(const TensorMap *map, unsigned from, int rank, const int *corner);
+void shim_tma_store(const TensorMap *map, unsigned from, int rank, const int *corner, bool adds);
 void shim_cp_async(unsigned to, const void *from, int bytes, int present);
 void tma_store_commit();
 void shim_tma_store_wait(int pending, bool written);

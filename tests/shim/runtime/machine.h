@@ -36,7 +36,8 @@ struct Launch {
 
 // The shim's own encoding of a tensor map, written by `map_encoder` in device.py.
 struct Map {
-  u64 magic, base, sizes[5], strides[5];
+  u32 magic, element;  // as the driver numbers the types
+  u64 base, sizes[5], strides[5];
   u16 box[5], rank, itemsize, swizzle;
   short lower[3], upper[3];  // for im2col, along the axes between the first and the last
   unsigned char steps[3], is_im2col;
@@ -48,7 +49,10 @@ struct Copy {
   u32 address;
   std::vector<char> data;  // the box in order, once it has been read
   int offsets[3];
+  bool adds;
 };
+
+u64 sum_of(ShimType type, u64 a, u64 b);
 
 struct ThreadCopy {
   char *to;

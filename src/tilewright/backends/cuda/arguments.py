@@ -46,12 +46,12 @@ class Arguments(arguments.Arguments):
         return "arguments.report"
 
     def tensor_map(
-        self, tensor: ir.Value, spec: TensorMapSpec, box: list[int], swizzle: int, is_last: bool
+        self, tensor: ir.Value, spec: TensorMapSpec, box: list[int], swizzle: int, is_last: bool, adds: bool
     ) -> str:
         box = box + [1] * (len(spec.order) - len(box))
-        map = TensorMap(
-            self._unit.pointers[tensor], tensor.dtype.itemsize, box, swizzle, is_last, spec.sweeps
-        )
+        pointer, dtype = self._unit.pointers[tensor], tensor.dtype
+        floats = dtype.name if adds and dtype.is_float else ""
+        map = TensorMap(pointer, dtype.itemsize, box, swizzle, is_last, spec.sweeps, floats)
         wanted = map, tensor, spec
         name = next((name for name, known in self._maps.items() if known == wanted), None)
         name = name or self.names.fresh(f"{tensor.name}{'_last' * is_last}_map")

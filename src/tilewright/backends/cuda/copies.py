@@ -22,7 +22,9 @@ def _each_box(role: Role, op: ir.Op, boxes: Boxes, multicast_size: int = 1) -> I
     """For each box that this block copies: its shared address, its tensor map and its coordinates."""
     (tensor, shared), spec = sides(op), boxes.spec
     layout, count = role.plan.shared[shared.base], math.prod(boxes.counts)
-    map = role.arguments.tensor_map(tensor.base, spec, boxes.sizes, layout.swizzle, boxes.is_last)
+    map = role.arguments.tensor_map(
+        tensor.base, spec, boxes.sizes, layout.swizzle, boxes.is_last, "add" in op.attrs
+    )
     starts = [
         role.scalar(x) if x.facts.fits(ir.dtypes.int32) else f"extent({role.scalar(x)}, {_OUTSIDE})"
         for x in tensor.starts
@@ -120,10 +122,13 @@ def _copy_out(role: Role, op: ir.Op) -> None:
         tensor, axis = sides(op)[0], 1 - boxes.spec.inner
         is_whole = [f"{role.scalar(tensor.extents[axis])} == {tensor.shape[axis]}"]
         with role.only_if(f"!({is_whole[0]})"):
-            thread_copies.aligned_rows_out(role, op, boxes.spec.inner)
+            if "add" in op.attrs:
+                thread_copies.by_elements(role, op)
+            else:
+                thread_copies.aligned_rows_out(role, op, boxes.spec.inner)
     with role.only_if(*role.elected):
         if boxes is not None:
-            store = role.unit.helpers.tma_store(len(boxes.spec.order))
+            store = role.unit.helpers.tma_store(len(boxes.spec.order), "add" in op.attrs)
             with role.only_if(*is_whole):
                 for address, map, coordinates in _each_box(role, op, boxes):
                     role.line(f"{store}({map}, {address}, {coordinates});")

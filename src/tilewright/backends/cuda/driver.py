@@ -26,7 +26,8 @@ from tilewright.ir.integers import merge_overlaps
 _NUM_SMS, _MAJOR, _MINOR, _MAX_SHARED_BYTES = 16, 75, 76, 97
 _DYNAMIC_SHARED_LIMIT, _SHARED_PERCENTAGE = 8, 9
 _PORTABLE_AND_MAPPED = 3
-_ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned types of each size: a copy never looks at values
+_ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned types of each size: only adding floats needs another
+_FLOAT_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128_BYTES, _PROMOTE_256_BYTES = 2, 3
 
@@ -136,7 +137,8 @@ class Device:
 
     def map_encoder(self, map: TensorMap) -> Callable[[int, Sequence[int], Sequence[int]], bytes]:
         """From a tensor's address, sizes and strides to its map. Strides are in bytes, without the first."""
-        rank, element, swizzle = len(map.box), _ELEMENT_TYPES[map.itemsize], _SWIZZLES[map.swizzle]
+        rank, swizzle = len(map.box), _SWIZZLES[map.swizzle]
+        element = _FLOAT_TYPES[map.adds] if map.adds else _ELEMENT_TYPES[map.itemsize]
         wide, narrow = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank}I").pack
         name, call, steps = "cuTensorMapEncodeTiled", self._encode, narrow(*[1] * rank)
         pack_strides = struct.Struct(f"{rank - 1}Q8x").pack

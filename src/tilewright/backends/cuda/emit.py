@@ -7,6 +7,7 @@ import re
 from tilewright import ir
 from tilewright.backends import host
 from tilewright.backends.cuda import (
+    atomics,
     bits,
     copies,
     debugging,
@@ -40,7 +41,8 @@ def _block_index(role: Role, op: ir.Op) -> None:
 
 RULES: dict[str, Rule] = {
     **tiles.RULES, **control.RULES, **memory.RULES, **events.RULES, **copies.RULES, **bits.RULES,
-    **debugging.RULES, **instrument.RULES, **signals.RULES, **reductions.RULES, "block_index": _block_index,
+    **debugging.RULES, **instrument.RULES, **signals.RULES, **reductions.RULES, **atomics.RULES,
+    "block_index": _block_index,
 }  # fmt: skip
 
 

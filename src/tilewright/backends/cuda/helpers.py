@@ -49,11 +49,14 @@ class Helpers(helpers.Helpers):
         signature = f"u32 to, const TensorMap *map, u32 event, {parameters}" + ", u16 ranks" * multicast
         return self.define(name, _function("void", name, signature, _asm(instruction, "", operands)))
 
-    def tma_store(self, rank: int) -> str:
+    def tma_store(self, rank: int, adds: bool = False) -> str:
         """`(const TensorMap *map, u32 from, int c0, ...)`"""
-        name = f"tma_store_{rank}d"
+        name = f"tma_{'add' if adds else 'store'}_{rank}d"
         parameters, slots, bindings = _coordinates(rank, 2)
-        instruction = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {{{slots}}}], [%1];"
+        instruction = (
+            f"cp{'.reduce' * adds}.async.bulk.tensor.{rank}d.global.shared::cta{'.add' * adds}.bulk_group"
+            f" [%0, {{{slots}}}], [%1];"
+        )
         body = _asm(instruction, "", f'"l"(map), "r"(from), {bindings}')
         return self.define(
             name, _function("void", name, f"const TensorMap *map, u32 from, {parameters}", body)
@@ -130,6 +133,19 @@ class Helpers(helpers.Helpers):
         return self.define(
             name, _function(word, name, f"void *at, {word} value", f"{word} old;", body, "return old;")
         )
+
+    def vector_add(self, form: str, dtype: ir.DType, count: int) -> str:
+        """`(void *at, u32 *words)`: adds `count` floats to global memory, in one instruction.
+
+        The form is "red", or "atom", which leaves in `words` what the memory held.
+        """
+        name, words = f"{form}_add_{PTX_TYPES[dtype]}_x{count}", range(count * dtype.itemsize // 4)
+        type = "f32" if dtype is ir.dtypes.float32 else f"noftz.{PTX_TYPES[dtype]}x2"
+        slots, bindings = ", ".join(f"%{i}" for i in words), ", ".join(f'"+r"(words[{i}])' for i in words)
+        slots, vector = (f"{{{slots}}}", f".v{len(words)}") if len(words) > 1 else (slots, "")
+        operands = f"{slots}, " * (form == "atom") + f"[%{len(words)}], {slots}"
+        body = _asm(f"{form}.global.add{vector}.{type} {operands};", bindings, '"l"(at)')
+        return self.define(name, _function("void", name, "void *at, u32 *words", body))
 
 
 def _operand_type(dtype: ir.DType) -> str:

@@ -1,4 +1,4 @@
-"""What CUDA adds to loads, stores and atomics: matrix instructions, fences, and `atom`."""
+"""What CUDA adds to loads and stores: matrix instructions and fences."""
 
 from __future__ import annotations
 
@@ -130,29 +130,9 @@ def _proxy_fence(role: Role, op: ir.Op) -> None:
     role.line("fence_proxy_async_shared();" if op.attrs["shared_only"] else "fence_proxy_async();")
 
 
-def _atomic(role: Role, op: ir.Op) -> None:
-    access, kind, dtype = Access(role, op), op.attrs["kind"], op.result.dtype
-    type = access.type
-
-    def update(at: str, operand: str, expected: str) -> str:
-        if kind == "cas":
-            word = f"(u{8 * dtype.itemsize} *)({at})"
-            return f"bit_cast<{type}>(atomic_cas({word}, bits_of({expected}), bits_of({operand})))"
-        if kind in ("min", "max") and dtype.is_float:
-            pick = "lesser" if kind == "min" else "greater"
-            return f"atomic_update({at}, [&]({type} held) {{ return {pick}<{type}>(held, {operand}); }})"
-        if kind == "add" and dtype is ir.dtypes.bfloat16 and not role.plan.chip.is_hopper:
-            added = f"to_bf16(widen_bf16(held) + widen_bf16({operand}))"
-            return f"atomic_update({at}, [&](bf16 held) {{ return {added}; }})"
-        return f"bit_cast<{type}>({role.unit.helpers.atomic(kind, dtype)}({at}, bits_of({operand})))"
-
-    memory.atomic(access, update)
-
-
 RULES: dict[str, Rule] = {
     "load": _load,
     "store": _store,
-    "atomic": _atomic,
     "opaque": _opaque,
     "proxy_fence": _proxy_fence,
 }

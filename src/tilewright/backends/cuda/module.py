@@ -20,6 +20,7 @@ class TensorMap:
     swizzle: int
     is_last: bool = False  # its box has only the rows that whole boxes leave over
     sweeps: Sequence[Sequence[int]] = ()  # for im2col, each `tma.Sweep`; `box[1]` counts pixels
+    adds: str = ""  # the elements' type, if copies add floats to the tensor
 
     def box_for(self, sizes: Sequence[int]) -> list[int]:
         if not self.is_last:

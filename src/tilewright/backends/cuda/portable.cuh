@@ -62,6 +62,48 @@ template <class T, class Update> DEVICE T atomic_update(T *at, Update update) {
   return bit_cast<T>(seen);
 }
 
+DEVICE float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
+
+// A float32 addition in global memory flushes subnormal operands and results. Only beside an addend this small
+// can that change the sum.
+DEVICE bool is_tiny(float x) { return fabsf(x) < 0x1p-101f; }
+
+// Adds what flushing took from the sum of `old` and `x`.
+DEVICE void restore_flushed(float *at, float old, float x) {
+  const float lost = (old + x) - flushed(flushed(old) + flushed(x));
+  if (fabsf(lost) > 0) atomic_update(at, [&](float held) { return held + lost; });
+}
+
+template <auto ATOM> DEVICE float fetch_add_float(float *at, float x) {
+  u32 word = bits_of(x);
+  ATOM(at, &word);
+  if (is_tiny(x)) restore_flushed(at, bit_cast<float>(word), x);
+  return bit_cast<float>(word);
+}
+
+// One reduction, which nobody waits for. Only a vector with a tiny element needs to see what the memory held.
+template <int N, auto RED, auto ATOM, class Element> DEVICE void add_floats(float *at, Element element) {
+  float x[N];
+  u32 words[N];
+  bool has_tiny = false, has_any = false;
+#pragma unroll
+  for (int j = 0; j < N; j++) words[j] = bits_of(x[j] = element(j)), has_tiny |= is_tiny(x[j]), has_any |= x[j] != 0;
+  if (!has_tiny) {
+    RED(at, words);
+  } else if (has_any) {
+    ATOM(at, words);
+#pragma unroll
+    for (int j = 0; j < N; j++) restore_flushed(at + j, bit_cast<float>(words[j]), x[j]);
+  }
+}
+
+template <int N, auto RED, class Pair> DEVICE void add_pairs(void *at, Pair pair) {
+  u32 words[N];
+#pragma unroll
+  for (int j = 0; j < N; j++) words[j] = pair(j);
+  RED(at, words);
+}
+
 // A matrix in shared memory, as wgmma takes it. `fields` holds its strides and swizzle.
 DEVICE u64 descriptor(u32 address, u64 fields) { return fields | (address & 0x3FFFF) >> 4; }
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.backends.cuda import events
+from tilewright.backends.cuda import atomics, events
 from tilewright.backends.cuda.role import Role
 from tilewright.backends.expressions import C_TYPES, bare, digit, guarded
 from tilewright.backends.simt import addresses
@@ -44,6 +44,8 @@ def by_elements(role: Role, op: ir.Op) -> None:
     with role.out.braces(f"for (int i = thread; i < {size}; i += {WARP * role.warps})"):
         if op.name == "copy_in":
             role.line(f"*{near} = {inside} ? *{far} : {C_TYPES[tensor.base.dtype]}();")
+        elif "add" in op.attrs:
+            role.line(f"if ({inside}) {atomics.add(role, tensor.base.dtype, bare(far), f'*{near}')}")
         else:
             role.line(f"if ({inside}) *{far} = *{near};")
 

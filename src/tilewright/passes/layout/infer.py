@@ -15,6 +15,7 @@ from functools import partial
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY, MOVES
 from tilewright.ir.sparsity import positions_of
+from tilewright.passes.analysis import atomics, tma
 from tilewright.passes.expand import bits
 from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import all_warps
@@ -27,7 +28,7 @@ from tilewright.passes.layout.queries import (
 )
 from tilewright.passes.layout.register_layouts import Layout, blocked, by_thread
 from tilewright.passes.layout.sparsity import positions_layout
-from tilewright.passes.layout.vectors import copy_layout
+from tilewright.passes.layout.vectors import VECTOR_BYTES, copy_layout
 from tilewright.passes.target import WARP
 
 _MAX_REMAT_OPS = 40
@@ -43,7 +44,7 @@ class _Inference:
     def __init__(self, role: ir.Op, plan: LaunchPlan) -> None:
         self._ops, self._warps = list(role.body.walk()), all_warps(role)
         self._layouts, self._rematerialized = plan.layouts, plan.rematerialized
-        self._positions = plan.positions
+        self._positions, self._chip, self._users = plan.positions, plan.chip, ir.users_of(role.body)
         # For each tile, what its layout implies of others: the lower the rank, the sooner.
         self._implies: dict[ir.Value, list[tuple[int, ir.Value, Callable[[Layout], Layout | None]]]] = (
             defaultdict(list)
@@ -170,15 +171,19 @@ class _Inference:
                     family.add(other)
                     unseen.append(other)
         accesses = [op for op in self._ops if op.name in ("load", "store", "atomic")]
-        views = [
-            ir.View.of(op.operands[0]) for op in accesses if family.intersection([*op.results, *op.operands])
-        ]
+        accesses = [op for op in accesses if family.intersection([*op.results, *op.operands])]
+        views = [ir.View.of(op.operands[0]) for op in accesses]
         views = [view for view in views if not view.is_shared] or views
         if not views:
             return blocked(tile.shape, range(len(tile.shape))[::-1], 4, self._warps)
-        return preferred_layout(
-            views[0], self._warps, max(min(view.base.dtype.itemsize for view in views), 1)
-        )
+        # An atomic costs by the sectors that a warp's instruction touches, so lanes must not skip elements.
+        itemsizes = [
+            VECTOR_BYTES // atomics.max_width(op, self._users, self._chip)
+            for op in accesses
+            if op.name == "atomic" and tma.unit_axis(ir.View.of(op.operands[0])) is not None
+        ]
+        narrowest = min(view.base.dtype.itemsize for view in views)
+        return preferred_layout(views[0], self._warps, max(narrowest, 1, *itemsizes))
 
 
 def _implied_layout(op: ir.Op, source: Layout) -> Layout | None:

@@ -54,6 +54,8 @@ def boxes_of(op: ir.Op, launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout])
     spec, layout = tma.tensor_map_spec(tensor, is_written=op.name == "copy_out"), layouts[shared.base]
     if isinstance(spec, Miss):
         return spec
+    if "add" in op.attrs and tensor.base.dtype is ir.dtypes.float64:
+        return Miss("TMA cannot add float64.")
     if shared.axes[spec.inner] != ir.Axis(layout.inner):
         return _OTHER_ORDER
     length, is_matrix = shared.shape[spec.inner], len(shared.shape) == 2

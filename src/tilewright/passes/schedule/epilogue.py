@@ -1,4 +1,4 @@
-"""The TMA epilogue: stores an accumulator in subtiles, by way of shared memory.
+"""The TMA epilogue: stores an accumulator, or adds it atomically, in subtiles and by way of shared memory.
 
 The elementwise work between the dot and the store is cut into the same subtiles, so that only one
 subtile's worth of it is in registers at a time.
@@ -12,6 +12,7 @@ from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis import tma
 from tilewright.passes.analysis.aliasing import groups_touched, walked_axis
+from tilewright.passes.analysis.atomics import only_adds
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.load_plan import LoadPlan
 
@@ -20,13 +21,18 @@ _SUBTILE_BYTES = 16 * 1024
 Subtile = dict[ir.Value, ir.Value]  # for each whole tile, its part in one subtile
 
 
+def slots_for(subtile: ir.Type) -> int:
+    return SLOTS if subtile.nbytes <= _SUBTILE_BYTES else 1
+
+
 class Staging:
     """The shared slots by which subtiles leave, in turn."""
 
     def __init__(self, b: ir.Builder, subtile: ir.Type) -> None:
-        self._cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=SLOTS).result
+        self._slots = slots_for(subtile)
+        self._cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=self._slots).result
         self._cursor.name = "next_slot"
-        self._array = b.shared(subtile.dtype, (SLOTS, *subtile.shape), "staging")
+        self._array = b.shared(subtile.dtype, (self._slots, *subtile.shape), "staging")
 
     def slot(self, number: int) -> ir.View:
         return ir.View.whole(self._array, ir.Const(number))
@@ -34,8 +40,8 @@ class Staging:
     def acquire(self, b: ir.Builder) -> ir.View:
         """The next slot, once its last subtile has left."""
         number = b.add("advance", [self._cursor], [ir.INDEX]).result
-        number.name, number.facts = "slot", ir.Facts(0, SLOTS - 1)
-        b.add("copy_wait", pending=SLOTS - 1)
+        number.name, number.facts = "slot", ir.Facts(0, self._slots - 1)
+        b.add("copy_wait", pending=self._slots - 1)
         return ir.View.whole(self._array, number)
 
 
@@ -51,11 +57,9 @@ class Epilogue:
         view, value = ir.View.of(store.operands[0]), store.operands[1]
         if len(view.shape) != 2 or not plan.cores.in_accumulator_layout(value):
             return None
-        if store.name == "atomic":
-            return Miss(
-                "The TMA epilogue only stores, so each thread updates its own elements.",
-                "Store partial sums to a workspace, and add them up in a second loop.",
-            )
+        adds = only_adds(store, plan.graph.users)
+        if store.name == "atomic" and not (adds and value.dtype is not ir.dtypes.float64):
+            return Miss("TMA makes only additions whose result is unused, and none of float64.")
         if isinstance(spec := tma.tensor_map_spec(view, is_written=True), Miss):
             return spec
         (rows, columns), itemsize = view.shape, value.dtype.itemsize
@@ -63,22 +67,25 @@ class Epilogue:
         if plan.cores.split(view.shape, plan.warps).column_groups > 1:
             # Warpgroups hold different columns, and all must take part in each subtile.
             widths = [columns] if columns * itemsize % 128 == 0 else []
-        width = next((n for n in widths if rows * n * itemsize <= _SUBTILE_BYTES), None)
+        # Threads add more slowly than they store, so an addition is worth a subtile that fills both slots.
+        limits = [_SUBTILE_BYTES, SLOTS * _SUBTILE_BYTES][: 1 + adds]
+        width = next((n for limit in limits for n in widths if rows * n * itemsize <= limit), None)
         if width is None or rows % 8:
             return Miss(
-                f"The tile cannot be cut into subtiles of at most {_SUBTILE_BYTES:,} bytes that suit TMA.",
+                f"The tile cannot be cut into subtiles of at most {limits[-1]:,} bytes that suit TMA.",
                 "Use a multiple of 64 rows for each 4 warps, and of 16 columns.",
             )
-        # The copy lands late, so nothing after it in the iteration may touch the tensor.
+        # The copy lands late, so nothing after it in the iteration may touch the tensor, except to add.
         group, ops = groups_touched([store]), list(plan.loop.body.walk())
         others = [op for op in ops if op is not store and not op.blocks and groups_touched([op]) & group]
+        others = [op for op in others if not (adds and only_adds(op, plan.graph.users))]
         repeats = any(op.name != "if" for op in plan.graph.ancestors(store))
         if any(op.name != "load" or repeats or ops.index(op) > ops.index(store) for op in others):
             return Miss(
                 "The loop goes on to use this tensor, and a TMA store lands late.",
                 "Keep the running value in a tile, and store it once, at the end.",
             )
-        if repeats and not _moves_on(store, plan):
+        if repeats and not adds and not _moves_on(store, plan):
             return Miss(
                 "Two iterations may write the same elements, and TMA stores land in any order.",
                 "Index the store with the span of each loop around it, or store once, after the loop.",
@@ -153,7 +160,8 @@ class Epilogue:
         b = rewriter.b
         b.location = self.store.location
         b.store(slot, value)
-        b.add("copy_out", [b.view(slot), b.view(self.window(rewriter, self.store, i))])
+        views = [b.view(slot), b.view(self.window(rewriter, self.store, i))]
+        b.add("copy_out", views, **({"add": True} if self.store.name == "atomic" else {}))
 
 
 def _moves_on(store: ir.Op, plan: LoadPlan) -> bool:

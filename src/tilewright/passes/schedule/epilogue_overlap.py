@@ -19,7 +19,7 @@ from tilewright.passes.plain.loop_collapse import has_fixed_range
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.consumer import Consumer
-from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile
+from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile, slots_for
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.ring import Ring
@@ -64,6 +64,8 @@ class EpilogueOverlap:
                 "Only a 16-bit result can be held in registers while the next tile starts.",
                 "Store to a 16-bit tensor.",
             )
+        if slots_for(epilogue.subtile) < SLOTS:
+            return Miss("The result leaves in one piece, which cannot be spread over the next tile's MMAs.")
         if loop.name != "for" or not has_fixed_range(loop):
             return Miss("K has no fixed upward range, so the stores cannot be spread over it.")
 

@@ -17,7 +17,7 @@ from tilewright.passes.remarks import Miss, Misses
 from tilewright.passes.schedule.buffers import Buffer, BufferGroup
 from tilewright.passes.schedule.consumer import Consumer
 from tilewright.passes.schedule.dependences import DependenceGraph
-from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging
+from tilewright.passes.schedule.epilogue import Epilogue, Staging, slots_for
 from tilewright.passes.schedule.epilogue_overlap import EpilogueOverlap, OverlappingConsumer, start_mmas_first
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.loop_schedule import Schedule
@@ -204,7 +204,7 @@ class _Scheduler(ir.Rewriter):
     def _free_smem(self, plan: LoadPlan) -> int:
         """The shared bytes that staging and one stage of each outer ring leave."""
         staging = sum(
-            SLOTS * subtile.nbytes for subtile in {epilogue.subtile for epilogue in self._epilogues(plan)}
+            slots_for(x) * x.nbytes for x in {epilogue.subtile for epilogue in self._epilogues(plan)}
         )
         outer = sum(group.nbytes for group in plan.groups if not group.is_innermost)
         return self._chip.buffer_bytes - staging - outer
