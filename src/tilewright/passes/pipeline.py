@@ -36,6 +36,7 @@ from tilewright.passes.layout.infer import infer_layouts
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.shared_layouts import choose_shared_layouts
 from tilewright.passes.layout.smem_alloc import SharedMemoryFull, allocate_shared_memory
+from tilewright.passes.plain.common_factors import factor_sums
 from tilewright.passes.plain.demote_f64 import demote_float64
 from tilewright.passes.plain.exponentials import lower_exp
 from tilewright.passes.plain.licm import hoist_invariants
@@ -192,6 +193,7 @@ PASSES = [
     Pass("nested_parallel", _merge_nested_parallel, _all),
     Pass("simplify", rewrite(simplify), _all, gives=Has.SIMPLIFIED),
     Pass("induction_variables", rewrite(find_induction_variables), _cuda, needs=Has.SIMPLIFIED),
+    Pass("factor_sums", rewrite(factor_sums), _gpus, needs=Has.SIMPLIFIED),
     Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),
     Pass("demote_float64", rewrite(demote_float64), _metal, needs=Has.OUTLINED),

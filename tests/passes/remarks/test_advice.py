@@ -227,16 +227,18 @@ def test_gathered_columns():
 
 
 @tw.jit
-def scaled(a, b, out, alpha, *, fixed):
+def offset(a, b, out, alpha, *, fixed):
     for m, n in tw.parallel(out.shape, (128, 128)):
         acc = tw.zeros((m, n))
         for k in tw.tiles(a.shape[1], 64):
-            acc += a[m, k] @ b[k, n] if fixed else alpha * (a[m, k] @ b[k, n])
-        out[m, n] = alpha * acc if fixed else acc
+            acc += a[m, k] @ b[k, n] if fixed else alpha + a[m, k] @ b[k, n]
+        out[m, n] = acc + alpha * -(-a.shape[1] // 64) if fixed else acc
 
 
-def test_a_dot_that_is_scaled_in_the_loop():
-    assert heeded(*both(scaled, X, X, X, 0.5), "loop", None, "more than accumulate", "acc +=") == "overlapped"
+def test_a_dot_that_is_offset_in_the_loop():
+    assert (
+        heeded(*both(offset, X, X, X, 0.5), "loop", None, "more than accumulate", "acc +=") == "overlapped"
+    )
 
 
 def test_float8_sums_are_not_blamed_on_the_author():

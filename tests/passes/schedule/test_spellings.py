@@ -31,7 +31,7 @@ def test_loads_stay_pipelined_and_free_of_races(seed, chip, how, tmp_path):
     (schedule,) = lowered(kernel, *arguments, chip=chip).schedules
     fetched = sorted(buffer.view.base.name for buffer in schedule.plan.buffers)
     assert fetched == [other, "x"], str(schedule)
-    if chip == "sm_90a" and not spelling.is_scaled:
+    if chip == "sm_90a":
         (overlap,) = schedule.overlaps.values()
         assert isinstance(overlap, Skew if spelling.is_chain else Accumulation), str(schedule)
     for k in (8, 200):  # fewer steps than stages, and more
