@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.runtime import jit
 
 
 @tw.jit
@@ -79,3 +80,22 @@ def test_whole_slices_are_not_clipped():
     for built in (halves.compile(x, out, checked=True), groups.compile(x, out[:1024])):
         assert "extents(4)" in built.ir and "= extent" not in built.ir
     assert "int64[4] = load" in halves.compile(x, out[:-1]).ir
+
+
+@tw.jit
+def heads(x, out, size, first):
+    for h in tw.parallel(out.shape[0]):
+        part = x[first + h * size : size * (1 + h) + first].copy()
+        out[h] = part.sum() + 100 * part.shape[0]
+
+
+@pytest.mark.parametrize(("size", "first"), [(4, 0), (3, 20), (1, 0), (4, -9), (0, 2), (-3, 0), (40, 0)])
+def test_a_slice_whose_length_the_host_knows(size, first):
+    x, out = np.arange(30, dtype=np.float32), np.full(6, np.nan, np.float32)
+    heads.on("sim")(x, out, size, first)
+    assert out.tolist() == [summary(x[first + h * size : first + (h + 1) * size]) for h in range(6)]
+
+
+def test_such_a_slice_has_that_capacity_and_not_the_whole_axis():
+    kernel = jit.specialise(heads, [np.empty(5000, np.float32), np.empty(6, np.float32), 12, 0], {})
+    assert [op.result.shape for op in kernel.body.walk() if op.name == "load"] == [(12,)]

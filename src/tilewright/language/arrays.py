@@ -209,6 +209,7 @@ class Dimension:
     axis: ir.Axis
     extent: ir.Value
     capacity: int | None
+    cut_length: ir.Value | None = None  # that a slice asked for, if the host knows it and not the start
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,11 +261,13 @@ def view_of(tensor: Tensor) -> ir.View:
 
 
 def _capacity(dimension: Dimension, tensor: Tensor) -> int:
-    """Room for an axis that was never cut to a tile: its length, or failing that the whole array's."""
+    """Room for an axis that was never cut to a tile: its length, its slice's, or else the whole array's."""
     context, extent, (axis, step) = current(), ir.as_value(dimension.extent), dimension.axis
     if not extent.host and extent.facts.high > LARGEST_CAPACITY and axis is not None and not tensor.remap:
-        size = ir.sizes_of(tensor.base)[axis]
-        if context.decide(context.b.apply("le", size, LARGEST_CAPACITY)):
+        b, size, length = context.b, ir.sizes_of(tensor.base)[axis], dimension.cut_length
+        if length and context.decide(b.apply("and", b.apply("gt", length, 0), b.apply("le", length, size))):
+            return context.specialise(length)
+        if context.decide(b.apply("le", size, LARGEST_CAPACITY)):
             return max(-(-context.specialise(size) // abs(step)), 1)
     return context.capacity(extent)
 

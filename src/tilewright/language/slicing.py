@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from tilewright import ir
+from tilewright.ir.builder import collect_terms
 from tilewright.language.arrays import Dimension, as_index, constant_int
 from tilewright.language.context import LARGEST_CAPACITY, builder, current, fail
 from tilewright.language.loops import Span
@@ -103,11 +105,29 @@ def _forward(dimension: Dimension, start: ir.Value, stop: ir.Value, capacity: in
         limit = size
     else:
         limit = b.apply("min", stop, size)
-    if capacity is None:
-        extent = b.apply("max", b.difference(limit, first), 0)
-    else:
-        extent = b.extent(first, limit, capacity)
-    return first, Dimension(dimension.axis, extent, capacity)
+    if capacity is not None:
+        return first, Dimension(dimension.axis, b.extent(first, limit, capacity), capacity)
+    extent, asked = b.apply("max", b.difference(limit, first), 0), _multiplied_out(stop, start)
+    return first, Dimension(dimension.axis, extent, None, asked if asked.host else None)
+
+
+def _multiplied_out(stop: ir.Value, start: ir.Value) -> ir.Value:
+    """`stop - start`, with products of sums expanded, so that `(h + 1) * G - h * G` is `G`."""
+    b, terms, products = builder(), dict[ir.Value, int](), dict[frozenset[ir.Value], tuple[ir.Value, int]]()
+    collect_terms(stop, 1, terms)
+    collect_terms(start, -1, terms)
+    for term, factor in terms.items():
+        sides: list[dict[ir.Value, int]] = [{}, {}]
+        product = term.made_by("mul")
+        for side, operand in zip(sides, product.operands if product else (term, ir.Const(1)), strict=True):
+            collect_terms(operand, 1, side)
+        for (x, i), (y, j) in itertools.product(*(side.items() for side in sides)):
+            value, count = products.get(key := frozenset((x, y)), (b.apply("mul", x, y), 0))
+            products[key] = value, count + factor * i * j
+    total: ir.Value = ir.Const(0)
+    for value, count in products.values():
+        total = b.apply("add", total, b.apply("mul", value, count))
+    return ir.as_value(total)
 
 
 def _divided_termwise(bound: ir.Value) -> ir.Value:

@@ -8,6 +8,7 @@ from data import Output, random
 from passes.lowering import find, lowered
 from remarks import about, compiled_remarks, hows, like, remarks_of
 from targets import Target
+from tilewright import ir
 
 
 @tw.jit
@@ -99,3 +100,46 @@ def test_small_pages_of_which_the_unused_slots_hold_nan(target):
         table[b, -(-length // 16) :] = 1 << 30
     target.run(paged, q, cache, table, torch.tensor(lengths, dtype=torch.int32), out)
     assert torch.equal(out.double(), torch.stack(expected))
+
+
+def loads_that_copies_wait_for(loop):
+    """The tensors whose loads, in one iteration, give the address of a copy in the same iteration."""
+    inside = set(loop.body.walk())
+    found, unseen = set(), [op.operands[0] for op in inside if op.name == "copy_in"]
+    while unseen:
+        if (op := unseen.pop().op) in inside and op not in found:
+            found.add(op)
+            unseen += [*op.operands, *(x for block in op.blocks for x in block.yields)]
+    return {ir.View.of(op.operands[0]).base.name for op in found if op.name == "load"}
+
+
+def copying_loops(kernel, *arguments, chip):
+    loops = find(lowered(kernel, *arguments, chip=chip).scheduled, "for", "while")
+    return [x for x in loops if find(x, "copy_in") and not find(x, "for", "while")]
+
+
+@pytest.mark.parametrize("chip", ["sm_90a", "sm_80"])
+def test_indices_are_loaded_a_step_early_or_else_once(chip):
+    q, table = like(8, 16, 64), like(8, 256, dtype=torch.int32)
+    (loop,) = copying_loops(paged, q, like(900, 16, 64), table, table[0], q, chip=chip)
+    assert find(loop, "load") and not loads_that_copies_wait_for(loop)
+    x = like(4096, 4096)
+    (loop,) = copying_loops(gather_gemm, x, like(4096, dtype=torch.int32), x, x, chip=chip)
+    assert not find(loop, "load")
+
+
+@tw.jit
+def listed_blocks(a, w, lists, experts, counts, out):
+    for b in tw.parallel(out.shape[0]):
+        acc = tw.zeros(out.shape[1:])
+        for i in range(counts[b]):
+            acc += a[lists[b, i]] @ w[experts[b], i]
+        out[b] = acc
+
+
+def test_no_index_is_loaded_for_a_step_that_does_not_run(target):
+    a, w, out = random(7, 64, 32).round(), random(2, 5, 32, 48, seed=1).round(), torch.full((3, 64, 48), 7.0)
+    lists, experts = torch.tensor([[6, 0, 3, 3, 1], [2, 99, 99, 99, 99]]), torch.tensor([1, 0])
+    target.run(listed_blocks, a, w, lists, experts, torch.tensor([5, 1, 0]), out)
+    sums = [(a[lists[0]].double() @ w[1].double()).sum(0), a[2].double() @ w[0, 0].double()]
+    assert torch.equal(out.double(), torch.stack([*sums, torch.zeros(64, 48)]))

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 
 from tilewright import ir
 from tilewright.passes.analysis import tma
-from tilewright.passes.layout.register_layouts import Layout, blocked
+from tilewright.passes.layout.register_layouts import Layout, Mode, blocked
 from tilewright.passes.layout.shared_layouts import SharedLayout
 from tilewright.passes.layout.tma_boxes import sides
 from tilewright.passes.remarks import Miss
 
 VECTOR_BYTES = 16
 _MIN_CP_ASYNC_BYTES = 4
+_LINE_BYTES = 128
 SharedLayouts = Mapping[ir.Value, SharedLayout]
 
 
@@ -61,7 +62,15 @@ def axes_inward_first(view: ir.View) -> list[int]:
 
 def copy_layout(tensor: ir.View, warps: int) -> Layout:
     """The layout in which a role's threads share a copy from a tensor."""
-    return blocked(tensor.shape, axes_inward_first(tensor), VECTOR_BYTES // tensor.base.dtype.itemsize, warps)
+    order, itemsize = axes_inward_first(tensor), tensor.base.dtype.itemsize
+    inner, vector, line = order[0], VECTOR_BYTES // itemsize, _LINE_BYTES // itemsize
+    if tensor.is_gather and tensor.shape[inner] % line == 0:
+        # A thread works out an address for each of its rows, so only a cache line's lanes share a row.
+        shape = tuple(line if axis == inner else size for axis, size in enumerate(tensor.shape))
+        first = blocked(shape, order, vector, warps)
+        if (first.run(inner), first.covered(inner)) == (vector, line):
+            return Layout(first.threads, (*first.registers, Mode(tensor.shape[inner] // line, inner, line)))
+    return blocked(tensor.shape, order, vector, warps)
 
 
 def cp_async(

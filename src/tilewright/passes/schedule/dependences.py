@@ -37,6 +37,22 @@ def in_range(b: ir.Builder, position: ir.Value, stop: ir.Value, step: ir.Value) 
     return b.apply("lt" if step.facts.low > 0 else "gt", position, stop)
 
 
+def narrowed(b: ir.Builder, position: ir.Value, loop: ir.Op) -> ir.Value:
+    """A position that a `for` will reach, known to fit in 32 bits if its variable does."""
+    low, high, _ = facts = loop.body.args[0].facts
+    if position.facts.fits(ir.dtypes.int32) or not facts.fits(ir.dtypes.int32):
+        return position
+    return b.apply("max", b.apply("min", position, high), low)
+
+
+def carrying(loop: ir.Op, variables: list[ir.Value]) -> ir.Op:
+    """The loop, also carrying whatever a rewriter maps the variables to as it goes."""
+    body = ir.Block([*loop.body.args, *variables], loop.body.ops, [*loop.body.yields, *variables])
+    return replace(
+        loop, operands=[*loop.operands, *variables], results=[*loop.results, *variables], blocks=[body]
+    )
+
+
 class DependenceGraph:
     """Data edges lead from a value to those that make it, also around loops and out of branches. Control
     edges lead from a value to its operation, and from there to the region around it and its steering.
@@ -122,6 +138,31 @@ class DependenceGraph:
         """The operation of the block that is `op` or holds it. A yield counts as the block's last."""
         path = [op, *self.ancestors(op)]
         return next((x for x in path if self.parents[x][1] is block), block.ops[-1])
+
+
+class Slice(ir.Rewriter):
+    """Copies only the operations and carried values among `nodes`, and of those none that is `done`."""
+
+    def __init__(self, outer: ir.Rewriter, nodes: set[Node], done: Iterable[ir.Op] = ()) -> None:
+        super().__init__(outer.b, dict(outer.mapping))
+        self.nodes, self.done = nodes, set(done)
+
+    def visit(self, op: ir.Op) -> None:
+        if op in self.nodes and op not in self.done:
+            self.copy(self.pruned(op) if op.blocks else op)
+
+    def pruned(self, region: ir.Op) -> ir.Op:
+        """A loop or a branch that hands on only the values of the slice."""
+        kept = [result in self.nodes for result in region.results]
+
+        def prune(values: list[ir.Value]) -> list[ir.Value]:
+            own = len(values) - len(kept)
+            return [x for i, x in enumerate(values) if i < own or kept[i - own]]
+
+        is_loop = region.name != "if"
+        blocks = [ir.Block(prune(x.args) if is_loop else [], x.ops, prune(x.yields)) for x in region.blocks]
+        operands = prune(region.operands) if is_loop else region.operands
+        return replace(region, operands=operands, results=prune(region.results), blocks=blocks)
 
 
 def _makes_indices(op: ir.Op) -> bool:

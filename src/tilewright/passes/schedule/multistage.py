@@ -8,12 +8,13 @@ to land.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup
-from tilewright.passes.schedule.dependences import has_direction, in_range
+from tilewright.passes.schedule.dependences import carrying, has_direction, in_range, narrowed
+from tilewright.passes.schedule.index_prefetch import IndexPrefetch
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.producer import Producer, slice_of
 from tilewright.passes.schedule.ring import Ring, RingReader
@@ -29,7 +30,10 @@ class _Prefetch:
     loop: ir.Op
     lead: int
     slots: list[int]  # of the loop's carried values that the slice has, counted from the end
-    variables: list[ir.Value]  # stand for those as they are ahead, after the condition of a `while`
+    variables: list[
+        ir.Value
+    ]  # stand for those as they are ahead, after a `while`'s condition and the indices
+    indices: IndexPrefetch
 
 
 class MultistagePipeline(RingReader):
@@ -47,8 +51,9 @@ class MultistagePipeline(RingReader):
         needed = slice_of(self.plan.graph, [group])
         slots = [i for i in range(-len(loop.results), 0) if loop.results[i] in needed]
         variables = [ir.Value(loop.operands[0].type, name="ahead")] if loop.name == "while" else []
+        variables += (indices := IndexPrefetch(loop, needed)).variables
         variables += [ir.Value(x.type, x.facts, "ahead") for x in (loop.body.args[i] for i in slots)]
-        return _Prefetch(group, loop, lead, slots, variables)
+        return _Prefetch(group, loop, lead, slots, variables, indices)
 
     def visit(self, op: ir.Op) -> None:
         graph, prefetches = self.plan.graph, self._prefetches.values()
@@ -62,7 +67,7 @@ class MultistagePipeline(RingReader):
         variables = [variable for x in prefetches if x.loop is op for variable in self._prologue(x)]
         self.b.location = op.location
         if op not in self.skipped:
-            super().visit(_carrying(op, variables) if variables else op)
+            super().visit(carrying(op, variables) if variables else op)
         for group, ring in self.rings.items():
             if group.last is op:
                 ring.release()
@@ -72,6 +77,7 @@ class MultistagePipeline(RingReader):
 
     def _prologue(self, prefetch: _Prefetch) -> list[ir.Value]:
         """Starts the copies of the first iterations. Gives the variables that the loop must carry."""
+        prefetch.indices.start(self)
         self.mapping |= zip(
             prefetch.variables, self.all(_state(prefetch, prefetch.loop.operands)), strict=True
         )
@@ -85,13 +91,13 @@ class MultistagePipeline(RingReader):
         future = Producer(self, self.plan.graph, {prefetch.group: self.rings[prefetch.group]})
         if loop.name == "for":
             now, stop, step = self.all([*position, *loop.operands[1:3]])
-            future.mapping[loop.body.args[0]] = later = b.apply("add", now, b.apply("mul", step, ahead))
-            runs = in_range(b, later, stop, step)
+            later = b.apply("add", now, b.apply("mul", step, ahead))
+            future.mapping[loop.body.args[0]], runs = narrowed(b, later, loop), in_range(b, later, stop, step)
         else:
             runs = state[0]
         future.mapping |= zip((loop.body.args[i] for i in prefetch.slots[::-1]), state[::-1], strict=False)
         with b.block() as step_ahead:
-            future.visit_all(loop.body.ops)
+            future.iteration(prefetch.indices)
             step_ahead.yields = future.all(_state(prefetch, loop.body.yields))
         whole = b.add("if", [runs], [x.type for x in state], [step_ahead, ir.Block(yields=state)])
         self.bind(prefetch.variables, whole.results)
@@ -99,12 +105,5 @@ class MultistagePipeline(RingReader):
 
 def _state(prefetch: _Prefetch, values: list[ir.Value]) -> list[ir.Value]:
     """Those of the loop's operands, or of its yields, that the slice carries."""
-    return [*(values[:1] if prefetch.loop.name == "while" else []), *(values[i] for i in prefetch.slots)]
-
-
-def _carrying(loop: ir.Op, variables: list[ir.Value]) -> ir.Op:
-    """The loop, also carrying whatever a rewriter maps the variables to as it goes."""
-    body = ir.Block([*loop.body.args, *variables], loop.body.ops, [*loop.body.yields, *variables])
-    return replace(
-        loop, operands=[*loop.operands, *variables], results=[*loop.results, *variables], blocks=[body]
-    )
+    condition = values[:1] if prefetch.loop.name == "while" else []
+    return [*condition, *prefetch.indices.variables, *(values[i] for i in prefetch.slots)]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilewright import ir
 from tilewright.passes.schedule.buffers import Buffer, BufferGroup
-from tilewright.passes.schedule.dependences import DependenceGraph, Node
+from tilewright.passes.schedule.dependences import DependenceGraph, Node, Slice, carrying
+from tilewright.passes.schedule.index_prefetch import IndexPrefetch
 from tilewright.passes.schedule.ring import Ring
 
 
@@ -18,7 +18,7 @@ def slice_of(graph: DependenceGraph, groups: Sequence[BufferGroup]) -> set[Node]
     return graph.backward_slice([*views, *(x for load in loads for x in graph.ancestors(load))])
 
 
-class Producer(ir.Rewriter):
+class Producer(Slice):
     """It takes just the steps that the loop takes, so each stage that it fills is also consumed."""
 
     def __init__(
@@ -28,26 +28,34 @@ class Producer(ir.Rewriter):
         rings: dict[BufferGroup, Ring],
         multicast: Sequence[Buffer] = (),
     ) -> None:
-        super().__init__(outer.b, dict(outer.mapping))
-        self._rings, self._multicast, self._slice = rings, multicast, slice_of(graph, list(rings))
+        super().__init__(outer, slice_of(graph, list(rings)))
+        self._rings, self._multicast = rings, multicast
+        self._filling = {x for group in rings for x in graph.ancestors(group.first)}
+        loops = {graph.loop_around(group.first) for group in rings if group.is_innermost} - {graph.loop}
+        self._indices = {loop: IndexPrefetch(loop, self.nodes) for loop in loops}
 
     def visit(self, op: ir.Op) -> None:
         for group, ring in self._rings.items():
             if group.first is op:
                 ring.fill(self, group, self._multicast)
         self.b.location = op.location
-        if op in self._slice:
-            self.copy(self._pruned(op) if op.blocks else op)
+        if indices := self._indices.get(op):
+            indices.start(self)
+            loop = carrying(self.pruned(op), indices.variables)
+            self._indices[loop] = indices
+            self.copy(loop)
+        else:
+            super().visit(op)
 
-    def _pruned(self, region: ir.Op) -> ir.Op:
-        """A loop or a branch that hands on only the values of the slice."""
-        kept = [result in self._slice for result in region.results]
+    def copy_block(self, owner: ir.Op, block: ir.Block) -> ir.Block:
+        if owner not in self._indices:
+            return super().copy_block(owner, block)
+        with self.b.block(*self.copy_arguments(owner, block)) as body:
+            self.iteration(self._indices[owner])
+            body.yields = self.all(block.yields)
+        return body
 
-        def prune(values: list[ir.Value]) -> list[ir.Value]:
-            own = len(values) - len(kept)
-            return [x for i, x in enumerate(values) if i < own or kept[i - own]]
-
-        is_loop = region.name != "if"
-        blocks = [ir.Block(prune(x.args) if is_loop else [], x.ops, prune(x.yields)) for x in region.blocks]
-        operands = prune(region.operands) if is_loop else region.operands
-        return replace(region, operands=operands, results=prune(region.results), blocks=blocks)
+    def iteration(self, indices: IndexPrefetch) -> None:
+        """One step of a loop, whose arguments are mapped."""
+        self.done |= indices.advance(self) - self._filling
+        self.visit_all(indices.loop.body.ops)
