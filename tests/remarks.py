@@ -13,7 +13,7 @@ def like(*shape, dtype=torch.bfloat16):
 
 
 def _lowered(kernel, args, constants, target):
-    return passes.lower(jit.specialise(kernel, args, constants), passes.architecture(target))
+    return passes.lower(jit.specialise(kernel, args, constants, target), passes.architecture(target))
 
 
 def remarks_of(kernel, *args, target="sm_90a", **constants):

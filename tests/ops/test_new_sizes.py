@@ -26,7 +26,7 @@ SEEDS = range(int(os.environ.get("TILEWRIGHT_REPLAY_SEEDS", "2")))
 class Log(threading.local):
     """An executor that compiles nothing, and writes down what each thread asks it to launch."""
 
-    sm_count = 132
+    sm_count, chip = 132, passes.architecture("sm_90a")
 
     def __init__(self):
         self.launches = []

@@ -159,7 +159,7 @@ def test_a_kernel_is_specialised_as_without_a_replay(views, monkeypatch):
             lambda numbers: lambda pointers: launched.append((id(built), list(numbers), pointers))
         )
 
-    executor = type("Executor", (), {"sm_count": 1, "load": staticmethod(load)})
+    executor = type("Executor", (), {"sm_count": 1, "chip": None, "load": staticmethod(load)})
     monkeypatch.setattr(targets, "executor", lambda *_: executor)
     function = replayed(lambda x, y: kernel(*views(x, y)))
     for _ in range(200):

@@ -24,7 +24,7 @@ def gemm_ir():
 
 
 def lowered(kernel, *arguments, chip="sm_90a", **constants):
-    return passes.lower(jit.specialise(kernel, arguments, constants), passes.architecture(chip))
+    return passes.lower(jit.specialise(kernel, arguments, constants, chip), passes.architecture(chip))
 
 
 def find(scope, *names):

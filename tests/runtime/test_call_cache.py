@@ -125,7 +125,7 @@ def test_an_entry_launches_just_what_a_full_reading_would(monkeypatch):
             return error.message
         return launched.pop()
 
-    executor = type("Executor", (), {"sm_count": 7, "load": staticmethod(load)})
+    executor = type("Executor", (), {"sm_count": 7, "chip": None, "load": staticmethod(load)})
     monkeypatch.setattr(targets, "executor", lambda *_: executor)
     monkeypatch.setattr(
         specialization, "MAX_SPECIALIZATIONS", math.inf

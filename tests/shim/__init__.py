@@ -34,11 +34,11 @@ class Shim:
     def __init__(self, architecture, device):
         if device not in ("cpu", None):
             raise ir.ArgumentError(f"the shim needs tensors on the CPU, but these are on {device}")
-        self._architecture = passes.architecture(architecture or "sm_90a")
+        self.chip = passes.architecture(architecture or "sm_90a")
 
     def load(self, kernel):
         debug = os.environ.get("TILEWRIGHT_DEBUG", "") not in ("", "0")
-        module = cuda.emit(passes.lower(kernel, self._architecture, debug))
+        module = cuda.emit(passes.lower(kernel, self.chip, debug))
         device = _device(module.architecture)
         program = cuda.Program(*cuda.unpack(cuda.pack(module, module.source.encode())), device)
 

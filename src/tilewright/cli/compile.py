@@ -48,7 +48,7 @@ def command(
     if emit is Stage.ptx and kind in ("cpu", "metal"):
         raise tw.ArgumentError(f"the {kind} target has no PTX", hint="Use --emit source.")
     with contextlib.redirect_stdout(sys.stderr):  # the file's own prints stay out of the listing
-        built = _build(load(kernel), given, constants)
+        built = _build(load(kernel), given, constants, target)
     if emit is Stage.ir:  # printed first, so that it is there even if a later stage refuses the kernel
         print(ir.format_kernel(built).rstrip())
     compiled = targets.compile_for(built, target)
@@ -101,7 +101,7 @@ def check_names(
             )
 
 
-def _build(kernel: tw.Kernel, given: dict[str, Any], constants: dict[str, Any]) -> ir.Kernel:
+def _build(kernel: tw.Kernel, given: dict[str, Any], constants: dict[str, Any], target: str) -> ir.Kernel:
     """The IR for the first guess that the kernel accepts."""
     function = inspect.unwrap(kernel)
     declared = inspect.signature(function).parameters
@@ -114,7 +114,7 @@ def _build(kernel: tw.Kernel, given: dict[str, Any], constants: dict[str, Any]) 
         }
         leading = [values.pop(name, p.default) for name, p in declared.items() if p.kind is p.POSITIONAL_ONLY]
         try:
-            built = specialise(kernel, leading, values)
+            built = specialise(kernel, leading, values, target)
         except (tw.ArgumentError, tw.CompileError) as error:
             refusals.append((guess, error))
         else:

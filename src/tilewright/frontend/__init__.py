@@ -14,7 +14,9 @@ from tilewright.frontend.evaluation import recording
 from tilewright.frontend.source import Helper, inlining
 from tilewright.frontend.statements import Statements
 from tilewright.frontend.values import for_kernel
+from tilewright.ir.auto import USUAL_SIZE, Site
 from tilewright.language.arrays import Tensor, scalar
+from tilewright.language.auto import OpenSizes
 from tilewright.language.context import Context
 
 __all__ = ["Captures", "Helper", "ScalarKind", "TensorKind", "build"]
@@ -45,9 +47,34 @@ def build(
     constants: Mapping[str, Any],
     parameters: Sequence[ir.Number],
     options: ir.Options,
+    sizes: Mapping[Site, int] | None = None,
 ) -> tuple[ir.Kernel, Captures]:
-    """The kernel for arguments of these kinds. `parameters` holds the slots of one such call."""
-    context, session = Context(parameters), Session(Reads(constants.values()))
+    """The kernel for arguments of these kinds. `parameters` holds the slots of one such call.
+
+    Without `sizes`, a kernel that has `tw.auto` comes out as a probe, which cannot run.
+    """
+    open_sizes = OpenSizes(sizes, parameters)
+    while True:
+        singles = open_sizes.singles
+        try:
+            return _build(function, kinds, constants, Context(parameters, open_sizes), options)
+        except ir.Error:
+            if open_sizes.singles > singles:
+                continue
+            if open_sizes.is_probing:  # the same error, with sizes that the author could have written
+                usual = {site: min(size, USUAL_SIZE) for site, size in open_sizes.sizes.items()}
+                build(function, kinds, constants, parameters, options, usual)
+            raise
+
+
+def _build(
+    function: Helper,
+    kinds: Mapping[str, TensorKind | ScalarKind | None],
+    constants: Mapping[str, Any],
+    context: Context,
+    options: ir.Options,
+) -> tuple[ir.Kernel, Captures]:
+    session = Session(Reads(constants.values()))
     closure = closure_of(function, session.reads, is_kernel=True)
     location = closure.source.location(closure.tree, None)
     slots, tensors = count(1), count()
@@ -71,7 +98,8 @@ def build(
         body = Statements(closure, session, None)
         with recording(session.reads), inlining(body.call):
             body.run(arguments)
-    kernel = ir.Kernel(function.function.__name__, context.b.root, options, location, context.early)
+    auto = ir.Auto(context.open_sizes.sizes) if context.open_sizes.sizes else None
+    kernel = ir.Kernel(function.function.__name__, context.b.root, options, location, context.early, auto)
     ir.remove_dead_code(kernel)
     ir.verify(kernel, mma_waits=False)
     return kernel, session.reads.finish()

@@ -46,10 +46,11 @@ def build(case: Case, platform: str) -> str:
         name: torch.empty(tuple(x.shape), dtype=x.dtype, device="meta") if isinstance(x, TensorSpec) else x
         for name, x in case.arguments.items()
     }
-    kernel = specialise(case.kernel, (), {**arguments, **case.constants})
+    target = (architecture or "sm_90a") if kind in ("cuda", "sim") else platform
+    kernel = specialise(case.kernel, (), {**arguments, **case.constants}, target)
     if kind == "sim":
         if architecture:
             passes.lower(kernel, passes.architecture(architecture))
         return f"compiled for {platform}"
-    built = targets.compile_for(kernel, (architecture or "sm_90a") if kind == "cuda" else platform)
+    built = targets.compile_for(kernel, target)
     return "\n  warning: ".join([f"compiled for {built.target}: {targets.resources(built)}", *built.warnings])

@@ -1,6 +1,7 @@
 """The intermediate representation: structured SSA, with a source location on every operation."""
 
 from tilewright.ir import dtypes
+from tilewright.ir.auto import Auto
 from tilewright.ir.builder import INDEX, Builder, as_value, constant
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, Location
@@ -39,6 +40,7 @@ from tilewright.ir.views import Axis, View, sizes_of, strides_of
 __all__ = [
     "INDEX",
     "ArgumentError",
+    "Auto",
     "Axis",
     "Block",
     "Builder",

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.ir import dtypes
+from tilewright.ir.auto import Auto
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import Location
 from tilewright.ir.facts import Facts
@@ -217,3 +218,4 @@ class Kernel:
     options: Options = Options()
     location: Location | None = None
     early: EarlyStart | None = None
+    auto: Auto | None = None

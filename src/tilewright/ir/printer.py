@@ -44,6 +44,9 @@ def format_kernel(kernel: Kernel, notes: Callable[[Op], list[str]] = lambda _: [
     """`notes` gives comments for an operation's line."""
     options = "" if kernel.options == Options() else f" {kernel.options}"
     options += "" if kernel.early is None else f" {kernel.early}"
+    if (auto := kernel.auto) and (auto.transposed or auto.max_stages):
+        transposed = [op.location in auto.transposed for op in kernel.body.walk() if op.name == "parallel"]
+        options += f" Auto(transposed={transposed}, max_stages={auto.max_stages})"
     printer = _Printer(notes)
     printer.block(kernel.body, 1)
     return "\n".join([f"kernel {kernel.name}{options}:", *printer.lines, ""])

@@ -273,7 +273,7 @@ def _capacity(dimension: Dimension, tensor: Tensor) -> int:
 
 
 def check_size(shape: ir.Shape) -> None:
-    if math.prod(shape) > _LARGEST_TILE:
+    if math.prod(shape) > _LARGEST_TILE and not current().open_sizes.is_probing:
         fail(
             f"a tile of {' x '.join(f'{n:,}' for n in shape)} elements is too large",
             hint="Cut its axes with tw.parallel or tw.tiles.",

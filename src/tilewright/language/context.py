@@ -15,6 +15,7 @@ from tilewright.ir.host import HostValues, interleave
 from tilewright.ir.integers import round_up
 from tilewright.ir.nodes import sources_first
 from tilewright.ir.ops import ELEMENTWISE
+from tilewright.language.auto import OpenSizes
 
 LARGEST_CAPACITY = 1 << 20
 _MAX_TRIED = 64  # iterations of loops, in each of which the host works a value out
@@ -34,8 +35,9 @@ class LaunchScope:
 class Context:
     """A builder, with the arguments that caused this build as an example of those that it must serve."""
 
-    def __init__(self, parameters: Sequence[ir.Number]) -> None:
+    def __init__(self, parameters: Sequence[ir.Number], open_sizes: OpenSizes | None = None) -> None:
         self.b = ir.Builder()
+        self.open_sizes = open_sizes or OpenSizes(None, parameters)
         self.example = HostValues(parameters)
         self.conditions: list[ir.Value] = []  # all hold wherever the builder now stands
         self.ranges: dict[ir.Value, tuple[ir.Value, int]] = {}  # variables of range(0, host limit, step)

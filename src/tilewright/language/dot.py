@@ -6,7 +6,7 @@ from tilewright import ir
 from tilewright.ir import dtypes
 from tilewright.language import shapes
 from tilewright.language.arrays import Array, Tile, as_tile
-from tilewright.language.context import builder, fail
+from tilewright.language.context import builder, current, fail
 from tilewright.language.extents import lines_of, match, meet, trimmed
 
 _MAX_BATCHES = 16
@@ -54,6 +54,7 @@ def _batched(left: Tile, right: Tile, tf32: bool) -> Tile:
     """One dot for each index of the leading axis."""
     rank = max(left.ndim, right.ndim)
     count, extent = meet([lines_of(x)[0] for x in (left, right) if x.ndim == rank], [left, right])
+    current().open_sizes.keep_single(count)
     if count > _MAX_BATCHES:
         fail(
             f"this is a batch of {count} products; a tile can hold {_MAX_BATCHES}",

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from tilewright import ir
 from tilewright.language.arrays import Tile, as_index, constant_int, describe, scalar
+from tilewright.language.auto import Auto, auto
 from tilewright.language.context import builder, current, fail
 from tilewright.language.sizes import loop_limit
 
@@ -103,18 +104,34 @@ def _span(start: ir.Value, limit: ir.Value, capacity: int, may_be_empty: bool = 
     return Span(start, ir.Const(1) if whole else builder().extent(start, limit, capacity), capacity)
 
 
+def _tile_size(size: Any, step: Any, axis: int = 0) -> int:
+    if size is not auto:
+        return constant_int(size, "a tile size", 1)
+    if current().launch:
+        fail("inside tw.launch the tile sizes are the author's", hint="Give a number in place of tw.auto.")
+    if step is not None:
+        fail(
+            "a tile of tw.auto cannot have a step, since that depends on its size", hint="Give both numbers."
+        )
+    return current().open_sizes.size_at((builder().location, axis))
+
+
 def grid(sizes: Any, tiles: Any, steps: Any = None) -> Grid:
     is_single = not isinstance(sizes, tuple | list)
     sizes = [sizes] if is_single else sizes
 
-    def per_axis(given: Any, what: str) -> list[int | None]:
+    def per_axis(given: Any, what: str) -> Sequence[Any]:
         given = given if isinstance(given, tuple | list) else [given] * len(sizes)
         if len(given) != len(sizes) or not sizes:
             fail(f"this loop has {len(sizes)} sizes but {len(given)} {what}s", hint="Give one for each axis.")
-        return [None if n is None else constant_int(n, f"a {what}", 1) for n in given]
+        return list(given)
 
-    widths = per_axis(tiles, "tile size")
-    strides = [step or width or 1 for step, width in zip(per_axis(steps, "step"), widths, strict=True)]
+    pairs = list(zip(per_axis(tiles, "tile size"), per_axis(steps, "step"), strict=True))
+    widths = [None if tile is None else _tile_size(tile, step, i) for i, (tile, step) in enumerate(pairs)]
+    strides = [
+        width or 1 if step is None else constant_int(step, "a step", 1)
+        for width, (_, step) in zip(widths, pairs, strict=True)
+    ]
     return Grid(
         tuple(loop_limit(as_index(n, "a size")) for n in sizes), tuple(widths), tuple(strides), is_single
     )
@@ -123,23 +140,23 @@ def grid(sizes: Any, tiles: Any, steps: Any = None) -> Grid:
 @overload
 def parallel(sizes: int, tiles: None = None) -> Loop[int]: ...
 @overload
-def parallel(sizes: int, tiles: int, *, step: int | None = None) -> Loop[Span]: ...
+def parallel(sizes: int, tiles: int | Auto, *, step: int | None = None) -> Loop[Span]: ...
 @overload
 def parallel(sizes: Sequence[int], tiles: Any = None, *, step: Any = None) -> Loop[tuple[Any, ...]]: ...
 def parallel(sizes: Any, tiles: Any = None, *, step: Any = None) -> Loop[Any]:
     """Cuts `sizes` into tiles and yields each one's spans, in any order and all at once.
 
     The iterations must be independent, atomics aside. An axis whose tile size is None yields integers.
-    A `step` smaller than the tile gives overlapping windows.
+    The compiler chooses a size of `tw.auto`. A `step` smaller than the tile gives overlapping windows.
 
         for head, m in tw.parallel((heads, M), (None, 128)): ...
     """
     return grid(sizes, tiles, step)
 
 
-def tiles(stop: int | Span, size: int, *, start: int = 0, step: int | None = None) -> SerialLoop[Span]:
+def tiles(stop: int | Span, size: int | Auto, *, start: int = 0, step: int | None = None) -> SerialLoop[Span]:
     """Yields spans of `size` indices from `start` to `stop`, in order; or those that make up a span."""
-    capacity = constant_int(size, "a tile size", 1)
+    capacity = _tile_size(size, step)
     stride = _positive_step(capacity if step is None else step)
     first = as_index(start, "a start")
     if isinstance(stop, Span):

@@ -62,8 +62,9 @@ class _Source:
         firsts: dict[ir.Location | None, ir.Op] = {}
         for grid in (op for op in kernel.body.walk() if op.name in ("parallel", "launch")):
             self.grid_around |= dict.fromkeys(map(_key, grid.body.walk()), grid)
-            # Inner loops come later, and win. One at a dot's location is the compiler's own.
-            for loop in (op for op in grid.walk() if op.name in _LOOPS and op.location not in self.dots):
+            # Inner loops come later, and win. One at a dot's location, or at none, is the compiler's own.
+            loops = [op for op in grid.walk() if op.name in _LOOPS and op.location]
+            for loop in (op for op in loops if op.location not in self.dots):
                 first = firsts.setdefault(loop.location, loop)  # unrolling repeats a loop
                 self.loop_around |= dict.fromkeys(map(_key, loop.body.walk()), first)
 

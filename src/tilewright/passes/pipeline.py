@@ -48,7 +48,7 @@ from tilewright.passes.plain.simplify import simplify, strip_checks
 from tilewright.passes.plain.sink_reductions import sink_reductions
 from tilewright.passes.plain.split_dot import split_dots
 from tilewright.passes.plain.swap_operands import swap_operands
-from tilewright.passes.remarks import Misses, Remark
+from tilewright.passes.remarks import Misses, Remark, remark
 from tilewright.passes.schedule.induction import find_induction_variables
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.scheduler import schedule
@@ -129,7 +129,8 @@ def each_launch(function: Callable[[LaunchPlan], None]) -> Step:
 
 
 def _merge_nested_parallel(state: Lowered) -> None:
-    state.kernel, state.remarks = merge_nested_parallel(state.kernel, state.chip)
+    state.kernel, remarks = merge_nested_parallel(state.kernel, state.chip)
+    state.remarks += remarks
 
 
 def _choose_cores(state: Lowered) -> None:
@@ -243,7 +244,11 @@ def lower(
     """Runs the chip's passes. `instrument` may add a timeline's marks in place, too late to change a plan."""
     watch = _Watcher(kernel)
     first_explicit = next(i for i, step in enumerate(PASSES) if Has.EXPLICIT in step.gives)
-    plain = _run(PASSES[:first_explicit], Lowered(kernel, chip, debug, instrument, kernel, kernel), watch)
+    auto = kernel.auto or ir.Auto({})
+    chip = replace(chip, max_stages=auto.max_stages or chip.max_stages)
+    chosen = [remark(location, "loop", "auto", text) for location, text in auto.notes]
+    start = Lowered(kernel, chip, debug, instrument, kernel, kernel, remarks=chosen)
+    plain = _run(PASSES[:first_explicit], start, watch)
     # Conversions need shared memory too, and how much is known only once the loops are scheduled.
     max_stages = chip.max_stages
     while True:

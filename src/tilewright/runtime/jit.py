@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast, overload
 
 from tilewright import frontend, ir
+from tilewright.passes import Chip
 from tilewright.pickling import FunctionLike, Recipe
 from tilewright.runtime import aliasing, executors, hooks, side_effects, targets
 from tilewright.runtime.aliasing import AliasedPairs, AliasRange
@@ -66,7 +67,7 @@ class Kernel(FunctionLike):
         call = self._read(given, constants)
         executor = self._executor(call.arrays)
         parameters = [executor.sm_count, *call.slots]
-        return Launch(given, call, executor, parameters, *self._select(call, parameters))
+        return Launch(given, call, executor, parameters, *self._select(call, parameters, executor.chip))
 
     def on(self, target: str) -> Kernel:
         """The same kernel, run on a named target: "sim", "sim:sm_90a", "cuda", ..."""
@@ -77,7 +78,7 @@ class Kernel(FunctionLike):
 
     def compile(self, /, *args: Any, target: str = "sm_90a", **kwargs: Any) -> executors.Compiled:
         """Compiles for arguments like these, without a GPU. Tensors may be on any device, `meta` too."""
-        return targets.compile_for(specialise(self, args, kwargs), target)
+        return targets.compile_for(specialise(self, args, kwargs, target), target)
 
     def __repr__(self) -> str:
         return f"<kernel {self._function.__name__}>"
@@ -116,10 +117,10 @@ class Kernel(FunctionLike):
         return self._error(f"{self._function.__name__}: {reason}")
 
     def _select(
-        self, call: Call, parameters: list[ir.Number]
+        self, call: Call, parameters: list[ir.Number], chip: Chip
     ) -> tuple[Specialization, list[AliasRange], AliasedPairs]:
         """The specialisation for a call. Which of its arrays overlap is part of it."""
-        specialization = self._specializations.select(self._signature.names, call, parameters)
+        specialization = self._specializations.select(self._signature.names, call, parameters, chip)
         for i in specialization.written:
             array = call.arrays[i]
             if not array.writable:
@@ -133,7 +134,9 @@ class Kernel(FunctionLike):
         aliased = aliasing.aliased_pairs(ranges, call.pointers)
         if aliased:  # meta tensors have no addresses, so they only seem to overlap
             aliased = tuple(pair for pair in aliased if all(call.arrays[i].device != "meta" for i in pair))
-            specialization = self._specializations.select(self._signature.names, call, parameters, aliased)
+            specialization = self._specializations.select(
+                self._signature.names, call, parameters, chip, aliased
+            )
         return specialization, ranges, aliased
 
     def _executor(self, arrays: Sequence[Array]) -> executors.Executor:
@@ -157,10 +160,14 @@ def resolve(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Laun
     return kernel._resolve(*kernel._complete(args, kwargs))
 
 
-def specialise(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> ir.Kernel:
-    """The IR of a kernel for arguments like these."""
+def specialise(
+    kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], target: str = "sm_90a"
+) -> ir.Kernel:
+    """The IR of a kernel for arguments like these. `tw.auto` chooses for a target of `Kernel.compile`."""
     call = kernel._read(*kernel._complete(args, kwargs))
-    specialization, _, _ = kernel._select(call, [targets.NOMINAL_SM_COUNT, *call.slots])
+    specialization, _, _ = kernel._select(
+        call, [targets.NOMINAL_SM_COUNT, *call.slots], targets.chip_named(target)
+    )
     return specialization.kernel
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright import frontend, ir
 from tilewright.backends import host
 from tilewright.ir import dtypes
+from tilewright.ir.auto import Site
 from tilewright.ir.facts import SMALL
 from tilewright.ir.host import admits
+from tilewright.passes import Chip
+from tilewright.passes.auto.chooser import Choice, Chooser
 from tilewright.runtime import aliasing, executors
 from tilewright.runtime.aliasing import AliasedPairs
 from tilewright.runtime.arguments import Argument, Array
@@ -19,6 +23,8 @@ from tilewright.runtime.tensor_spec import VECTOR_BYTES
 
 MAX_SPECIALIZATIONS = 512  # of one kernel
 MAX_STALE = 16  # of one kind of call; they serve again if what they read changes back
+
+Built = tuple[ir.Kernel, frontend.Captures]
 
 
 class Specialization:
@@ -41,10 +47,50 @@ class Specialization:
         return self._programs[key]
 
 
+class Probe(Specialization):
+    """Of a kernel with `tw.auto`. It never runs: it chooses, for each call, the specialisation that does."""
+
+    def __init__(self, kernel: ir.Kernel, captures: frontend.Captures, array_count: int) -> None:
+        super().__init__(kernel, captures, array_count)
+        self.on = functools.cache(lambda chip: CallChooser(kernel, chip))
+
+
+class Chosen(Specialization):
+    """The one that a probe chose. It `serves` only the calls for which the probe would choose it again."""
+
+    def __init__(
+        self, built: Built, array_count: int, probe: Probe, chooser: CallChooser, choice: Choice | None
+    ) -> None:
+        """With no `choice` it was forced on the probe, and holds for any call."""
+        super().__init__(*built, array_count)
+        self._guards, self._choose, self._choice = (probe.serves, self.serves), chooser.choose, choice
+        self.measure = measure = chooser.measure
+        self.serves = lambda parameters: self.admits(parameters) and self.is_chosen(measure(parameters))
+
+    def admits(self, parameters: Sequence[ir.Number]) -> bool:
+        return self._guards[0](parameters) and self._guards[1](parameters)
+
+    def is_chosen(self, measures: Sequence[Sequence[int]]) -> bool:
+        return self._choice is None or self._choose(measures) == self._choice
+
+
+class CallChooser(Chooser):
+    """Takes a call's measures from its parameters."""
+
+    def __init__(self, probe: ir.Kernel, chip: Chip) -> None:
+        super().__init__(probe, chip)
+        values = host.Values()
+        lines = [f"{values[op.result]} = {values.expression(op)}" for op in self.host]
+        listed = "".join(f"({''.join(f'{values[x]}, ' for x in own)}), " for own in self.measures)
+        self.measure = host.function("\n    ".join(["def run(parameters):", *lines, f"return ({listed})"]))
+
+
 class Specializations:
-    def __init__(self, function: frontend.Helper, options: ir.Options) -> None:
+    def __init__(self, function: frontend.Helper, options: ir.Options, forced: Choice | None = None) -> None:
+        """`forced` is what `tw.auto` takes for every call, as a tuner has it."""
         self.function = function
         self.options = options
+        self.forced = forced
         self._by_kind: dict[Any, Sequence[Specialization]] = {}
 
     def location(self) -> ir.Location:
@@ -52,10 +98,55 @@ class Specializations:
         return source.location(source.tree, None)
 
     def select(
-        self, names: Sequence[str], call: Call, parameters: Sequence[ir.Number], aliased: AliasedPairs = ()
+        self,
+        names: Sequence[str],
+        call: Call,
+        parameters: Sequence[ir.Number],
+        chip: Chip,
+        aliased: AliasedPairs = (),
     ) -> Specialization:
         """The one for a call whose `aliased` arrays overlap. Raises if the call fails an assert."""
-        kind = call.traits, aliased
+        probe = self.as_written(names, call, parameters, aliased)
+        if not isinstance(probe, Probe):
+            return probe
+        chooser = probe.on(chip)
+        choice = self.forced or chooser.choose(chooser.measure(parameters))
+
+        def build() -> Specialization:
+            builds = [self._build(names, call, parameters, aliased, x) for x in chooser.sizes(choice)]
+            kernel, tests = chooser.finish(choice, *(x for x, _ in builds)), [x.changed for _, x in builds]
+            changed = tests[0] if len(tests) == 1 else lambda: tests[0]() or tests[1]()
+            built = kernel, frontend.Captures(changed)
+            return Chosen(built, len(call.arrays), probe, chooser, None if self.forced else choice)
+
+        return self._find((chooser, choice), parameters, build)
+
+    def as_written(
+        self, names: Sequence[str], call: Call, parameters: Sequence[ir.Number], aliased: AliasedPairs = ()
+    ) -> Specialization:
+        """A probe, if the kernel has `tw.auto`."""
+
+        def build() -> Specialization:
+            kernel, captures = self._build(names, call, parameters, aliased)
+            return (Probe if kernel.auto else Specialization)(kernel, captures, len(call.arrays))
+
+        return self._find((call.traits, aliased), parameters, build)
+
+    def _build(
+        self,
+        names: Sequence[str],
+        call: Call,
+        parameters: Sequence[ir.Number],
+        aliased: AliasedPairs,
+        sizes: Mapping[Site, int] | None = None,
+    ) -> Built:
+        groups = aliasing.groups(len(call.arrays), aliased)
+        kinds = {name: _kind(x, groups) for name, x in zip(names, call.arguments, strict=True)}
+        return frontend.build(self.function, kinds, call.constants, parameters, self.options, sizes)
+
+    def _find(
+        self, kind: object, parameters: Sequence[ir.Number], build: Callable[[], Specialization]
+    ) -> Specialization:
         for specialization in self._by_kind.get(kind, ()):
             if specialization.serves(parameters) and not specialization.captures.changed():
                 return specialization
@@ -65,10 +156,7 @@ class Specializations:
             for specialization in current:
                 if admits(specialization.kernel, parameters):  # another thread has just built it
                     return specialization
-            groups = aliasing.groups(len(call.arrays), aliased)
-            kinds = {name: _kind(x, groups) for name, x in zip(names, call.arguments, strict=True)}
-            built = frontend.build(self.function, kinds, call.constants, parameters, self.options)
-            specialization = Specialization(*built, len(call.arrays))
+            specialization = build()
             stale = [old for old in known if old not in current]
             self._by_kind.pop(kind, None)  # so that kinds stay in the order of their last build
             self._by_kind[kind] = *current, specialization, *stale[:MAX_STALE]

@@ -65,6 +65,14 @@ def chip_of(device: object) -> passes.Chip:
     return cuda.chip_of(cuda.gpu_of(str(device))) if kind == "cuda" else METAL if kind == "mps" else CPU
 
 
+def chip_named(target: str) -> passes.Chip:
+    """A typical chip for a target of `compile_for`."""
+    kind, _, instructions = str(target).partition(":")
+    if kind == "cpu":
+        return cpu.chip_for(cpu.instruction_set(instructions))
+    return METAL if target == "metal" else passes.architecture(target)
+
+
 def compile_for(kernel: ir.Kernel, target: str) -> Compiled:
     with compiling(kernel.location):
         if str(target).partition(":")[0] == "cpu":

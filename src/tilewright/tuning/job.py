@@ -39,7 +39,7 @@ class Job:
 def built(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], executor: executors.Executor) -> Built:
     call = kernel._read(*kernel._complete(args, kwargs))
     parameters = [executor.sm_count, *call.slots]
-    specialization, _, _ = kernel._select(call, parameters)
+    specialization, _, _ = kernel._select(call, parameters, executor.chip)
     if has_signals(specialization.kernel.body.ops):
         raise kernel._error("a kernel that uses tw.notify or tw.wait cannot be tuned: it would run alone")
     bases = [

@@ -24,6 +24,7 @@ class Emulator:
 
     def __init__(self, name, driver, _architecture, _device):
         self.instructions, self.driver = cpu.instruction_set(name), driver
+        self.chip = targets.cpu.chip_for(self.instructions)
 
     def load(self, kernel):
         with pytest.MonkeyPatch.context() as patch:

@@ -236,9 +236,7 @@ def offset(a, b, out, alpha, *, fixed):
 
 
 def test_a_dot_that_is_offset_in_the_loop():
-    assert (
-        heeded(*both(offset, X, X, X, 0.5), "loop", None, "more than accumulate", "acc +=") == "overlapped"
-    )
+    assert heeded(*both(offset, X, X, X, 0.5), "loop", None, "more than accumulate", "acc +=") == "overlapped"
 
 
 def test_float8_sums_are_not_blamed_on_the_author():

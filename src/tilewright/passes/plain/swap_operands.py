@@ -1,4 +1,4 @@
-"""Computes `(b.T @ a.T).T` for `a @ b` where a loop unpacks `b`.
+"""Computes `(b.T @ a.T).T` for `a @ b` where a loop unpacks `b`, or where `tw.auto` has chosen so.
 
 The tensor cores take only a left operand from registers. On that side unpacked weights never go back to
 shared memory, and a few rows of `a` are no longer padded to an instruction's height.
@@ -21,7 +21,10 @@ def swap_operands(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     for loop in (op for op in kernel.body.walk() if op.name == "parallel"):
         dots = [op for op in loop.walk() if op.name == "dot"]
         # All or none, since dots that meet in a sum or a gate must keep one layout.
-        if dots and all(dot not in loop.body.ops and _gains(dot, users, chip.tensor_cores) for dot in dots):
+        is_chosen = kernel.auto and loop.location in kernel.auto.transposed
+        if is_chosen or all(
+            dot not in loop.body.ops and _gains(dot, users, chip.tensor_cores) for dot in dots
+        ):
             transposed |= _sums(dots, loop, users)
     return simplify(_Swapper(transposed, users).run(kernel)) if transposed else kernel
 

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from tilewright import ir
 from tilewright.backends.launching import Launcher
+from tilewright.passes import Chip
 from tilewright.passes.remarks import Remark
 from tilewright.runtime.arguments import Array
 
@@ -19,6 +20,7 @@ class Executor(Protocol):
     """One way to run kernels on one device."""
 
     sm_count: int
+    chip: Chip  # for which `tw.auto` chooses
 
     def load(self, kernel: ir.Kernel) -> Program: ...
 

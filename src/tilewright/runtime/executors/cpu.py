@@ -7,12 +7,14 @@ import functools
 import platform
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright import ir
 from tilewright.backends import cpu
 from tilewright.backends.cpu import compiler, program
 from tilewright.backends.cpu import instruction_set as instruction_set
 from tilewright.backends.launching import CacheableProgram
+from tilewright.passes.target import CPU, Chip
 from tilewright.runtime import disk_cache
 from tilewright.runtime.locks import build_lock, compiling
 
@@ -59,6 +61,10 @@ def is_usable() -> bool:
     return True
 
 
+def chip_for(instructions: cpu.InstructionSet) -> Chip:
+    return replace(CPU, num_sms=cpu.thread_count())
+
+
 class Cpu:
     """Runs a kernel as native code, for a named instruction set or this processor's widest."""
 
@@ -70,7 +76,7 @@ class Cpu:
             raise ir.DeviceError(
                 f"this processor cannot run {self.instructions}: it lacks {', '.join(missing)}"
             )
-        self.sm_count = cpu.thread_count()
+        self.sm_count, self.chip = cpu.thread_count(), chip_for(self.instructions)
 
     def load(self, kernel: ir.Kernel) -> CacheableProgram:
         return CacheableProgram(cpu.Program(*compile_for(kernel, self.instructions), _pool()).prepare)

@@ -9,6 +9,7 @@ from tilewright.backends import metal
 from tilewright.backends.launching import Launcher
 from tilewright.passes.explain import explain
 from tilewright.passes.remarks import Miss, merged, remark
+from tilewright.passes.target import METAL
 from tilewright.runtime import disk_cache
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import Compiled, Program
@@ -47,6 +48,7 @@ class Metal:
     """Runs a kernel on the GPU that holds `mps` tensors."""
 
     sm_count = 1  # only explicit kernels have a use for it
+    chip = METAL
 
     def __init__(self, architecture: str | None, device: str | None) -> None:
         if architecture:

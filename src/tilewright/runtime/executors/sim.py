@@ -24,6 +24,7 @@ class Simulator:
     def __init__(self, architecture: str | None, device: str | None) -> None:
         self.name = f"sim:{architecture}" if architecture else "sim"
         self._architecture = passes.architecture(architecture) if architecture else None
+        self.chip = passes.architecture(architecture or "sm_90a")
         self._gpu = None if device in ("cpu", None) else gpu_of(device)
 
     def load(self, kernel: ir.Kernel) -> Program:

@@ -1,7 +1,7 @@
 """`opaque`: a cache for choices that depend on sizes, which may be symbolic."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 from tilewright.ops.core.symbolic.shape_env import ShapeEnv
@@ -34,6 +34,15 @@ def opaque(function: Callable[Parameters, Result]) -> Cached[Parameters, Result]
 
     vars(call).update(cache_clear=cached.cache_clear)
     return cast(Cached[Parameters, Result], call)
+
+
+def holds(test: Callable[[Any], bool], rows: Sequence[Sequence[Any]]) -> bool:
+    """Tests rows of sizes, as a replay then does with its own."""
+    if (size := next(sizes_in(rows), None)) is not None:
+        size.env.scope[name := f"holds{len(size.env.scope)}"] = test
+        text = "".join(f"({'{}, ' * len(row)}), " for row in rows)
+        size.env.guard(f"{name}(({text}))", *(x for row in rows for x in row))
+    return test(value_of(rows))
 
 
 def _guard_result(env: ShapeEnv, function: Callable[..., Any], arguments: Any, result: Any) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from tilewright.backends.launching import CacheableProgram
 from tilewright.ir.facts import SMALL
 from tilewright.ops.core.replay_writer import Place, ReplayWriter
+from tilewright.ops.core.symbolic.caching import holds
 from tilewright.ops.core.symbolic.shape_env import ShapeEnv
 from tilewright.ops.core.symbolic.sizes import Size, has_sizes, pinned, simplified, spelled
 from tilewright.ops.core.tensors import Geometry
@@ -19,6 +20,7 @@ from tilewright.runtime.arguments import Array
 from tilewright.runtime.call_cache import Values
 from tilewright.runtime.call_cache.codegen import items, require
 from tilewright.runtime.launch import Launch
+from tilewright.runtime.specialization import Chosen, Specialization
 from tilewright.runtime.tensor_spec import VECTOR_BYTES, TensorSpec
 
 Dim = tuple[int, int]  # an argument's position, and a position among its sizes and then its strides
@@ -114,6 +116,14 @@ class SymbolicWriter(ReplayWriter):
         return [*reads, require(tests), *self._env.code(lines, "return MISS"), *lines]
 
 
+def _serves(specialization: Specialization, parameters: Sequence[Any]) -> bool:
+    if not isinstance(specialization, Chosen):
+        return specialization.serves(parameters)
+    return specialization.admits(parameters) and holds(
+        specialization.is_chosen, specialization.measure(parameters)
+    )
+
+
 def _with_symbolic_sizes(launch: Launch, places: Sequence[Place]) -> Launch | None:
     geometries, arrays, parameters = (
         (place.geometry for place in places),
@@ -131,7 +141,7 @@ def _with_symbolic_sizes(launch: Launch, places: Sequence[Place]) -> Launch | No
             pinned(raw)
             parameters.append(x)
     specialization = launch.specialization
-    if not specialization.serves(parameters) or any(
+    if not _serves(specialization, parameters) or any(
         arrays[i].spec.repeats_elements() for i in specialization.written
     ):
         return None

@@ -1,0 +1,20 @@
+"""What a kernel records of the tile sizes that its author left to `tw.auto`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright.ir.errors import Location
+
+Site = tuple[Location | None, int]  # a call of `tw.parallel` or `tw.tiles`, and one of its axes
+PROBE_UNIT = 256  # in a probe, each open size is this times a prime
+USUAL_SIZE = 64  # stands for an open size where nothing has chosen it
+
+
+@dataclass(frozen=True)
+class Auto:
+    sizes: Mapping[Site, int]
+    transposed: frozenset[Location | None] = frozenset()  # the loops that compute their dots' transposes
+    max_stages: int | None = None  # in place of the chip's
+    notes: tuple[tuple[Location | None, str], ...] = ()  # for remarks

@@ -1,0 +1,133 @@
+"""A way to tile one loop, and a table of many for a cost model to estimate at once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright import ir
+from tilewright.ir.auto import USUAL_SIZE
+from tilewright.ir.ops import ELEMENTWISE
+from tilewright.passes.auto.workload import Access, Dim, Loop, Workload
+from tilewright.passes.plain.split_loop import Axes, Split
+from tilewright.passes.target import Chip
+
+Array = Any  # a number, or a NumPy array whose last axis goes over tilings and whose first over calls
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each is a build of its own."""
+
+    sizes: tuple[int, ...]  # in the order of `Workload.sizes`
+    options: ir.Options = ir.Options()  # noqa: RUF009
+    max_stages: int | None = None  # if not the chip's
+    is_transposed: bool = False  # its dots are computed as `(b.T @ a.T).T`
+    split: Split | None = None
+
+
+class Model(NamedTuple):
+    """For one kind of loop on one kind of chip. `estimate` gives microseconds, or infinity."""
+
+    tilings: Callable[[Workload, Chip], Iterable[Tiling]]
+    estimate: Callable[[Table, Sequence[Array]], Array]
+
+
+class Table:
+    """The tilings of a loop, side by side. `measures` are those of `Workload.measures`, for some calls."""
+
+    def __init__(self, work: Workload, chip: Chip, tilings: Sequence[Tiling]) -> None:
+        self.work, self.chip, self.tilings = work, chip, tilings
+        self._sizes = dict(zip(work.sizes, np.array([x.sizes for x in tilings], float).T, strict=True))
+        self.is_split = self.column(lambda x: x.split is not None) > 0
+        self.length = functools.cache(self._length)
+
+    def column(self, of: Callable[[Tiling], float]) -> Array:
+        return np.array([of(x) for x in self.tilings], float)
+
+    def _length(self, dim: Dim) -> Array:
+        sizes = (self._sizes.get(size, USUAL_SIZE) for size in dim.sizes)
+        return math.prod(sizes, start=np.full(len(self.tilings), float(dim.factor)))
+
+    def elements(self, shape: Iterable[Dim]) -> Array:
+        return math.prod(map(self.length, shape))
+
+    def nbytes(self, access: Access) -> Array:
+        return self.elements(access.shape) * access.itemsize
+
+    @functools.cached_property
+    def _splits(self) -> tuple[Array, Array]:
+        return (
+            self.column(lambda x: x.split.blocks if x.split else 0),
+            self.column(lambda x: x.split.least_steps if x.split else 1),
+        )
+
+    def counts(self, measures: Sequence[Array]) -> Counts:
+        work = self.work
+        steps = {x: np.ceil(measures[x.length] / self.length(x.step)) for x in work.grid + work.loops}
+        tiles, parts, own = math.prod(steps[axis] for axis in work.grid), 1.0, dict(steps)
+        if loop := work.shared_loop:
+            blocks, least_steps = self._splits
+            parts = np.maximum(np.floor(np.minimum(blocks / tiles, steps[loop] / least_steps)), 1)
+            own[loop] = np.ceil(steps[loop] / parts)
+        return Counts(tiles, parts, steps, own)
+
+
+class Counts(NamedTuple):
+    tiles: Array
+    parts: Array  # blocks that share each tile
+    steps: dict[Loop, Array]  # of each axis of the grid, and each loop
+    own_steps: dict[Loop, Array]  # those that one of the blocks takes
+
+    def repeats(self, loops: Iterable[Loop]) -> Array:
+        """How often a block does what stands in these loops."""
+        return math.prod(self.own_steps[loop] for loop in loops)
+
+
+def pointwise_sizes(work: Workload) -> list[int]:
+    """The grid's open sizes that a split's second loop can have others for, in the accumulators' order.
+
+    Each accumulator has one axis of that size, and the loop treats each place along it by itself.
+    """
+    assert work.accumulation
+    shapes = [work.shape(x) for x in work.accumulation.loop.results]
+    steps, found = [axis.step for axis in work.grid], list[int]()
+    for dim in shapes[0]:
+        is_own = dim.factor == len(dim.sizes) == steps.count(dim) == 1 and dim.sizes[0] in work.sizes
+        if is_own and all(dim in shape for shape in shapes):
+            found += dim.sizes if all(_is_pointwise(op, dim, work) for op in work.op.walk()) else ()
+    return found
+
+
+def _is_pointwise(op: ir.Op, dim: Dim, work: Workload) -> bool:
+    def along(value: ir.Value) -> list[Dim]:
+        return [x for x in work.shape(value) if dim.sizes[0] in x.sizes]
+
+    def lengths(value: ir.Value) -> list[int]:
+        return [n for n in value.shape if n > 1]
+
+    values = [x for x in (*op.operands, *op.results) if x.type.kind in ("tile", "view", "shared")]
+    if any(along(x) not in ([], [dim]) for x in values):
+        return False
+    if not any(map(along, values)) or op.blocks:
+        return True
+    if op.name == "reshape":
+        return lengths(op.operands[0]) == lengths(op.result)
+    if op.name in ("reduce", "dot"):
+        return bool(along(op.result))
+    if op.name == "view":  # a span of the grid moves it forward, one element for each place
+        view = ir.View.of(op.result)
+        return view.axes[work.shape(op.result).index(dim)].step > 0
+    return op.name in ELEMENTWISE | {"mask", "transpose", "iota", "load", "store", "atomic", "undefined"}
+
+
+def split_axes(work: Workload, split: Split) -> Axes:
+    assert work.accumulation
+    anew = {Dim(1, (size,)) for size, _ in split.sizes}
+    axes = {axis.step: i for i, axis in enumerate(work.grid) if axis.step in anew}
+    return [[axes.get(dim) for dim in work.shape(x)] for x in work.accumulation.loop.results]
