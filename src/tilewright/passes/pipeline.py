@@ -14,10 +14,18 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
+from functools import partial
 from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.passes.analysis.resources import check_registers, check_roles, check_tiles
+from tilewright.passes.analysis.resources import (
+    Usage,
+    check_registers,
+    check_roles,
+    check_shared_memory,
+    check_tiles,
+    usage_of,
+)
 from tilewright.passes.cuda.copies import select_copies
 from tilewright.passes.cuda.events import lower_events
 from tilewright.passes.cuda.occupancy import choose_launch_bounds
@@ -35,7 +43,7 @@ from tilewright.passes.layout.fma import FmaCores
 from tilewright.passes.layout.infer import infer_layouts
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.shared_layouts import choose_shared_layouts
-from tilewright.passes.layout.smem_alloc import SharedMemoryFull, allocate_shared_memory
+from tilewright.passes.layout.smem_alloc import allocate_shared_memory
 from tilewright.passes.plain.common_factors import factor_sums
 from tilewright.passes.plain.demote_f64 import demote_float64
 from tilewright.passes.plain.exponentials import lower_exp
@@ -83,7 +91,6 @@ class Lowered:
     plain: ir.Kernel  # as the scheduler got it
     scheduled: ir.Kernel  # the last form that the simulator can run
     has: Has = Has.NOTHING
-    max_stages: int = 0  # that the scheduler may give a ring
     misses: Misses = field(default_factory=Misses)
     remarks: list[Remark] = field(default_factory=list)  # on loops that the final IR no longer shows
     schedules: list[Schedule] = field(default_factory=list)  # one for each `parallel` loop
@@ -141,7 +148,18 @@ def _choose_cores(state: Lowered) -> None:
 
 def _schedule(state: Lowered) -> None:
     state.plain, state.misses = state.kernel, Misses()
-    state.kernel, state.schedules = schedule(state.kernel, state.chip, state.max_stages, state.misses)
+    state.kernel, state.schedules = schedule(state.kernel, state.chip, state.misses, partial(_usage, state))
+
+
+def _usage(state: Lowered, kernel: ir.Kernel) -> Usage:
+    """Of an explicit kernel with one launch. The passes that will lay it out also estimate it."""
+    steps = PASSES[_after(Has.EXPLICIT) : _after(Has.OFFSETS)]
+    (plan,) = _run(steps, replace(state, kernel=kernel, has=state.has | Has.EXPLICIT)).plans.values()
+    return usage_of(plan)
+
+
+def _after(given: Has) -> int:
+    return 1 + next(i for i, step in enumerate(PASSES) if given in step.gives)
 
 
 def _strip_checks(state: Lowered) -> None:
@@ -221,6 +239,7 @@ PASSES = [
     Pass("check_registers", each_launch(check_registers), _gpus, needs=Has.CONVERSIONS),
     Pass("shared_layouts", each_launch(choose_shared_layouts), _gpus, Has.CONVERSIONS, Has.SHARED_LAYOUTS),
     Pass("allocate_shared", each_launch(allocate_shared_memory), _gpus, Has.SHARED_LAYOUTS, Has.OFFSETS),
+    Pass("check_shared", each_launch(check_shared_memory), _gpus, needs=Has.OFFSETS),
     # Instructions and synchronisation
     Pass("select_copies", each_launch(select_copies), _cuda, needs=Has.SHARED_LAYOUTS, gives=Has.COPIES),
     Pass("proxy_fences", each_launch(insert_proxy_fences), _hopper, needs=Has.COPIES),
@@ -242,34 +261,33 @@ def lower(
     instrument: Callable[[ir.Kernel], object] | None = None,
 ) -> Lowered:
     """Runs the chip's passes. `instrument` may add a timeline's marks in place, too late to change a plan."""
-    watch = _Watcher(kernel)
-    first_explicit = next(i for i, step in enumerate(PASSES) if Has.EXPLICIT in step.gives)
+    lowered = _run(PASSES, _start(kernel, chip, debug, instrument), _Watcher(kernel))
+    ir.verify(lowered.kernel, lowered.level, mma_waits=False)
+    return lowered
+
+
+def estimate(kernel: ir.Kernel, chip: Chip) -> list[Schedule]:
+    """The schedule of each `parallel` loop, with its stages and the resources that it takes."""
+    return _run(PASSES[: _after(Has.EXPLICIT)], _start(kernel, chip, False, None)).schedules
+
+
+def _start(
+    kernel: ir.Kernel, chip: Chip, debug: bool, instrument: Callable[[ir.Kernel], object] | None
+) -> Lowered:
     auto = kernel.auto or ir.Auto({})
     chip = replace(chip, max_stages=auto.max_stages or chip.max_stages)
     chosen = [remark(location, "loop", "auto", text) for location, text in auto.notes]
-    start = Lowered(kernel, chip, debug, instrument, kernel, kernel, remarks=chosen)
-    plain = _run(PASSES[:first_explicit], start, watch)
-    # Conversions need shared memory too, and how much is known only once the loops are scheduled.
-    max_stages = chip.max_stages
-    while True:
-        try:
-            lowered = _run(PASSES[first_explicit:], replace(plain, max_stages=max_stages), watch)
-        except SharedMemoryFull:
-            if max_stages == 0 or kernel.options.stages:
-                raise
-            max_stages -= 1
-        else:
-            ir.verify(lowered.kernel, lowered.level, mma_waits=False)
-            return lowered
+    return Lowered(kernel, chip, debug, instrument, kernel, kernel, remarks=chosen)
 
 
-def _run(steps: Sequence[Pass], state: Lowered, watch: _Watcher) -> Lowered:
+def _run(steps: Sequence[Pass], state: Lowered, watch: _Watcher | None = None) -> Lowered:
     for step in (step for step in steps if step.is_for(state.chip)):
         if missing := step.needs & ~state.has:
             raise ir.CompileError(f"internal error: pass '{step.name}' runs without {missing.name}")
         step.run(state)
         state.has |= step.gives
-        watch.after(step, state)
+        if watch:
+            watch.after(step, state)
     return state
 
 

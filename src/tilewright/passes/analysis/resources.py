@@ -1,9 +1,12 @@
-"""How many warps and registers a block has. What cannot fit is refused, at the line that asks for it."""
+"""The warps, registers and shared memory of a block. What cannot fit is refused, at the line that asks."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tilewright import ir
 from tilewright.ir.integers import ceil_div, power_of_two, round_up
+from tilewright.passes.analysis.liveness import peak_registers
 from tilewright.passes.layout import mma
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.layout.plan import LaunchPlan, roles_of
@@ -14,6 +17,24 @@ MMA_OVERHEAD = 20  # registers that a thread needs beside an accumulator
 _ELEMENTS_PER_THREAD = 32
 _MAX_PER_THREAD = 128
 _HINT = "Use a smaller tile, or walk a long axis with tw.tiles(N, 1024)."
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a launch takes, as far as its layouts tell."""
+
+    shared_bytes: int = 0  # rings, staging, scratch arrays, conversions and mbarriers
+    scratch_bytes: int = 0  # of those, what the roles' own arrays take
+    registers: int = 0  # that a thread of the role with the tiles holds at once
+    producer_registers: int = 0
+
+
+def usage_of(plan: LaunchPlan) -> Usage:
+    registers = {role.attrs["name"]: peak_registers(role, plan) for role in plan.roles}
+    own = [op.result for role in plan.roles for op in role.walk() if op.name == "shared"]
+    ends = [(plan.offsets[x], plan.offsets[x] + plan.shared[x].nbytes) for x in own] or [(0, 0)]
+    scratch, producer = max(end for _, end in ends) - min(ends)[0], registers.pop("producer", 0)
+    return Usage(plan.shared_bytes, scratch, max(registers.values()), producer)
 
 
 def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
@@ -146,3 +167,17 @@ def check_registers(plan: LaunchPlan) -> None:
                         note=_describe(tile),
                         hint=_HINT,
                     )
+
+
+def check_shared_memory(plan: LaunchPlan) -> None:
+    chip, layouts = plan.chip, plan.shared
+    # Metal keeps in device memory what does not fit in threadgroup memory.
+    if plan.shared_bytes > chip.shared_bytes and chip.backend != "metal":
+        largest = max(layouts, key=lambda array: layouts[array].nbytes)
+        raise ir.CompileError(
+            f"this kernel needs {plan.shared_bytes:,} bytes of shared memory; a block on {chip.name} "
+            f"has {chip.shared_bytes:,}",
+            largest.definition.location,
+            note=f"{_describe(largest)}, {layouts[largest].nbytes:,} bytes",
+            hint="Use smaller tiles, or fewer stages.",
+        )

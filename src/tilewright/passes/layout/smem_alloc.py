@@ -13,12 +13,8 @@ EVENT_BYTES = 8
 _SMALL_BYTES = 2048
 
 
-class SharedMemoryFull(ir.CompileError):
-    """The scheduler answers this by trying fewer stages."""
-
-
 def allocate_shared_memory(plan: LaunchPlan) -> None:
-    launch, chip, layouts, offsets = plan.launch, plan.chip, plan.shared, plan.offsets
+    launch, layouts, offsets = plan.launch, plan.shared, plan.offsets
     end = 0
     common = [op.result for op in launch.body.ops if op.name == "shared"]
     for array in sorted(common, key=lambda array: -layouts[array].alignment):
@@ -39,17 +35,6 @@ def allocate_shared_memory(plan: LaunchPlan) -> None:
     for reduction in cluster_reductions(launch, plan.scratch):
         offsets[reduction.result] = round_up(end, EVENT_BYTES)
         end = offsets[reduction.result] + EVENT_BYTES
-    # Metal keeps in device memory what does not fit in threadgroup memory.
-    if end > chip.shared_bytes and chip.backend != "metal":
-        largest = max(layouts, key=lambda array: layouts[array].nbytes)
-        shape = ir.format_shape(largest.shape)
-        raise SharedMemoryFull(
-            f"this kernel needs {end:,} bytes of shared memory; a block on {chip.name} "
-            f"has {chip.shared_bytes:,}",
-            largest.definition.location,
-            note=f"{shape} {largest.dtype}, {layouts[largest].nbytes:,} bytes",
-            hint="Use smaller tiles, or fewer stages.",
-        )
     plan.shared_bytes = end
 
 

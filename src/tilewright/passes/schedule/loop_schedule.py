@@ -5,13 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tilewright import ir
+from tilewright.passes.analysis.resources import Usage
 from tilewright.passes.schedule.buffers import BufferGroup, Use
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.waits import Accumulation, Overlap, Skew, overlap_of, unawaited_dots
+from tilewright.passes.target import MAX_REGISTERS
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    usage: Usage | None = field(default=None, kw_only=True)  # estimated for each loop that has rings
+    free_bytes: int = field(default=0, kw_only=True)  # of shared memory, after the rings
+    budgets: tuple[int, int] | None = field(default=None, kw_only=True)  # registers: producer's, consumer's
     plan: LoadPlan
     depths: dict[BufferGroup, int]  # the stages of each group's ring
     has_producer: bool = False
@@ -26,6 +31,15 @@ class Schedule:
         # A skew's leader is not followed by the dot that was written after it.
         unawaited = unawaited_dots(plan) - {x.leader for x in overlaps.values() if isinstance(x, Skew)}
         return Schedule(plan, depths, True, overlaps, frozenset(unawaited))
+
+    @property
+    def stages(self) -> int:
+        """Of the innermost rings; 0 if the loop is not pipelined."""
+        return max((depth for group, depth in self.depths.items() if group.is_innermost), default=0)
+
+    @property
+    def register_budget(self) -> int:
+        return self.budgets[1] if self.budgets else MAX_REGISTERS
 
     def __str__(self) -> str:
         dots = [op for op in self.plan.loop.walk() if op.name == "dot"]

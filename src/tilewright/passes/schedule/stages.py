@@ -1,0 +1,168 @@
+"""Shares out a block's shared memory and registers: which loads get a ring, and how deep each ring is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright import ir
+from tilewright.passes.analysis.resources import MMA_OVERHEAD, Usage, choose_warps
+from tilewright.passes.layout.cluster_tiles import spread_of
+from tilewright.passes.remarks import Miss
+from tilewright.passes.schedule.buffers import BufferGroup
+from tilewright.passes.schedule.dependences import DependenceGraph
+from tilewright.passes.schedule.epilogue import Epilogue, slots_for
+from tilewright.passes.schedule.load_plan import LoadPlan
+from tilewright.passes.schedule.loop_schedule import Schedule
+from tilewright.passes.target import MAX_REGISTERS, WARPGROUP, Chip
+
+# Registers for the producer and the consumers, where an even share would leave the consumers short.
+_REGISTER_BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (24, 112)}
+# A producer that gathers needs registers for indices and addresses.
+_GATHER_BUDGETS = {2 * WARPGROUP: (56, 224), 3 * WARPGROUP: (56, 152), 4 * WARPGROUP: (56, 104)}
+_SPARE_REGISTERS = 32  # beside an accumulator; with fewer, `ptxas` may spill and serialise the MMAs
+
+Estimate = Callable[[Sequence[Schedule]], Usage]  # of the launch that runs these loops
+
+
+def choose_schedule(loop: ir.Op, options: ir.Options, chip: Chip, estimate: Estimate) -> Schedule:
+    """The rings get the shared memory that the loop's scratch arrays and conversions leave."""
+    graph = DependenceGraph(loop)
+    warps = options.warps or choose_warps(loop, chip.tensor_cores, spread_of(loop, options, chip))
+    room = _Room(graph, warps, options, chip)
+    while (schedule := room.schedule()).depths:
+        usage = estimate([schedule])
+        excess = usage.shared_bytes - chip.shared_bytes
+        # Shallower rings can change the order of the MMAs, and with it what is live: they are estimated anew.
+        if excess <= 0 or (options.stages and room.scratch):
+            return replace(schedule, usage=usage)
+        room = replace(room, scratch=room.scratch + max(schedule.free_bytes + excess, 1))
+    return schedule
+
+
+def epilogues_of(plan: LoadPlan, chip: Chip) -> list[Epilogue]:
+    if not (plan.groups and chip.is_hopper):
+        return []
+    epilogues = []
+    for op in (op for op in plan.loop.walk() if op.name in ("store", "atomic")):
+        if isinstance(epilogue := Epilogue.of(op, plan), Miss):
+            plan.misses.note(op, "async", epilogue)
+        elif epilogue:
+            epilogues.append(epilogue)
+    return epilogues
+
+
+@dataclass(frozen=True)
+class _Room:
+    """What a loop can have, once `scratch` bytes of shared memory are set aside."""
+
+    graph: DependenceGraph
+    warps: int
+    options: ir.Options
+    chip: Chip
+    scratch: int = 0
+
+    def schedule(self) -> Schedule:
+        plan = self._plan()
+        depths = self._depths(plan) if plan.groups else {}
+        # One stage of each outer ring is not among the free bytes to begin with.
+        taken = sum((depth - (not group.is_innermost)) * group.nbytes for group, depth in depths.items())
+        if not (depths and self.chip.is_hopper):
+            return Schedule(plan, depths, free_bytes=self._free_bytes(plan) - taken)
+        schedule = Schedule.warp_specialized(plan, depths, _consumer_registers(plan))
+        return replace(schedule, free_bytes=self._free_bytes(plan) - taken, budgets=_budgets(plan))
+
+    def _plan(self) -> LoadPlan:
+        cores = self.chip.tensor_cores
+        plan = LoadPlan(self.graph, self.warps, cores)
+        no_gathers = self._why_no_gathers(plan) if plan.gathers else None
+        if no_gathers:
+            plan = LoadPlan(self.graph, self.warps, cores, no_gathers)
+        if no_biases := self._why_no_biases(plan):
+            plan = LoadPlan(self.graph, self.warps, cores, no_gathers, no_biases)
+        return plan
+
+    def _depths(self, plan: LoadPlan) -> dict[BufferGroup, int]:
+        """Of each ring. If there is no room for one stage, the plan loses its buffers."""
+        stages, limit = self._stage_limit(plan)
+        if not stages:
+            for load in (op for buffer in plan.buffers for op in buffer.replaced if op.name == "load"):
+                plan.misses.note(load, "async", limit)
+            plan.groups.clear()
+            return {}
+        outer = self._outer_stages(plan, stages)
+        for group in plan.groups:
+            around = plan.graph.loop_around(group.first)
+            if group.is_innermost and stages == 1:
+                plan.misses.note(around, "stages", limit)
+            elif not group.is_innermost and around is not plan.loop and outer == 1:
+                plan.misses.note(around, "stages", Miss("Only the most deeply nested loops get more stages."))
+        return {group: stages if group.is_innermost else outer for group in plan.groups}
+
+    def _stage_limit(self, plan: LoadPlan) -> tuple[int, Miss]:
+        """How many stages the innermost rings can have, and why no more."""
+        if plan.warps > 4 * WARPGROUP:
+            return 0, Miss(f"A loop of {plan.warps} warps is not pipelined.", "Ask for 16 warps or fewer.")
+        if miss := self._why_no_producer(plan, MMA_OVERHEAD):
+            return 0, miss
+        if self.options.stages and self.chip.max_stages:
+            return self.options.stages, Miss("The kernel asks for this many stages.", "Leave out `stages=`.")
+        each, free = _stage_bytes(plan), max(self._free_bytes(plan), 0)
+        reason = f"A stage takes {each:,} bytes of shared memory, of {free:,} free."
+        if self.scratch:
+            reason += " Tiles that pass through shared memory need the rest."
+        advice = "Use smaller tiles, above all a smaller step for the inner loop."
+        return min(free // each, self.chip.max_stages), Miss(reason, advice)
+
+    def _outer_stages(self, plan: LoadPlan, stages: int) -> int:
+        """With a second stage, the next tile's operands arrive before this tile is done."""
+        needed = sum(group.nbytes * (stages if group.is_innermost else 1) for group in plan.groups)
+        return (
+            2 if self.chip.is_hopper and not self.options.stages and needed <= self._free_bytes(plan) else 1
+        )
+
+    def _why_no_producer(self, plan: LoadPlan, spare: int) -> Miss | None:
+        """A producer takes its registers from the consumers, whose accumulators cannot spill."""
+        if not self.chip.is_hopper:
+            return None
+        dots = [op for op in plan.loop.walk() if op.name == "dot" and plan.cores.supports(op, plan.warps)]
+        words = [plan.cores.split(dot.result.shape, plan.warps).accumulator().count for dot in dots]
+        needed, budget = max(words, default=0) + spare, _consumer_registers(plan)
+        if needed <= budget:
+            return None
+        reason = f"The dot takes about {needed} registers a thread, and a producer would leave {budget}."
+        return Miss(reason, "Use a smaller tile.")
+
+    def _why_no_gathers(self, plan: LoadPlan) -> Miss | None:
+        stages = self.options.stages
+        if stages and stages * _stage_bytes(plan) > self._free_bytes(plan):
+            return Miss(f"Shared memory has no room for {stages} stages of it.", "Leave out `stages=`.")
+        return self._why_no_producer(plan, _SPARE_REGISTERS)
+
+    def _why_no_biases(self, plan: LoadPlan) -> Miss | None:
+        """A tile that is added to a dot is worth a ring only if all rings still get two stages."""
+        if not self.chip.is_hopper:
+            return Miss("On this chip, only the operands of dots are copied ahead.")
+        if self.options.stages:
+            return Miss("With `stages=`, only the operands of dots are copied ahead.", "Leave out `stages=`.")
+        if 2 * _stage_bytes(plan) > self._free_bytes(plan):
+            return Miss("Shared memory has no room for two stages with this tile.", "Use smaller tiles.")
+        return None
+
+    def _free_bytes(self, plan: LoadPlan) -> int:
+        """The shared bytes that scratch arrays, staging and one stage of each outer ring leave."""
+        subtiles = {epilogue.subtile for epilogue in epilogues_of(plan, self.chip)}
+        outer = sum(group.nbytes for group in plan.groups if not group.is_innermost)
+        return self.chip.buffer_bytes - self.scratch - sum(slots_for(x) * x.nbytes for x in subtiles) - outer
+
+
+def _budgets(plan: LoadPlan) -> tuple[int, int] | None:
+    return (_GATHER_BUDGETS if plan.gathers else _REGISTER_BUDGETS).get(plan.warps)
+
+
+def _consumer_registers(plan: LoadPlan) -> int:
+    return budgets[1] if (budgets := _budgets(plan)) else MAX_REGISTERS
+
+
+def _stage_bytes(plan: LoadPlan) -> int:
+    return sum(group.nbytes for group in plan.groups if group.is_innermost)
