@@ -189,13 +189,15 @@ class _Launch:
         view, layouts = ir.View.of(op.operands[0]), self._plan.layouts
         layout, itemsize = layouts.get(op) or layouts[op.result], view.base.dtype.itemsize
         axis, width = vectors.vector(view, layout, self._plan.shared, checks_bounds=self._debug)
+        if window := self._plan.windows.get(op):
+            width = window.width
         # Unlike an MMA's accumulator, the sums of FMAs lie in vectors, so their store has no need of TMA.
         is_fma_store = op.name == "store" and isinstance(self._cores, FmaCores)
         miss = self._why(op, "async") if self._has_copies and not is_fma_store else None
         most = width
         if op.name == "atomic":
             most = atomics.max_width(op, ir.users_of(self._roles[op].body), self._plan.chip)
-        if op.name != "atomic" or most > width:
+        if not window and (op.name != "atomic" or most > width):
             miss = miss or self._narrow(op, view, width)
         width = min(width, most)
         text = "element by element" if width == 1 else f"{width * itemsize} bytes at a time"

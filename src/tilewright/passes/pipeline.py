@@ -33,6 +33,7 @@ from tilewright.passes.cuda.packing import pack_halves
 from tilewright.passes.cuda.pdl import place_pdl
 from tilewright.passes.cuda.proxy_fences import insert_proxy_fences
 from tilewright.passes.cuda.remat import rematerialize_held_tiles
+from tilewright.passes.cuda.shifted_loads import widen_shifted_loads
 from tilewright.passes.cuda.votes import find_votes
 from tilewright.passes.cuda.wgmma import retire_register_operands, skip_zeroing
 from tilewright.passes.expand.bits import expand_bits
@@ -247,6 +248,7 @@ PASSES = [
     Pass("pack_halves", each_launch(pack_halves), _cuda, needs=Has.CONVERSIONS),
     Pass("votes", each_launch(find_votes), _cuda, needs=Has.CONVERSIONS),
     Pass("remat", each_launch(rematerialize_held_tiles), _cuda, needs=Has.SHARED_LAYOUTS),
+    Pass("shifted_loads", each_launch(widen_shifted_loads), _cuda, needs=Has.CONVERSIONS),
     Pass("launch_bounds", each_launch(choose_launch_bounds), _cuda, needs=Has.OFFSETS),
     Pass("instrument", _instrument, _gpus, needs=Has.OFFSETS),
     Pass("barriers", each_launch(insert_barriers), _gpus, needs=Has.OFFSETS, gives=Has.BARRIERS),

@@ -192,16 +192,17 @@ def picked(x, columns, out, *, fixed):
 
 @pytest.mark.parametrize(
     ("change", "reason", "advice"),
-    [({"scale": 1}, "not known to start", "visible multiple"), ({"step": 2}, "No axis", "step of 1")],
+    [({"scale": 1}, "not known to start", "visible multiple"), ({"step": 5}, "No axis", "step of 1")],
 )
 def test_short_vectors(change, reason, advice):
-    slow, fast = remarks_of(shifted, X, X, 3, **change), remarks_of(shifted, X, X, 3)
+    x = X.float()  # narrower elements are shifted in registers
+    slow, fast = remarks_of(shifted, x, x, 3, **change), remarks_of(shifted, x, x, 3)
     heeded(slow, fast, "load", "x", reason, advice)
-    assert [about(x, "load")[0].vector_bytes for x in (slow, fast)] == [2, 16]
+    assert [about(x, "load")[0].vector_bytes for x in (slow, fast)] == [4, 16]
 
 
 def test_a_store_that_a_strided_load_makes_narrow():
-    slow, fast = remarks_of(shifted, X, X, 3, step=2), remarks_of(shifted, X, X, 3)
+    slow, fast = remarks_of(shifted, X, X, 3, step=5), remarks_of(shifted, X, X, 3)
     heeded(slow, fast, "store", "out", "neighbouring elements", "other loads and stores")
     assert [about(x, "store")[0].vector_bytes for x in (slow, fast)] == [2, 16]
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from tilewright import ir
+from tilewright.backends.cuda import shifted_loads
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses, memory
@@ -74,6 +75,8 @@ def _load(role: Role, op: ir.Op) -> None:
     access = Access(role, op)
     if "interleaved" in op.attrs:
         role.interleaved.append((access, memory.load_statements(access)))
+    elif window := role.plan.windows.get(op):
+        shifted_loads.load(role, access, window)
     elif op.result.is_tile and (matrices := _matrix_rows(role, access)):
         name, (transposed, address) = memory.declare_words(access), matrices
         role.for_each(

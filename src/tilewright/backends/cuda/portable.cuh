@@ -35,6 +35,26 @@ template <int N, class T> DEVICE void load_vector(T *to, const void *from) {
   for (int j = 0; j < N; j++) to[j] = v.at[j];
 }
 
+DEVICE int misalignment(const void *at) { return (int)((u64)at & 15); }
+
+// The two aligned vectors that hold the 16 bytes at an address.
+DEVICE void load_around(u32 *to, const void *at) {
+  const char *const first = (const char *)at - misalignment(at);
+  load_vector<4>(to, first);
+  load_vector<4>(to + 4, first + 16);
+}
+
+// The four words that start some bytes into eight. No register has a run-time index.
+DEVICE void shift_words(u32 *to, const u32 *from, int bytes) {
+  u32 six[6], five[5];
+#pragma unroll
+  for (int j = 0; j < 6; j++) six[j] = bytes & 8 ? from[j + 2] : from[j];
+#pragma unroll
+  for (int j = 0; j < 5; j++) five[j] = bytes & 4 ? six[j + 1] : six[j];
+#pragma unroll
+  for (int j = 0; j < 4; j++) to[j] = (u32)(((u64)five[j + 1] << 32 | five[j]) >> (bytes & 3) * 8);
+}
+
 template <int N, class T, class Element> DEVICE void store_vector(void *to, Element element) {
   Vector<N, T> v;
 #pragma unroll

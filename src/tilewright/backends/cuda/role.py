@@ -34,6 +34,7 @@ class Role(role.Role):
         self.barrier_id = plan.roles.index(op) + 1 if op in plan.roles and plan.roles[1:] else 0
         self.awaited: dict[ir.Value, Callable[[], None]] = {}  # sent round the cluster; how to receive it
         self.interleaved: list[tuple[Access, Statements]] = []  # loads that the next store is to make
+        self.windows: dict[ir.Op, tuple[str, list[str]]] = {}  # each one's array, and when it is filled
 
     def sync(self) -> None:
         if self.blocks > 1:

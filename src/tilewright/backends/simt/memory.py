@@ -47,7 +47,7 @@ class Access:
         indices = self.role.indices(self.layout, len(self.view.shape), i)
         return addresses.locate(self.role, self.view, [read(i) for read in self._starts], indices)
 
-    def _base_indices(self, i: str) -> list[str]:
+    def base_indices(self, i: str) -> list[str]:
         return self._locate(i)[0]
 
     def unpadded(self, i: str) -> list[str]:
@@ -57,7 +57,7 @@ class Access:
     def pointer(self, i: str) -> str:
         view = self.view
         if not self._first:
-            return addresses.pointer(self.role, view.base, self._base_indices(i), is_vector=self.width > 1)
+            return addresses.pointer(self.role, view.base, self.base_indices(i), is_vector=self.width > 1)
         starts = [read(i) if x.is_tile else "0" for x, read in zip(view.starts, self._starts, strict=True)]
         offsets = [along(i, self.layout.registers, axis) for axis in range(len(view.shape))]
         return total(
@@ -70,7 +70,7 @@ class Access:
     def guarded(self, i: str, statement: str) -> str:
         conditions = self.role.within(self.layout, self.view.extents, i) + self.unpadded(i)
         if self.role.plan.debug:
-            conditions += self.role.in_bounds(self.op, self._base_indices(i))
+            conditions += self.role.in_bounds(self.op, self.base_indices(i))
         return guarded(conditions, statement)
 
     def run(self, whole: Callable[[str], str], single: Callable[[str], str]) -> None:

@@ -147,9 +147,9 @@ class _Conversions:
         view = ir.View.of(op.operands[0])
         data = op.results[0] if op.results else op.operands[1]
         given = self._layouts.get(data)
-        layout = given or preferred_layout(view, self._warps)
-        if given and self._crosses_rows(given, view):
-            layout = preferred_layout(view, self._warps)
+        layout = given
+        if not layout or self._crosses_rows(layout, view):
+            layout = preferred_layout(view, self._warps, is_stored=op.name == "store")
         self._use(op, layout)
         self._layouts[op] = layout
         # Of the threads that hold an element only one does the atomic, so it must tell the others.
@@ -162,9 +162,12 @@ class _Conversions:
     def _crosses_rows(self, layout: Layout, view: ir.View) -> bool:
         """Whether neighbouring lanes would be a row apart in memory, in a tile worth transposing."""
         inner, lanes = None if view.is_shared else tma.unit_axis(view), layout.threads[0]
-        if inner is None or view.is_gather or lanes.axis in (None, inner) or lanes.size < 8:
+        if inner is None or view.is_gather or lanes.axis in (None, inner):
             return False
-        return view.shape[inner] >= _WORTH_TRANSPOSING
+        # An accumulator has pairs in four lanes, and the next lanes are neighbours in memory.
+        across = lanes.size * max(layout.run(axis) for axis in range(len(view.shape)) if axis != inner)
+        is_apart = lanes.size >= 8 or (across > 8 and layout.run(inner) == 1)
+        return is_apart and view.shape[inner] >= _WORTH_TRANSPOSING
 
     def _move(self, op: ir.Op) -> None:
         source, wanted = self._layouts[op.operands[0]], self._layouts[op.result]

@@ -22,11 +22,11 @@ from tilewright.passes.layout.cluster_tiles import all_warps
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.queries import (
     index_tiles,
+    layout_for,
     natural_layout,
-    preferred_layout,
     warps_along,
 )
-from tilewright.passes.layout.register_layouts import Layout, blocked, by_thread
+from tilewright.passes.layout.register_layouts import Layout, by_thread
 from tilewright.passes.layout.sparsity import positions_layout
 from tilewright.passes.layout.vectors import VECTOR_BYTES, copy_layout
 from tilewright.passes.target import WARP
@@ -172,18 +172,13 @@ class _Inference:
                     unseen.append(other)
         accesses = [op for op in self._ops if op.name in ("load", "store", "atomic")]
         accesses = [op for op in accesses if family.intersection([*op.results, *op.operands])]
-        views = [ir.View.of(op.operands[0]) for op in accesses]
-        views = [view for view in views if not view.is_shared] or views
-        if not views:
-            return blocked(tile.shape, range(len(tile.shape))[::-1], 4, self._warps)
         # An atomic costs by the sectors that a warp's instruction touches, so lanes must not skip elements.
-        itemsizes = [
-            VECTOR_BYTES // atomics.max_width(op, self._users, self._chip)
+        widths = [
+            atomics.max_width(op, self._users, self._chip)
             for op in accesses
             if op.name == "atomic" and tma.unit_axis(ir.View.of(op.operands[0])) is not None
         ]
-        narrowest = min(view.base.dtype.itemsize for view in views)
-        return preferred_layout(views[0], self._warps, max(narrowest, 1, *itemsizes))
+        return layout_for(accesses, tile.shape, self._warps, min(widths, default=VECTOR_BYTES))
 
 
 def _implied_layout(op: ir.Op, source: Layout) -> Layout | None:

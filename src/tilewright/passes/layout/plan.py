@@ -20,6 +20,17 @@ def roles_of(launch: ir.Op) -> list[ir.Op]:
     return sorted(roles, key=lambda op: op.attrs["warps"] % WARPGROUP > 0)
 
 
+@dataclass(frozen=True)
+class Window:
+    """The aligned vectors from which loads take each run of `width` elements, `step` apart along `axis`."""
+
+    axis: int
+    step: int
+    width: int
+    # How far each load starts from one aligned element; None if only its address will tell.
+    offsets: dict[ir.Op, int | None]
+
+
 @dataclass
 class LaunchPlan:
     """Its tables are keyed by the launch's values and operations, so later passes change the IR in place."""
@@ -45,6 +56,7 @@ class LaunchPlan:
 
     tma_copies: dict[ir.Op, Boxes] = field(default_factory=dict)
     cp_async: dict[ir.Op, int] = field(default_factory=dict)  # the elements that each instruction takes
+    windows: dict[ir.Op, Window] = field(default_factory=dict)  # of shifted and strided loads
 
     @property
     def roles(self) -> list[ir.Op]:

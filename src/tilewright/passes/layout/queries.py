@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright import ir
 from tilewright.passes.analysis import tma
 from tilewright.passes.layout.register_layouts import Layout, blocked, weighted
+from tilewright.passes.layout.vectors import VECTOR_BYTES, widest
 from tilewright.passes.target import WARP
+
+MAX_STEP = 4  # between the elements of a load that still reads whole vectors
 
 
 def index_tiles(op: ir.Op) -> list[ir.Value]:
@@ -40,12 +45,40 @@ def exchange_partner(layout: Layout, axis: int, bit: int) -> tuple[str, int] | N
     return None
 
 
-def preferred_layout(view: ir.View, warps: int, itemsize: int | None = None) -> Layout:
+def layout_for(accesses: Sequence[ir.Op], shape: ir.Shape, warps: int, max_run: int = VECTOR_BYTES) -> Layout:
+    """The layout that suits the loads, stores and atomics of tiles that must share one."""
+    views = {op: ir.View.of(op.operands[0]) for op in accesses}
+    views = {op: view for op, view in views.items() if not view.is_shared} or views
+    if not views:
+        return blocked(shape, range(len(shape))[::-1], 4, warps)
+    first = next(iter(views.values()))
+    inner = None if first.is_shared else _densest_axis(first)
+    # A store that goes element by element fills whole sectors only if lanes hold neighbours.
+    for view in (view for op, view in views.items() if op.name == "store" and not view.is_shared):
+        if inner is not None and inner == _densest_axis(view) and widest(view, inner, {})[0] == 1:
+            return preferred_layout(view, warps, is_stored=True)
+    narrowest = min(view.base.dtype.itemsize for view in views.values())
+    return preferred_layout(first, warps, max(narrowest, VECTOR_BYTES // max_run))
+
+
+def preferred_layout(
+    view: ir.View, warps: int, itemsize: int | None = None, is_stored: bool = False
+) -> Layout:
     """The layout in which a role best reads or writes a view."""
-    inner = None if view.is_shared else tma.unit_axis(view)
+    inner = None if view.is_shared else _densest_axis(view)
     order = sorted(range(len(view.shape)), key=lambda axis: (axis != inner, -axis))
     is_dense = view.is_shared or (inner is not None and _is_aligned(view, inner))
+    if is_stored and inner is not None:
+        is_dense &= widest(view, inner, {})[0] > 1
     return blocked(view.shape, order, 16 // (itemsize or view.base.dtype.itemsize) if is_dense else 1, warps)
+
+
+def _densest_axis(view: ir.View) -> int | None:
+    """The axis along which the view takes neighbours in memory, or elements that are nearly so."""
+    if (unit := tma.unit_axis(view)) is not None:
+        return unit
+    near = [view.is_contiguous(base) and abs(step) <= MAX_STEP for base, step in view.axes]
+    return next((axis for axis, size in enumerate(view.shape) if near[axis] and size > 1), None)
 
 
 def _is_aligned(view: ir.View, inner: int) -> bool:

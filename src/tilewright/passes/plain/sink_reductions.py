@@ -15,8 +15,8 @@ from tilewright.ir import dtypes, scalars
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.layout.cluster_tiles import spread_of
-from tilewright.passes.layout.queries import index_tiles, preferred_layout, warps_along
-from tilewright.passes.layout.register_layouts import Layout, blocked
+from tilewright.passes.layout.queries import index_tiles, layout_for, warps_along
+from tilewright.passes.layout.register_layouts import Layout
 from tilewright.passes.target import Chip
 
 Users = dict[ir.Value, list[ir.Op]]
@@ -168,10 +168,7 @@ def _likely_layout(tile: ir.Value, grid: ir.Op, warps: int) -> Layout:
     while joining := [x for x in meetings if x & family and x - family]:
         family.update(*joining)
     accesses = (op for op in grid.walk() if op.name in ("load", "store", "atomic"))
-    views = [ir.View.of(op.operands[0]) for op in accesses if family & {*op.results, *op.operands}]
-    if not views:
-        return blocked(tile.shape, range(len(tile.shape))[::-1], 4, warps)
-    return preferred_layout(views[0], warps, min(view.base.dtype.itemsize for view in views))
+    return layout_for([op for op in accesses if family & {*op.results, *op.operands}], tile.shape, warps)
 
 
 def _is_costly(term: _Term, layout: Layout) -> bool:
