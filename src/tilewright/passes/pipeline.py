@@ -56,6 +56,7 @@ from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify, strip_checks
 from tilewright.passes.plain.sink_reductions import sink_reductions
 from tilewright.passes.plain.split_dot import split_dots
+from tilewright.passes.plain.split_rows import split_rows
 from tilewright.passes.plain.swap_operands import swap_operands
 from tilewright.passes.remarks import Misses, Remark, remark
 from tilewright.passes.schedule.induction import find_induction_variables
@@ -141,6 +142,11 @@ def _merge_nested_parallel(state: Lowered) -> None:
     state.remarks += remarks
 
 
+def _split_rows(state: Lowered) -> None:
+    state.kernel, remarks = split_rows(state.kernel, state.chip)
+    state.remarks += remarks
+
+
 def _choose_cores(state: Lowered) -> None:
     cores = state.chip.tensor_cores
     cores = cores if cores.is_exact else FmaCores.of(state.kernel) or cores
@@ -218,6 +224,7 @@ PASSES = [
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),
     Pass("demote_float64", rewrite(demote_float64), _metal, needs=Has.OUTLINED),
     Pass("split_dots", rewrite_for_chip(split_dots), _metal, needs=Has.SIMPLIFIED | Has.OUTLINED),
+    Pass("split_rows", _split_rows, _gpus, needs=Has.OUTLINED),
     Pass("check_tiles", rewrite_for_chip(check_tiles), _gpus),
     Pass("expand_bits", rewrite_for_chip(expand_bits), _all),
     Pass("swap_operands", rewrite_for_chip(swap_operands), _cuda, needs=Has.SIMPLIFIED | Has.OUTLINED),

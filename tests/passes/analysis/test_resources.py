@@ -12,7 +12,7 @@ def test_a_tile_too_large_for_registers():
     def widen(inp, out):
         for rows in tw.parallel(inp.shape[0], 8):
             x = inp[rows, :].astype(tw.float32)
-            out[rows, :] = x
+            out[rows, :] = x - x.max()
 
     with pytest.raises(tw.CompileError) as caught:
         widen.compile(X, X)

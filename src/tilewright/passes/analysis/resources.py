@@ -59,6 +59,12 @@ def _describe(tile: ir.Value) -> str:
     return f"{ir.format_shape(tile.shape)} {tile.dtype}"
 
 
+def register_bytes(tile: ir.Value) -> int:
+    """Indices that are known to be small are kept in 32 bits."""
+    is_narrowed = tile.dtype is ir.dtypes.int64 and tile.facts.fits(ir.dtypes.int32)
+    return tile.type.nbytes // (1 + is_narrowed)
+
+
 def check_tiles(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     users = ir.users_of(kernel.body)
     spreads: dict[ir.Op, int] = {}
@@ -69,9 +75,7 @@ def check_tiles(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
         if op.name == "cast" and all(user.name == "store" for user in users[op.result]):
             continue  # it is converted on its way out, a few elements at a time
         for tile in (x for x in op.results if x.is_tile):
-            # Indices that are known to be small are kept in 32 bits.
-            is_narrowed = tile.dtype is ir.dtypes.int64 and tile.facts.fits(ir.dtypes.int32)
-            if (nbytes := tile.type.nbytes // (1 + is_narrowed)) > blocks * _MAX_TILE_BYTES:
+            if (nbytes := register_bytes(tile)) > blocks * _MAX_TILE_BYTES:
                 holder = f"a cluster of {blocks}" if blocks > 1 else "a block"
                 raise ir.CompileError(
                     f"this tile needs {nbytes:,} bytes of registers; {holder} on {chip.name} "
