@@ -178,7 +178,7 @@ def test_a_tensor_that_the_loop_writes():
 
 
 @tw.jit
-def shifted(x, out, offset, *, scale=8, width=1024, step=1):
+def shifted(x, out, offset, *, scale=8, width=512, step=1):
     for i in tw.parallel(x.shape[0], 32):
         start = offset * scale
         out[i, :width] = x[i, start : start + width * step : step]
