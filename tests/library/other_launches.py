@@ -9,7 +9,7 @@ from tilewright.kernels.attention.kv_cache.cpu import attend_by_group
 from tilewright.kernels.attention.kv_cache.hopper import hopper_attend_to_cache
 from tilewright.kernels.attention.kv_cache.plain import attend_to_cache
 from tilewright.kernels.attention.kv_cache.store import rope_and_store
-from tilewright.kernels.matmul import matmul, matmul_bias_relu_residual, matmul_explicit
+from tilewright.kernels.matmul import matmul, matmul_auto, matmul_bias_relu_residual, matmul_explicit
 from tilewright.ops.core.samples import F32, Blank, HopperLaunch, Launch, random
 from tilewright.ops.gemm.samples import fused, gemm
 
@@ -32,6 +32,7 @@ flags = torch.tensor([[0, 99], [0, 0]])
 x, staged = random(9001), random(2, 9008)
 
 LAUNCHES = [
+    Launch(matmul_auto, *gemm(70, 72, 4104)),
     Launch(matmul, *gemm(264, 264, 200)),
     Launch(matmul, *gemm(131, 141, 99), bm=64, bn=64, bk=32),
     Launch(matmul_bias_relu_residual, a, b, bias, residual, out),

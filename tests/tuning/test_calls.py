@@ -236,10 +236,22 @@ def test_a_capture_runs_the_defaults_and_leaves_tuning_for_later(rigged):
     assert out[0].item() == 256 and len(rigged) == 1
 
 
+def test_without_candidates_the_compilers_own_are_searched(rigged):
+    @tw.autotune
+    @tw.jit
+    def starts(x: tw.Tensor):
+        for i in tw.parallel(x.shape[0], tw.auto):
+            x[i] = i.start
+
+    starts(x := torch.empty(1 << 18))
+    record = records.find(*rigged)
+    assert next(iter(record.trials)) == "auto" and len(record.trials) > 2
+    assert record.winner.startswith(f"tile=({int(x[x > 0][0])},)")
+
+
 @pytest.mark.parametrize(
     ("candidates", "settings", "message"),
     [
-        (tell, {}, "needs candidates"),
         ("width", {}, "a dict of choices"),
         ({}, {}, "nothing to choose"),
         ({"width": []}, {}, "no choices for 'width'"),

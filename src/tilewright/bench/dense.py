@@ -20,6 +20,7 @@ from tilewright.bench.comparison import METHOD, random_tensors, time_verified
 from tilewright.bench.matmul import NOISE
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
+from tilewright.kernels.matmul import matmul_auto
 
 LAYOUTS = ("mk,kn", "mk,nk", "km,kn", "km,nk")  # how the operands are stored
 # What each type's sums may be off by, as a share of their typical size. TF32 drops 13 bits of each operand,
@@ -32,6 +33,7 @@ class Case(NamedTuple):
     dtype: str = "bf16"
     layout: str = "mk,nk"
     activation: str | None = None  # if there is one, a bias and a residual are fused too
+    is_plain: bool = False  # the plain kernel with `tw.auto` takes the operator's place
 
 
 def _cube(size: int) -> tuple[int, int, int]:
@@ -78,6 +80,7 @@ SUITES = {
     ],
     "fused": [Case((4096, 4096, k), activation=kind) for k in (1024, 4096) for kind in ("relu", "gelu")],
     "unseen": [Case(shape) for shape in _UNSEEN],
+    "auto": [Case(shape, is_plain=True) for shape in (*_STANDARD, *_UNSEEN)],
 }
 CPU_CASES = [Case(shape, dtype) for shape in (_cube(1024), (1, 4096, 4096)) for dtype in ("f32", "bf16")]
 
@@ -122,13 +125,18 @@ def race(case: Case, *, rounds: int | None = None, device: str | None = None) ->
 Function = Callable[..., Tensor]
 
 
+def auto(a: Tensor, b: Tensor) -> Tensor:
+    matmul_auto(a, b, out := a.new_empty((*a.shape[:-1], b.shape[-1])))
+    return out
+
+
 def _implementations(case: Case) -> tuple[Function, dict[str, Function], Function]:
     """Our call, torch's, and the same function for float64."""
     if case.dtype == "e4m3":
         peer: dict[str, Function] = {"torch": functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)}
         return ops.scaled_matmul, peer, lambda a, b, a_scale, b_scale: a @ b * a_scale * b_scale
     if not case.activation:
-        return ops.matmul, {"torch": torch.matmul}, torch.matmul
+        return auto if case.is_plain else ops.matmul, {"torch": torch.matmul}, torch.matmul
 
     def fused(a: Tensor, b: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
         return ops.linear(a, b.T, bias, activation=case.activation, residual=residual)  # type: ignore[arg-type]

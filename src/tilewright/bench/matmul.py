@@ -20,7 +20,11 @@ CPU_SHAPES = [(1024, 1024, 1024)]
 DTYPES = ("bf16", "f16")
 CPU_DTYPES = ("f32", "bf16")
 LAYOUTS = ("kn", "nk")  # how B is stored
-KERNELS: Implementations = {"plain": kernels.matmul, "explicit": kernels.matmul_explicit}
+KERNELS: Implementations = {
+    "auto": kernels.matmul_auto,
+    "plain": kernels.matmul,
+    "explicit": kernels.matmul_explicit,
+}
 AMPERE: Implementations = {"sm_80": kernels.matmul.on("cuda:sm_80")}  # without Hopper's features
 FUSED: Implementations = {"fused": kernels.matmul_bias_relu_residual}
 
@@ -96,7 +100,7 @@ def run(
     shapes = shapes or (GPU_SHAPES if on_gpu else CPU_SHAPES)
     dtypes, layouts = dtypes or (DTYPES if on_gpu else CPU_DTYPES), layouts or LAYOUTS
     cases = list(itertools.product(shapes, dtypes, layouts))
-    results, chosen = [], names or (KERNELS if on_gpu else ["plain"])
+    results, chosen = [], names or (KERNELS if on_gpu else ["auto", "plain"])
     if ours := {name: kernel for name, kernel in KERNELS.items() if name in chosen}:
         for case in cases:
             results += race(*case, ours, rounds=rounds, device=device)

@@ -95,10 +95,10 @@ def race(
     return _summarised(samples)
 
 
-def time_replay(graph: torch.cuda.CUDAGraph) -> float:
+def time_replay(graph: torch.cuda.CUDAGraph, head_start_cycles: int = _HEAD_START_CYCLES) -> float:
     """One replay's microseconds, by CUDA events."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    gpu_sleep(_HEAD_START_CYCLES)
+    gpu_sleep(head_start_cycles)
     start.record()
     graph.replay()
     end.record()

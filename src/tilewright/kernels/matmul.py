@@ -1,6 +1,19 @@
-"""The GEMMs that the manual teaches with: a plain kernel, a fused one, and one scheduled by hand."""
+"""The GEMMs that the manual teaches with: two plain kernels, a fused one, and one scheduled by hand."""
 
 import tilewright as tw
+
+
+@tw.jit
+def matmul_auto(a: tw.Tensor, b: tw.Tensor, out: tw.Tensor) -> None:
+    """With any batch axes, and tiles that the compiler chooses for each call."""
+    *batch, M, K = a.shape
+    N = b.shape[-1]
+    assert b.shape == (*batch, K, N) and out.shape == (*batch, M, N)
+    for *i, m, n in tw.parallel(out.shape, (*[None] * len(batch), tw.auto, tw.auto)):
+        acc = tw.zeros((m, n), tw.float32)
+        for k in tw.tiles(K, tw.auto):
+            acc += a[*i, m, k] @ b[*i, k, n]
+        out[*i, m, n] = acc
 
 
 @tw.jit

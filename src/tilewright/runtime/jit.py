@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast, overload
 
 from tilewright import frontend, ir
 from tilewright.passes import Chip
+from tilewright.passes.auto.chooser import Choice
 from tilewright.pickling import FunctionLike, Recipe
 from tilewright.runtime import aliasing, executors, hooks, side_effects, targets
 from tilewright.runtime.aliasing import AliasedPairs, AliasRange
@@ -19,7 +20,7 @@ from tilewright.runtime.arguments import Array, torch_types
 from tilewright.runtime.call_cache import MISS, CallCache
 from tilewright.runtime.launch import Launch
 from tilewright.runtime.signature import Call, Signature
-from tilewright.runtime.specialization import Specialization, Specializations
+from tilewright.runtime.specialization import Probe, Specialization, Specializations
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -169,6 +170,19 @@ def specialise(
         call, [targets.NOMINAL_SM_COUNT, *call.slots], targets.chip_named(target)
     )
     return specialization.kernel
+
+
+def auto_space(kernel: Kernel, call: Call, sm_count: int, chip: Chip) -> list[Choice]:
+    """What `tw.auto` could choose for a call, with the likeliest first; nothing if the kernel has none."""
+    parameters = [sm_count, *call.slots]
+    probe = kernel._specializations.as_written(kernel._signature.names, call, parameters)
+    return probe.on(chip).space(probe.on(chip).measure(parameters)) if isinstance(probe, Probe) else []
+
+
+def forcing(kernel: Kernel, choice: Choice) -> Kernel:
+    """The same kernel, in which `tw.auto` takes this choice for every call."""
+    own = kernel._specializations
+    return Kernel(Specializations(own.function, own.options, choice), kernel._target)
 
 
 @overload

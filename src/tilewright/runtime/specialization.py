@@ -111,6 +111,8 @@ class Specializations:
             return probe
         chooser = probe.on(chip)
         choice = self.forced or chooser.choose(chooser.measure(parameters))
+        if self.forced and not chooser.offers(choice):
+            raise ir.CompileError("tw.auto has no such choice for these arguments", self.location())
 
         def build() -> Specialization:
             builds = [self._build(names, call, parameters, aliased, x) for x in chooser.sizes(choice)]

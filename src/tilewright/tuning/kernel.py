@@ -9,14 +9,14 @@ import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from tilewright import ir
 from tilewright.pickling import Recipe
 from tilewright.runtime import call_cache, executors, records, side_effects
 from tilewright.runtime.executors.cuda import Cuda
 from tilewright.runtime.fingerprints import Fingerprint
-from tilewright.runtime.jit import Kernel, jit
+from tilewright.runtime.jit import Kernel, auto_space, forcing, jit
 from tilewright.runtime.launch import Launch
 from tilewright.runtime.records import Record, TuningWarning
 from tilewright.runtime.signature import Call, Signature
@@ -25,6 +25,7 @@ from tilewright.tuning import shape_classes, space
 from tilewright.tuning.space import Candidate, Grids, Settings, Tolerance
 
 _OPEN = "<left to the autotuner>"  # the default of a tuned constant; a string, which guards compare quickly
+_SCHEDULER_OPTIONS = [{"warps": [1, 2, 4, 8, 12, 16]}, {"stages": [2, 3, 4, 5, 6]}]
 
 
 class _Config(NamedTuple):
@@ -54,6 +55,9 @@ class Tuned(Kernel):
         self._candidates, self._settings = candidates, settings
         self._tuned = dict.fromkeys(name for candidate in candidates for name in candidate)
         self._with_options = {specializations.options: Kernel(specializations, target)}
+        self._forcing = functools.cache(
+            functools.partial(forcing, self._with_options[specializations.options])
+        )
         self._source: Fingerprint | None = None
         # The configs in the order in which a call tries them, for each shape class.
         self._rankings: dict[object, list[_Config]] = {}
@@ -185,16 +189,12 @@ class Tuned(Kernel):
     def _search_space(self, given: Sequence[Any], constants: dict[str, Any]) -> _SearchSpace:
         call, defaults = self._read(given, constants), self._defaults()
         executor, configs = self._executor(call.arrays), {}
-        for candidate in ({}, *self._candidates):
+        for candidate in ({}, *self._candidates) if self._candidates else ():
             free = {n: x for n, x in (defaults | candidate).items() if constants.get(n, _OPEN) is _OPEN}
             chosen = {name: x for name, x in free.items() if name not in constants}
-            options = dataclasses.replace(self._specializations.options, **chosen)
-            if options not in self._with_options:
-                self._with_options[options] = Kernel(
-                    Specializations(self._specializations.function, options), self._target
-                )
             own = {name: x for name, x in free.items() if name in constants}
-            configs[space.label(free)] = _Config(self._with_options[options], own)
+            configs[space.label(free)] = _Config(self._with(chosen), own)
+        configs = configs or self._own_space(call, executor)
         name = f"{Path(self._function.__code__.co_filename).stem}.{self._function.__name__}"
         # A notebook's cells have a new file name in each session.
         name = name if os.path.isfile(self._function.__code__.co_filename) else self._function.__name__
@@ -203,6 +203,21 @@ class Tuned(Kernel):
             records.device_name(executor) or "", name, self._shape_class(call, constants), source
         )
         return _SearchSpace(call, executor, key, configs)
+
+    def _with(self, changes: Candidate) -> Kernel:
+        function, options = self._specializations.function, self._specializations.options
+        if (options := dataclasses.replace(options, **changes)) not in self._with_options:
+            self._with_options[options] = Kernel(Specializations(function, options), self._target)
+        return self._with_options[options]
+
+    def _own_space(self, call: Call, executor: executors.Executor) -> dict[str, _Config]:
+        """The compiler's: the tilings of `tw.auto`, or with fixed tiles the scheduler's options."""
+        plain = self._with({})
+        choices = auto_space(plain, call, executor.sm_count, executor.chip)
+        kernels = {"; ".join(map(str, choice)): self._forcing(choice) for choice in choices}
+        if not choices and executor.chip.backend != "cpu":
+            kernels = {space.label(x): self._with(x) for x in space.expanded(_SCHEDULER_OPTIONS, ())}
+        return {label: _Config(kernel, {}) for label, kernel in ({"auto": plain} | kernels).items()}
 
     def _search(
         self, search_space: _SearchSpace, given: Sequence[Any], settings: Settings, **how: bool
@@ -265,11 +280,11 @@ def tune(
     return record
 
 
-def with_candidates(kernel: Kernel, grids: Grids, settings: Settings | None = None) -> Tuned:
+def with_candidates(kernel: Kernel, grids: Grids | None, settings: Settings | None = None) -> Tuned:
     settings = settings or (kernel._settings if isinstance(kernel, Tuned) else Settings())
     signature = kernel._signature
     try:
-        candidates = space.expanded(grids, signature.constants)
+        candidates = [] if grids is None else space.expanded(grids, signature.constants)
     except ir.Error as error:
         raise kernel._error(error.message, hint=error.hint) from None
     for name in settings.tolerance if isinstance(settings.tolerance, Mapping) else ():
@@ -278,28 +293,38 @@ def with_candidates(kernel: Kernel, grids: Grids, settings: Settings | None = No
     return Tuned(kernel._specializations, kernel._target, candidates, settings)
 
 
+@overload
+def autotune(function: Callable[..., None], /) -> Tuned: ...
+@overload
 def autotune(
-    candidates: Grids,
+    candidates: Grids | None = None,
     /,
     *,
     reference: Callable[..., object] | None = None,
     tolerance: Tolerance = None,
     budget: float = space.BUDGET,
     timeout: float = space.TIMEOUT,
-) -> Callable[[Callable[..., None]], Tuned]:
+) -> Callable[[Callable[..., None]], Tuned]: ...
+def autotune(
+    candidates: Any = None,
+    /,
+    *,
+    reference: Callable[..., object] | None = None,
+    tolerance: Tolerance = None,
+    budget: float = space.BUDGET,
+    timeout: float = space.TIMEOUT,
+) -> Any:
     """Makes a kernel find its fastest constants and options, once for each device and class of shapes.
 
     `candidates` maps keyword-only parameters, and `warps`, `stages` or `cluster`, to lists of choices.
+    Without it, the candidates are those that the compiler itself chooses among, as for `tw.auto`.
     A candidate must give the result of `reference`, or else that of the kernel's defaults, within
     `tolerance`. A search takes about `budget` seconds at most, and one run of a candidate `timeout`.
     """
-    if callable(candidates):
-        raise ir.ArgumentError('autotune needs candidates, as in @tw.autotune({"warps": [4, 8]})')
     settings = Settings(reference, tolerance, budget, timeout)
 
     def mark(function: Callable[..., None]) -> Tuned:
-        return with_candidates(
-            function if isinstance(function, Kernel) else jit(function), candidates, settings
-        )
+        kernel = function if isinstance(function, Kernel) else jit(function)
+        return with_candidates(kernel, None if callable(candidates) else candidates, settings)
 
-    return mark
+    return mark(candidates) if callable(candidates) else mark

@@ -17,7 +17,9 @@ def matmul(
     shape: GemmShapes = None,
     dtype: Floats = None,
     layout: Annotated[Several, typer.Option(help="How B is stored: kn or nk. Repeatable.")] = None,
-    kernel: Annotated[Several, typer.Option(help="plain, explicit, fused or sm_80. Repeatable.")] = None,
+    kernel: Annotated[
+        Several, typer.Option(help="auto, plain, explicit, fused or sm_80. Repeatable.")
+    ] = None,
     rounds: Rounds = None,
     cpu: OnCpu = False,
     json: Json = None,
@@ -53,7 +55,7 @@ def sustained(
 
 def dense(
     suite: Annotated[
-        Several, typer.Option(help="standard, unaligned, gemv, types, fused or unseen. Repeatable.")
+        Several, typer.Option(help="standard, unaligned, gemv, types, fused, unseen or auto. Repeatable.")
     ] = None,
     shape: Annotated[Several, typer.Option(help="MxNxK or BxMxNxK. Repeatable.")] = None,
     dtype: Annotated[Several, typer.Option(help="bf16, f16, f32, tf32 or e4m3. Repeatable.")] = None,

@@ -12,7 +12,7 @@ from tilewright import ir
 from tilewright.ir.auto import USUAL_SIZE, Site
 from tilewright.ir.integers import round_up
 from tilewright.passes.auto import cpu, dots, streams
-from tilewright.passes.auto.tiling import Array, Model, Table, Tiling, split_axes
+from tilewright.passes.auto.tiling import Array, Model, Table, Tiling, applies_to, split_axes
 from tilewright.passes.auto.workload import Workload, workloads
 from tilewright.passes.plain.split_loop import split_loops
 from tilewright.passes.target import Chip
@@ -50,7 +50,7 @@ class LoopChooser:
     def __init__(self, work: Workload, chip: Chip) -> None:
         self.work, self._model = work, model_for(work, chip)
         tilings = [x for x in self._model.tilings(work, chip) if work.is_alone or x.options == ir.Options()]
-        self._table = Table(work, chip, list(dict.fromkeys(tilings)))
+        self.table = Table(work, chip, list(dict.fromkeys(tilings)))
         # The rows, whose number changes most often, lie along the first axis that has an open size.
         self._rows = next((axis for axis in work.grid if axis.step.sizes), work.grid[0]).length
         self._menu = functools.lru_cache(_MAX_REMEMBERED)(self._menu_for)
@@ -62,26 +62,26 @@ class LoopChooser:
         return self._choose(_rounded_rows(measures[self._rows]), *others)
 
     def ranked(self, measures: Sequence[int]) -> list[Tiling]:
-        """All that can serve a call, the fastest first."""
+        """The whole space, with the fastest for a call first."""
         times = self.estimates([*map(rounded, measures)])
-        return [self._table.tilings[i] for i in np.argsort(times, kind="stable") if times[i] < np.inf]
+        return [self.table.tilings[i] for i in np.argsort(times, kind="stable")]
 
     def estimates(self, measures: Sequence[Array]) -> Array:
         with np.errstate(over="ignore"):
-            return self._model.estimate(self._table, measures)
+            return self._model.estimate(self.table, measures)
 
     def _with_rows(self, rows: Array, others: Sequence[int]) -> list[Array]:
         return [rows if i == self._rows else x for i, x in enumerate(others)]
 
     def _fastest(self, rows: int, *others: int) -> Tiling:
-        if rows <= _MAX_ROWS and len(self._table.tilings) > MAX_BUILDS:
+        if rows <= _MAX_ROWS and len(self.table.tilings) > MAX_BUILDS:
             return self._menu(others)[rows]
-        return self._table.tilings[int(np.argmin(self.estimates(self._with_rows(rows, others))))]
+        return self.table.tilings[int(np.argmin(self.estimates(self._with_rows(rows, others))))]
 
     def _menu_for(self, others: tuple[int, ...]) -> dict[int, Tiling]:
         """For each number of rows, the best of the few tilings that lose least over all of them."""
         times = self.estimates(self._with_rows(np.array(_ROWS, float)[:, None], others))
-        times = np.broadcast_to(np.minimum(times, 1e30), (len(_ROWS), len(self._table.tilings)))
+        times = np.broadcast_to(np.minimum(times, 1e30), (len(_ROWS), len(self.table.tilings)))
         losses = np.minimum(times / times.min(1, keepdims=True) - 1, 1e3)
         losses = _WEIGHTS * losses * (1 + 20 * losses)  # one large loss is worse than many small ones
         menu: list[int] = []
@@ -89,7 +89,7 @@ class LoopChooser:
         while len(menu) < MAX_BUILDS and least.sum() > 1e-3:
             menu.append(int(np.minimum(losses, least).sum(0).argmin()))
             least = np.minimum(least, losses[:, menu[-1:]])
-        return {n: self._table.tilings[menu[i]] for n, i in zip(_ROWS, times[:, menu].argmin(1), strict=True)}
+        return {n: self.table.tilings[menu[i]] for n, i in zip(_ROWS, times[:, menu].argmin(1), strict=True)}
 
 
 class Chooser:
@@ -108,6 +108,16 @@ class Chooser:
 
     def choose(self, measures: Sequence[Sequence[int]]) -> Choice:
         return tuple(map(LoopChooser.choose, self.loops, measures))
+
+    def offers(self, choice: Choice) -> bool:
+        """A choice for other arguments may have other sizes, or split what cannot be split here."""
+        return len(choice) == len(self.loops) and all(map(applies_to, choice, (x.work for x in self.loops)))
+
+    def space(self, measures: Sequence[Sequence[int]]) -> list[Choice]:
+        """For a tuner: each loop's best, then each one's second best, and so on."""
+        ranked = list(map(LoopChooser.ranked, self.loops, measures))
+        count = max(map(len, ranked), default=0)
+        return [tuple(own[i] if i < len(own) else own[0] for own in ranked) for i in range(count)]
 
     def sizes(self, choice: Choice) -> list[dict[Site, int]]:
         """For the front end's build, and for a second build if a loop is split."""

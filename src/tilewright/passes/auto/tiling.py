@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,12 @@ class Tiling:
     max_stages: int | None = None  # if not the chip's
     is_transposed: bool = False  # its dots are computed as `(b.T @ a.T).T`
     split: Split | None = None
+
+    def __str__(self) -> str:
+        """Tuning records name it so."""
+        words = [f"tile={self.sizes}", *(f"{name}={x}" for name, x in asdict(self.options).items() if x)]
+        words += ["swap=True"] * self.is_transposed
+        return ", ".join([*words, f"split={self.split.blocks}"] if self.split else words)
 
 
 class Model(NamedTuple):
@@ -124,6 +130,12 @@ def _is_pointwise(op: ir.Op, dim: Dim, work: Workload) -> bool:
         view = ir.View.of(op.result)
         return view.axes[work.shape(op.result).index(dim)].step > 0
     return op.name in ELEMENTWISE | {"mask", "transpose", "iota", "load", "store", "atomic", "undefined"}
+
+
+def applies_to(tiling: Tiling, work: Workload) -> bool:
+    if len(tiling.sizes) != len(work.sizes) or not tiling.split:
+        return len(tiling.sizes) == len(work.sizes)
+    return bool(work.accumulation) and {size for size, _ in tiling.split.sizes} <= {*pointwise_sizes(work)}
 
 
 def split_axes(work: Workload, split: Split) -> Axes:
