@@ -97,6 +97,7 @@ MISTAKES = {
     "advanced/topk.py": ("n.start + places", "places"),
     "applied/conv2d.py": ("filters[k, r, s, c]", "filters[k, s, r, c]"),
     "applied/cross_entropy.py": ("row_sum * tw.exp(row_max - new_max)", "row_sum"),
+    "applied/dropout.py": ("m.indices()[:, None] * N + n.indices()", "m.indices()[:, None] + n.indices()"),
     "applied/int4_matmul.py": ("[pairs & 15, pairs >> 4]", "[pairs >> 4, pairs & 15]"),
     "applied/linear_attention.py": ("rate * (i + 1)", "rate * i"),
     "applied/sliding_window.py": ("behind < window", "behind <= window"),

@@ -36,12 +36,14 @@ from tilewright.language.launches import block_index, launch, persistent, role, 
 from tilewright.language.loops import Span, parallel, tiles, unroll
 from tilewright.language.maths import (
     abs,
+    cdiv,
     ceil,
     clip,
     cos,
     erf,
     exp,
     exp2,
+    expm1,
     floor,
     isfinite,
     isinf,
@@ -75,6 +77,7 @@ from tilewright.language.memory import (
     workspace,
 )
 from tilewright.language.natives import native
+from tilewright.language.random import rand, randn, random_bits
 from tilewright.language.reductions import (
     all,
     any,
@@ -151,7 +154,7 @@ __all__ = [
     "block_index",
     "bool",
     "broadcast_to",
-    "ceil",
+    "cdiv", "ceil",
     "clip",
     "concatenate",
     "copy_async",
@@ -163,7 +166,7 @@ __all__ = [
     "events",
     "exp",
     "exp2",
-    "float8_e4m3fn",
+    "expm1", "float8_e4m3fn",
     "float8_e5m2",
     "float16",
     "float32",
@@ -203,7 +206,7 @@ __all__ = [
     "persistent",
     "popcount",
     "prod",
-    "reciprocal",
+    "rand", "randn", "random_bits", "reciprocal",
     "ring",
     "role",
     "round",

@@ -11,20 +11,20 @@ from tilewright.ir import dtypes, scalars
 
 INTEGERS = [0, 1, -1, 7, -12, (1 << 24) + 1, (1 << 62) + (1 << 38) + 1]
 INTEGERS += [end for bits in (31, 63) for end in ((1 << bits) - 1, -(1 << bits))]
+WIDTHS = ["int8", "int32", "int64", "uint32", "uint64"]
 FLOATS = [0.0, -0.0, 0.1, -3.0, 1e-40, 3.5e38, -1e308, math.inf, math.nan]
 
 
 @pytest.mark.parametrize(
     ("source", "result", "arity", "names"),
     [
-        ("int64", "int64", 2, "add sub mul floordiv mod min max and or xor"),
-        ("int64", "int64", 1, "neg not"),
-        ("int32", "int32", 2, "add sub mul floordiv mod min max and or xor"),
-        ("int32", "int32", 1, "neg not"),
+        *((name, name, 2, "add sub mul floordiv mod min max and or xor shr") for name in WIDTHS),
+        *((name, name, 1, "neg not") for name in WIDTHS),
+        *((source, result, 1, "cast") for source, result in itertools.permutations(WIDTHS, 2)),
+        ("uint64", "float64", 1, "cast"),
+        ("uint64", "bool", 2, "lt eq"),
         ("int32", "bool", 2, "lt eq"),
-        ("int32", "int64", 1, "cast"),
         ("int32", "float64", 1, "cast"),
-        ("int64", "int32", 1, "cast"),
         ("int64", "bool", 2, "lt eq"),
         ("int64", "float32", 1, "cast"),
         ("int64", "float64", 1, "cast"),

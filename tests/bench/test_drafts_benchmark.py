@@ -33,6 +33,9 @@ def test_the_peer_computes_the_same_function_in_one_graph(name):
     torch.compiler.reset()
     peer = torch.compile(draft.peer, backend="eager", fullgraph=True) if draft.compile_peer else draft.peer
     for out, expected in zip(as_tuple(peer(*inputs)), as_tuple(draft.reference(*inputs)), strict=True):
+        if draft.is_random:
+            assert abs(out.count_nonzero() / expected.count_nonzero() - 1) < 0.02
+            out, expected = out * (expected != 0), expected * (out != 0)
         assert out.shape == expected.shape and relative_error(out, expected) < 0.02
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -92,6 +93,27 @@ def test_log1p_is_accurate_near_zero(target):
     out = torch.full((1, 207), 7.0)
     target.run(each, x, x, out, functions=(lambda x, y: tw.log1p(x),))
     torch.testing.assert_close(out[0], x.double().log1p().float(), rtol=4 * 2**-23, atol=0, equal_nan=True)
+
+
+def test_expm1_is_accurate_near_zero(target):
+    edges = torch.tensor([0.0, -0.0, 88.7, 89, -200, math.inf, -math.inf, math.nan])
+    x = torch.cat([randn(200) * torch.logspace(-12, 1, 200), torch.linspace(-1, 1, 201), edges])
+    out = torch.full((1, 409), 7.0)
+    target.run(each, x, x, out, functions=(lambda x, y: tw.expm1(x),))
+    torch.testing.assert_close(out[0], x.double().expm1().float(), rtol=4 * 2**-23, atol=0, equal_nan=True)
+    assert out[0, 401:403].signbit().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("name", ["int8", "uint8", "int64"])
+def test_cdiv_rounds_up_and_never_overflows(target, name):
+    x, y = random_bits(name, 100, 0), random_bits(name, 100, 1) >> 3 | 1
+    x[0], out = np.iinfo(name).max, torch.zeros(3, 100, dtype=torch.int64)
+    functions = tw.cdiv, lambda x, y: tw.cdiv(x, 7), lambda x, y: tw.cdiv(x.shape[0], 5) + tw.cdiv(-7, 2)
+    target.run(each, torch.from_numpy(x), torch.from_numpy(y), out, functions=functions)
+    assert out[0].tolist() == [math.ceil(Fraction(int(a), int(b))) for a, b in zip(x, y, strict=True)]
+    assert out[1].tolist() == [math.ceil(Fraction(int(a), 7)) for a in x]
+    assert out[2].tolist() == [10 - 3] * 96 + [1 - 3] * 4
+    assert (tw.cdiv(9, 4), tw.cdiv(8, 4)) == (3, 2)
 
 
 ALIKE_IN_TORCH = (lambda x, y: x + y, lambda x, y: x * y - x, lambda x, y: x / y, lambda x, y: x * 0.1 > y)

@@ -7,13 +7,14 @@ import math
 
 import numpy as np
 
+import philox
 from random_kernels import bounded, dtypes
 from random_kernels.bounded import Array, Span, boxed
 
 inf, matmul = math.inf, bounded.matmul
 maximum = functools.partial(bounded.binary, "maximum")
 minimum = functools.partial(bounded.binary, "minimum")
-_LIBRARY = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf")
+_LIBRARY = ("exp", "exp2", "expm1", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf")
 _ATOMICS = {
     "add": np.add, "min": np.minimum, "max": np.maximum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
@@ -117,6 +118,25 @@ def fma(x, y, z):
 
 def sigmoid(x):
     return (1 / (1 + bounded.library_function("exp", -x.astype(dtypes.working(x.dtype))))).astype(x.dtype)
+
+
+def cdiv(x, y):
+    dtype = bounded.result_type(x, y)
+    x, y = (boxed(v).astype(dtype).value.astype(object) for v in (x, y))
+    return Array(np.asarray(-(-x // y) % (1 << 64)).astype(np.uint64)).astype(dtype)
+
+
+def random_bits(seed, counter):
+    return Array(philox.random_bits(boxed(seed).value, counter.value))
+
+
+def rand(seed, counter):
+    return Array(philox.rand(boxed(seed).value, counter.value))
+
+
+def randn(seed, counter):
+    value, radius = philox.randn(boxed(seed).value, counter.value)
+    return Array(value.astype(np.float32), radius)
 
 
 def popcount(x):

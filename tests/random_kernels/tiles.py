@@ -79,12 +79,15 @@ def _leaf(g):
         return views.load(p, g.axes, g.dtype, True)
     if p.chance(0.3):
         return f"tw.full({shape_of(g.axes)}, {number(p, g.dtype)}, tw.{g.dtype})", g.dtype
-    terms = [
-        (f"tw.arange({axis.length})" if axis.is_fixed else f"{axis.index}.indices()")
-        + f"[:{', None' * (len(g.axes) - 1 - i)}] * {p.pick(1, 3, -5)}"
-        for i, axis in enumerate(g.axes)
-    ]
+    terms = [f"{indices(g, i)} * {p.pick(1, 3, -5)}" for i in range(len(g.axes))]
     return f"({' + '.join(terms)}) % {p.pick(7, 16, -13)}", "int64"
+
+
+def indices(g, i):
+    """The indices along an axis, as a tile that broadcasts to the goal."""
+    axis = g.axes[i]
+    line = f"tw.arange({axis.length})" if axis.is_fixed else f"{axis.index}.indices()"
+    return f"{line}[:{', None' * (len(g.axes) - 1 - i)}]"
 
 
 def number(p, dtype):
@@ -129,9 +132,25 @@ def division(g):
         return None
     symbol = p.pick("//", "%") if g.exact else p.pick("/", "/", "//", "%")
     a, b = g.operand(exact=symbol != "/"), g.loose(exact=True) if p.chance(0.6) else number(p, g.dtype)
-    if b[0] != "v":
-        return f"{a} {symbol} ({b} or 3)", g.dtype
-    return f"{a} {symbol} tw.where({b} == 0, 3, {b})", g.dtype
+    b = f"tw.where({b} == 0, 3, {b})" if b[0] == "v" else f"({b} or 3)"
+    return f"tw.cdiv({a}, {b})" if g.dtype in INTEGERS and p.chance(0.3) else f"{a} {symbol} {b}", g.dtype
+
+
+@rule(2)
+def random_numbers(g):
+    """Mostly on counters that are consecutive along some axis, from starts of all kinds."""
+    p, along = g.p, g.position()
+    terms = [p.pick("0", "8", "-3", "(1 << 34) - 6", None) or scalars.integer(p, 1)]
+    for i, axis in enumerate(g.axes):
+        step = 1 if i == along else p.pick(0, 1, 4, 64, 7, None)
+        terms.append(
+            f"{indices(g, i)}{'' if step == 1 else f' * {p.size(axis.length) if step is None else step}'}"
+        )
+    counter = f"({' + '.join(terms)}).astype(tw.{p.pick('int64', 'int64', 'int64', *INTEGERS)})"
+    counter = counter if p.chance(0.85) else g.operand(dtype=p.dtype(INTEGERS))
+    seed = p.scalar_argument(p.random.getrandbits(64) - (1 << 63)) if p.chance(0.8) else g.loose("int64")
+    name = p.pick("rand", "random_bits", *["randn"] * (not g.exact))
+    return f"tw.{name}({seed}, {counter})", "uint32" if name == "random_bits" else "float32"
 
 
 @rule(4)
@@ -148,7 +167,7 @@ def unary(g):
 def library_function(g):
     if g.exact:
         return None
-    forms = [f"tw.{name}(tw.clip({{}}, -4, 4))" for name in ("exp", "exp", "exp2", "sin", "cos")]
+    forms = [f"tw.{name}(tw.clip({{}}, -4, 4))" for name in ("exp", "exp", "exp2", "expm1", "sin", "cos")]
     forms += [f"tw.{name}(tw.abs({{}}) + 0.5)" for name in ("log", "log2", "sqrt", "rsqrt")]
     forms += ["tw.tanh({})", "tw.erf({})", "tw.sigmoid(tw.clip({}, -8, 8))", "(tw.abs({}) + 1) ** 0.75"]
     return g.p.pick(*forms).format(g.operand()), g.dtype

@@ -96,7 +96,7 @@ DEVICE int count_bits(unsigned long long x) { return __builtin_popcountll(x); }
   extern "C" double name(double, double) noexcept; \
   DEVICE float name(float x, float y) { return name##f(x, y); }
 SHIM_UNARY(exp) SHIM_UNARY(exp2) SHIM_UNARY(log) SHIM_UNARY(log2) SHIM_UNARY(sqrt) SHIM_UNARY(sin) SHIM_UNARY(cos)
-SHIM_UNARY(log1p)
+SHIM_UNARY(log1p) SHIM_UNARY(expm1)
 SHIM_UNARY(tanh) SHIM_UNARY(erf) SHIM_UNARY(floor) SHIM_UNARY(ceil) SHIM_UNARY(rint) SHIM_UNARY(trunc) SHIM_UNARY(fabs)
 SHIM_BINARY(pow) SHIM_BINARY(fmod) SHIM_BINARY(copysign) SHIM_BINARY(fmin) SHIM_BINARY(fmax)
 extern "C" float fmaf(float, float, float) noexcept;

@@ -19,7 +19,6 @@ from tilewright.ir.integers import round_up
 _WORKSPACE_ALIGNMENT = 256
 MAX_LAUNCHES = 1 << 20
 # Python's own operators, for operands of Python's own types.
-_INTEGERS = dtypes.int32, dtypes.int64
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*"}
@@ -112,8 +111,10 @@ class Values:
         is_small = trusts_facts and source.is_integer and op.operands[0].facts.fits(dtypes.int32)
         if result is dtypes.float32 and name == "cast" and (is_small or source is dtypes.float64):
             return f"c_float({xs[0]}).value"
-        is_integer = source in _INTEGERS
-        if name == "cast" and is_integer and result in _INTEGERS:
+        is_integer = source.is_integer
+        if result.kind == "uint" and is_integer and (name == "cast" or name in _ARITHMETIC):
+            return f"({f' {_ARITHMETIC.get(name)} '.join(xs)}) & {result.bounds[1]}"
+        if name == "cast" and is_integer and result.is_integer:
             return f"{xs[0]} if {result.bounds[0]} <= {xs[0]} <= {result.bounds[1]} else {general}"
         if source not in (dtypes.bool_, dtypes.float64) and not is_integer:
             return general
@@ -136,8 +137,10 @@ class Values:
         low, high = source.bounds
         if name in ("min", "max"):
             return f"{xs[0]} if {xs[0]} {'<' if name == 'min' else '>'} {xs[1]} else {xs[1]}"
+        if name == "shr" and source.kind == "uint":
+            return f"{xs[0]} >> {xs[1]}"
         if name == "neg":
-            return f"-{xs[0]} if {xs[0]} > {low} else {xs[0]}"
+            return f"-{xs[0]} if {xs[0]} > {low} else {xs[0]}" if low else general
         if name in _DIVISIONS:
             return f"{xs[0]} {_DIVISIONS[name]} {xs[1]} if {xs[1]} > 0 else {general}"
         if name in _ARITHMETIC:

@@ -169,7 +169,7 @@ def _check_callable(function: Callable[..., Any], args: list[Any], kwargs: dict[
     if _is_random(module, name):
         fail(
             f"a kernel cannot call {library}'s '{name}', which draws random numbers while it is compiled",
-            hint="Draw them outside, and pass them as arguments.",
+            hint="Use tw.rand(seed, counter) or tw.randn(seed, counter), with the seed as an argument.",
         )
     if _changes_tensor(
         name, [*values.owner_of(function), *args], kwargs, library

@@ -36,7 +36,6 @@ _ADVICE = {
     "load": "Index the tensor, as in x[m]. A span is clipped at the edge, so there is no mask.",
     "store": "Assign to an index, as in out[m] = value. A span is clipped at the edge, so there is no mask.",
     "dot": "Use a @ b.",
-    "cdiv": "Use (a + b - 1) // b.",
     "static_range": "Use tw.unroll(range(n)).",
     "static_assert": "Use assert.",
     "device_print": "Use print.",

@@ -71,7 +71,7 @@ class OpInfo:
 # Each float operation rounds by itself: no back end fuses a `mul` into an `add`.
 FLUSHING = frozenset({"exp2_ftz", "reciprocal_ftz"})  # on float32; subnormal operands and results become 0
 FLOAT_UNARY = FLUSHING | frozenset({
-    "exp", "exp2", "log", "log1p", "log2", "sqrt", "rsqrt", "reciprocal",
+    "exp", "exp2", "expm1", "log", "log1p", "log2", "sqrt", "rsqrt", "reciprocal",
     "sin", "cos", "tanh", "erf", "floor", "ceil", "round",
 })  # fmt: skip
 UNARY = FLOAT_UNARY | {"neg", "abs", "not", "popcount"}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from tilewright.ir import dtypes
 from tilewright.language.arithmetic import binary, fma, unary, working_type
-from tilewright.language.arrays import Operand, Tile, as_tile
+from tilewright.language.arrays import Array, Operand, Tile, as_tile, describe
+from tilewright.language.context import fail
 
 
 def exp(x: Operand) -> Tile:
@@ -17,6 +19,11 @@ def exp(x: Operand) -> Tile:
 def exp2(x: Operand, *, flush: bool = False) -> Tile:
     """2 to the power `x`. With `flush`, a float32 result below 2 ** -126 is 0, which is faster on CUDA."""
     return unary("exp2_ftz" if flush else "exp2", x)
+
+
+def expm1(x: Operand) -> Tile:
+    """exp(x) - 1, which stays accurate where `x` is small."""
+    return unary("expm1", x)
 
 
 def log(x: Operand) -> Tile:
@@ -79,6 +86,18 @@ def floor(x: Operand) -> Tile:
 def ceil(x: Operand) -> Tile:
     """The least whole number not below `x`, in the type of `x`."""
     return unary("ceil", x)
+
+
+def cdiv(x: Any, y: Any) -> Any:
+    """The quotient of two integers, rounded up. It works outside a kernel too."""
+    if not (isinstance(x, Array) or isinstance(y, Array)):
+        return -(-x // y)
+    a, b = as_tile(x), as_tile(y)
+    if a.dtype.is_float or b.dtype.is_float:
+        fail(f"cdiv takes integers, not {describe(x)} and {describe(y)}", hint="Use tw.ceil(x / y).")
+    if a.weak and b.weak and b.value.facts.low > 0 and a.value.facts.high + b.value.facts.high < 1 << 63:
+        return (a + (b - 1)) // b  # the form whose bounds the compiler knows best, where it cannot overflow
+    return a // b + (a % b != 0)
 
 
 def round(x: Operand) -> Tile:

@@ -14,7 +14,7 @@ from tilewright.backends.expressions import C_TYPES, bare, c_type, convert
 from tilewright.backends.helpers import HelperSet
 from tilewright.ir import dtypes
 
-_OWN_MATHS = ("exp", "exp2", "log", "log2", "tanh", "erf", "rsqrt")
+_OWN_MATHS = ("exp", "exp2", "expm1", "log", "log2", "tanh", "erf", "rsqrt")
 _KEEP_BITS = ("select", "cast", "bitcast", "broadcast")
 _UNSIGNED = {name: f"u{8 * dtype.itemsize}" for dtype, name in C_TYPES.items()}
 

@@ -41,6 +41,16 @@ INLINE float exp2_f32(float x) {
   return scaled_exp((x - (shifted - 0x1.8p23f)) * 0.6931471806f, shifted);
 }
 
+// Near 0, where exp(x) - 1 cancels, the Taylor series.
+INLINE float expm1_f32(float x) {
+  float p = multiply_add(x, 1.0f / 362880, 1.0f / 40320);
+  p = multiply_add(multiply_add(p, x, 1.0f / 5040), x, 1.0f / 720);
+  p = multiply_add(multiply_add(p, x, 1.0f / 120), x, 1.0f / 24);
+  p = multiply_add(multiply_add(p, x, 1.0f / 6), x, 0.5f);
+  const float near = x * multiply_add(p, x, 1.0f), far = exp_f32(x) - 1;
+  return fabsf(x) < 0.625f ? near : far;
+}
+
 // `two * n + e * ln(m)`, where x is m * 2^n with m near 1. ln(m) is 2 atanh(s) for s = (m - 1) / (m + 1).
 INLINE float scaled_log(float x, float two, float e) {
   const bool is_tiny = x < 0x1p-126f;

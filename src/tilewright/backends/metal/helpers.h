@@ -62,6 +62,13 @@ DEVICE float log1pf(float x) {
   return sum == 1 ? x : sum - 1 == x ? logf(sum) : logf(sum) * (x / (sum - 1));
 }
 
+// Metal has no expm1. Near 0, where exp(x) - 1 cancels, this is the Taylor series.
+DEVICE float expm1f(float x) {
+  float sum = 1;
+  for (int n = 9; n > 1; n--) sum = fmaf(sum, x * (1.0f / n), 1);
+  return fabsf(x) < 0.625f ? x * sum : expf(x) - 1;
+}
+
 // Metal has no erf. These are least-squares fits of erf(x) / x below 1, and of log(erfc(x)) from 1 to 4.
 DEVICE float erff(float x) {
   const float size = lesser(fabsf(x), 4.0f), s = x * x, t = size - 1;

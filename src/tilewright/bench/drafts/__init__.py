@@ -13,7 +13,14 @@ import torch
 
 from tilewright import harness
 from tilewright.bench.comparison import METHOD, time_verified
-from tilewright.bench.drafts import attention_backward, decoding, delta_rule, gemms, memory_bound
+from tilewright.bench.drafts import (
+    attention_backward,
+    decoding,
+    delta_rule,
+    gemms,
+    memory_bound,
+    random_numbers,
+)
 from tilewright.bench.drafts.draft import Draft, verify
 from tilewright.harness import machine
 from tilewright.harness.report import Report, Result
@@ -34,6 +41,8 @@ CASES: dict[str, Callable[[str, bool], Draft]] = {
     "bias_gradient": memory_bound.bias_gradient,
     "embedding_backward": memory_bound.embedding_backward,
     "causal_conv1d": memory_bound.causal_conv1d,
+    "dropout": partial(random_numbers.dropout, dtype=torch.bfloat16),
+    "dropout_float32": partial(random_numbers.dropout, dtype=torch.float32),
 }
 
 

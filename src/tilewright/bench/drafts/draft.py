@@ -28,6 +28,7 @@ class Draft(NamedTuple):
     reference: Callable[..., Tensor | Tensors]  # takes the same inputs, and computes in float64
     noise: float
     compile_peer: bool = True
+    is_random: bool = False  # the peer draws other random numbers, so it zeroes other elements
 
 
 def randn(device: str, *shape: int, scale: float = 1.0) -> Tensor:

@@ -74,7 +74,8 @@ class _Inference:
         tiles = [
             x for op in self._ops for x in (*(a for b in op.blocks for a in b.args), *op.results) if x.is_tile
         ]
-        for tile in sorted(tiles, key=lambda x: -x.type.size):
+        # A stack is made of selects. If it is then reshaped, it should take the layout of what it becomes.
+        for tile in sorted(tiles, key=lambda x: (-x.type.size, bool(x.made_by("select")))):
             if tile not in self._layouts and tile not in self._rematerialized:
                 self._spread([(tile, self._seed(tile))])
 
