@@ -140,7 +140,7 @@ def test_scalars_and_tiles_of_seeds(target):
         (lambda seed, counter: tw.rand(0.5, counter), "the seed must be an integer, not a scalar (float64)"),
         (
             lambda seed, counter: tw.rand(seed, counter / 2),
-            "the counter must be an integer, not a 1024-element",
+            "the counter must be an integer, not a 1,024-element",
         ),
         (lambda seed, counter: tw.rand((4, 4)), "It is called as tw.rand(seed, counter)"),
     ],

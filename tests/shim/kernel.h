@@ -85,6 +85,7 @@ DEVICE unsigned greatest_in_warp(unsigned word) {
     if (const unsigned other = shuffle_word(word, mask); other > word) word = other;
   return word;
 }
+DEVICE unsigned long long multiply_wide(unsigned a, unsigned b) { return (unsigned long long)a * b; }
 DEVICE int count_bits(unsigned long long x) { return __builtin_popcountll(x); }
 
 #define SHIM_UNARY(name) \

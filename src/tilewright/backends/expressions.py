@@ -130,6 +130,8 @@ def _on_integers(name: str, operands: Sequence[ir.Value], texts: Sequence[str], 
     }
     if name == "popcount":
         return f"({c_type(result)})count_bits(bits_of(({C_TYPES[dtype]}){texts[0]}))"
+    if name == "mul" and dtype is dtypes.uint64 and a.fits(dtypes.uint32) and b.fits(dtypes.uint32):
+        return f"multiply_wide({', '.join(map(bare, texts))})"
     if name == "abs":
         return f"magnitude<{C_TYPES[dtype]}>({bare(texts[0])})"
     if name in _INTEGER_HELPERS and not is_plain.get(name):

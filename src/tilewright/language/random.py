@@ -55,8 +55,14 @@ def _halves(x: Tile) -> Words:
 
 def _box_muller(first: Tile, second: Tile) -> Words:
     radius = maths.sqrt(-2 * maths.log((first.astype(dtypes.float32) + 0.5) * 2.0**-32))
-    angle = second.view(dtypes.int32).astype(dtypes.float32) * (math.pi * 2.0**-31)
-    return radius * maths.cos(angle), radius * maths.sin(angle)
+    # The angle is a fraction of a turn, so its quadrant comes off exactly, and short Taylor series suffice.
+    quadrant = second + (1 << 29) >> 30
+    angle = (second - (quadrant << 30)).view(dtypes.int32).astype(dtypes.float32) * (math.pi * 2.0**-31)
+    square, cos, sin = angle * angle, as_tile(1 / math.factorial(8)), as_tile(1 / math.factorial(9))
+    for n in (6, 4, 2, 0):
+        cos, sin = 1 / math.factorial(n) - square * cos, 1 / math.factorial(n + 1) - square * sin
+    radius, sin = where(quadrant & 2, -radius, radius), angle * sin
+    return radius * where(quadrant & 1, -sin, cos), radius * where(quadrant & 1, cos, sin)
 
 
 def _draw(seed: Operand, counter: Operand, finish: Callable[[Words], Words]) -> Tile:

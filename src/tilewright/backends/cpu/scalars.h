@@ -156,3 +156,5 @@ static const int *sorted_order_$T(const $T *keys, int *order, i64 count, bool de
   }
   return from;
 }
+
+INLINE u64 multiply_wide(u32 a, u32 b) { return (u64)a * b; }

@@ -105,6 +105,9 @@ DEVICE float exp2_ftz_f32(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" :
 
 DEVICE float reciprocal_ftz_f32(float x) { float r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
+// In C++, a chain of these is widened to 64 bits throughout, which costs an addition for each.
+DEVICE u64 multiply_wide(u32 a, u32 b) { u64 r; asm("mul.wide.u32 %0, %1, %2;" : "=l"(r) : "r"(a), "r"(b)); return r; }
+
 DEVICE int count_bits(u64 x) { return __popcll(x); }
 
 // Adds to a 16 x 8 tile the number of bits that each row of 128 has in common with each column.

@@ -80,6 +80,8 @@ DEVICE float erff(float x) {
   return copysign(1 - expf(tail), x);
 }
 
+DEVICE u64 multiply_wide(u32 a, u32 b) { return (u64)a * b; }
+
 DEVICE int count_bits(u64 x) { return metal::popcount((u32)x) + metal::popcount((u32)(x >> 32)); }
 
 DEVICE u32 shuffle_word(u32 word, int lane_mask) { return metal::simd_shuffle_xor(word, (u16)lane_mask); }
