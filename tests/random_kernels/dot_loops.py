@@ -165,6 +165,7 @@ class _Body:
             lambda: p.scalar_argument(p.pick(0.25, -1.5)),
             lambda: f"{p.tensor((self.k.length + 1,), 'float32')}[{start}]",
             lambda: self.vector(axes),
+            lambda: f"({views.fresh(p, (self.k,), 'float32')[0]} + 1)[-1]",
         )
         line = p.weighted(
             {

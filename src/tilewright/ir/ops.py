@@ -101,6 +101,14 @@ def _elementwise(operands: str, meaning: str = "Elementwise.", **attrs: Values) 
     return OpInfo("pure", operands, meaning, attrs, {"remat": remat})
 
 
+def _turn(meaning: str) -> OpInfo:
+    """It changes only timing. If `cyclic`, the first warpgroup follows the last; if not, it never waits."""
+    barrier = _lowered(int, "The first warpgroup's named barrier. Those of the others follow it.")
+    return OpInfo(
+        "write", "", meaning, {"cyclic": bool}, {"first_barrier": barrier}, Place.ROLE, Level.EXPLICIT
+    )
+
+
 _ACQUIRED = _scheduled(bool, "Events have ordered it for each of the role's threads, so it needs no barrier.")
 _BY_LANES = _lowered(bool, "Every lane arrives, and not one for each warp.")
 _NAMED_BARRIER = _lowered(
@@ -453,6 +461,8 @@ OPS: dict[str, OpInfo] = {
         {"pending": int},
         places=Place.ROLE,
     ),
+    "turn_wait": _turn("Each warpgroup of the role waits until the one before it has passed the turn on."),
+    "turn_pass": _turn("Each warpgroup lets the next one take its turn."),
     # What the hardware needs, to give the explicit level its meaning
     "barrier": OpInfo(
         "write",

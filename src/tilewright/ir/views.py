@@ -55,6 +55,10 @@ class View:
         first = tuple(x if isinstance(x, Value) else Const(x) for x in starts or self.starts)
         return replace(self, starts=first, shape=shape, extents=tuple(map(Const, shape)))
 
+    def transposed(self) -> View:
+        """With its axes in reverse order. It must not be a gather."""
+        return replace(self, axes=self.axes[::-1], shape=self.shape[::-1], extents=self.extents[::-1])
+
     @property
     def is_shared(self) -> bool:
         return self.base.type.kind == "shared"

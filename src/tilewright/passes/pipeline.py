@@ -34,6 +34,7 @@ from tilewright.passes.cuda.pdl import place_pdl
 from tilewright.passes.cuda.proxy_fences import insert_proxy_fences
 from tilewright.passes.cuda.remat import rematerialize_held_tiles
 from tilewright.passes.cuda.shifted_loads import widen_shifted_loads
+from tilewright.passes.cuda.turns import lower_turns
 from tilewright.passes.cuda.votes import find_votes
 from tilewright.passes.cuda.wgmma import retire_register_operands, skip_zeroing
 from tilewright.passes.expand.bits import expand_bits
@@ -259,6 +260,7 @@ PASSES = [
     Pass("launch_bounds", each_launch(choose_launch_bounds), _cuda, needs=Has.OFFSETS),
     Pass("instrument", _instrument, _gpus, needs=Has.OFFSETS),
     Pass("barriers", each_launch(insert_barriers), _gpus, needs=Has.OFFSETS, gives=Has.BARRIERS),
+    Pass("turns", each_launch(lower_turns), _wgmma, needs=Has.BARRIERS),
     Pass("pdl", _place_pdl, _hopper, needs=Has.COPIES | Has.BARRIERS),
 ]
 

@@ -185,10 +185,17 @@ def _mma_wait(program: Program, op: ir.Op) -> Step:
     return step
 
 
+def _turn(program: Program, op: ir.Op) -> Step:
+    """A role's warpgroups are one thread here."""
+    return lambda frame: None
+
+
 RULES: dict[str, Rule] = {
     "copy_in": _copy_in,
     "copy_out": _copy_out,
     "copy_wait": _copy_wait,
     "mma": _mma,
     "mma_wait": _mma_wait,
+    "turn_wait": _turn,
+    "turn_pass": _turn,
 }

@@ -424,13 +424,15 @@ def backward(q, k, v, do, dk, dv, *, way, bm=128):
 
 
 def test_attention_backward():
-    def written(way, bm=32):
-        return remarks_of(backward, *[HEADS] * 6, way=way, bm=bm)
+    def written(way, bm=32, target="sm_90a"):
+        return remarks_of(backward, *[HEADS] * 6, way=way, bm=bm, target=target)
 
     copies, fast = written("copies"), written("views")
     assert set(hows(copies, "load").values()) == set(hows(fast, "load").values()) == {"tma"}
-    assert heeded(written("views", 128), fast, "loop", None, "two stages", "smaller step") == "overlapped"
-    heeded(written("transposed", 128), fast, "dot", None, "not in an accumulator's layout", "k @ q.T")
+    assert heeded(written("views", 128), fast, "loop", None, "a thread", "smaller step") == "overlapped"
+    assert not reasons(written("transposed"))
+    slow, fast = (written(way, target="sm_80") for way in ("transposed", "views"))
+    heeded(slow, fast, "dot", None, "not in an accumulator's layout", "k @ q.T")
 
 
 # Dots

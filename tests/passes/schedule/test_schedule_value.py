@@ -71,10 +71,12 @@ def test_attention_backward_has_one_buffer_for_each_tensor():
           q 128 x 32: right of dot 0, right of dot 3 transposed
         ring of 6
           do 32 x 128: right of dot 1, right of dot 2 transposed
-        dot 0: finishes at once
-        dot 1: finishes at once
-        dot 2: finishes at once
-        dot 3: starts in the next iteration
+        issue dot 0, dot 2, dot 1 of the previous iteration, dot 3 of the previous iteration, in turns
+        wait for dot 0
+          exp2
+        wait for dot 2
+        wait for dot 1
+        wait for dot 3
     """)
 
 
@@ -91,9 +93,7 @@ def two_parts(q, keys, out):
 
 def test_no_wait_stands_between_dots_that_add_up():
     arguments = like(4096, 96), like(4096, 96), like(4096, 1)
-    assert schedule_of(two_parts, *arguments).endswith(
-        "dot 0: runs into the next dot\ndot 1: finishes at once"
-    )
+    assert schedule_of(two_parts, *arguments).endswith("issue dot 0, dot 1\nwait for dot 1\n  reduce")
     steps = [op.name for op in find(lowered(two_parts, *arguments).scheduled, "mma", "mma_wait")]
     assert steps == ["mma", "mma", "mma_wait"]
     compiled_remarks(two_parts, *arguments)
@@ -195,7 +195,7 @@ def sums_the_late_operand(q, k, v, out):
 def test_the_operand_of_a_late_dot_is_read_after_that_dot(name):
     q, k, v = (random(rows, 64, seed=seed).round() for seed, rows in enumerate((100, 500, 500)))
     out = torch.full((100, 64), torch.nan)
-    assert "starts in the next iteration" in schedule_of(sums_the_late_operand, q, k, v, out)
+    assert "dot 1 of the previous iteration" in schedule_of(sums_the_late_operand, q, k, v, out)
     Target(name).run(sums_the_late_operand, q, k, v, out)
     q, k, v = q.double(), k.double(), v.double()
     assert torch.equal(out.double(), (q @ k.T).clip(-2, 2) @ v + v.sum(0))

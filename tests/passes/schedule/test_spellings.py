@@ -7,7 +7,7 @@ from passes.lowering import lowered
 from passes.schedule.spellings import LOOPS, Spelling
 from remarks import about, hows, remarks_of
 from targets import Target
-from tilewright.passes.schedule.waits import Accumulation, Skew
+from tilewright.passes.schedule.waits import Accumulation
 
 SEEDS = range(2 * len(LOOPS))
 
@@ -33,7 +33,7 @@ def test_loads_stay_pipelined_and_free_of_races(seed, chip, how, tmp_path):
     assert fetched == [other, "x"], str(schedule)
     if chip == "sm_90a":
         (overlap,) = schedule.overlaps.values()
-        assert isinstance(overlap, Skew if spelling.is_chain else Accumulation), str(schedule)
+        assert overlap.late if spelling.is_chain else isinstance(overlap, Accumulation), str(schedule)
     for k in (8, 200):  # fewer steps than stages, and more
         check(spelling, kernel, Target(f"sim:{chip}"), k)
 

@@ -124,7 +124,8 @@ class _FunctionWriter:
 
     def _write_role(self, role: Role) -> None:
         events.declare_state(role)
-        (reductions.write_cluster_role if role.blocks > 1 else control.write_ops)(role, role.op.body.ops)
+        with wgmma.taking_turns(role):
+            (reductions.write_cluster_role if role.blocks > 1 else control.write_ops)(role, role.op.body.ops)
         names = {op.name for op in role.op.walk()}
         if "mma" in names and self._plan.chip.tensor_cores.is_asynchronous:
             role.line("mma_wait<0>();")

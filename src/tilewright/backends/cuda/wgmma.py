@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from tilewright import ir
@@ -12,7 +14,9 @@ from tilewright.backends.cuda.sparsity import Positions
 from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses
 from tilewright.passes.analysis.resources import registers_at_launch
+from tilewright.passes.target import WARP, WARPGROUP
 
+_PAIR = 2 * WARPGROUP * WARP  # the threads that meet when a turn is passed on
 _MAX_N = 256
 _SPARE_REGISTERS = 32  # that `ptxas` wants beside an instruction's accumulators
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -137,4 +141,27 @@ def _mma_wait(role: Role, op: ir.Op) -> None:
         role.pin(value)
 
 
-RULES: dict[str, Rule] = {"mma": _mma, "mma_wait": _mma_wait}
+def _turn(role: Role, op: ir.Op) -> None:
+    """A warpgroup waits at its own named barrier, where the one before it arrives."""
+    groups, first, waits = role.warps // WARPGROUP, op.attrs["first_barrier"], op.name == "turn_wait"
+    own = f"warp / {WARPGROUP}"
+    with role.only_if(*[f"{own} != {0 if waits else groups - 1}"] * (not op.attrs["cyclic"])):
+        if waits:
+            role.line(f"named_barrier_sync({first} + {own}, {_PAIR});")
+        else:
+            role.line(f"named_barrier_arrive({first} + ({own} + 1) % {groups}, {_PAIR});")
+
+
+@contextmanager
+def taking_turns(role: Role) -> Iterator[None]:
+    """Around a role's code. The last warpgroup gives the first its turn, which that hands in at the end."""
+    turns = [op for op in role.op.walk() if op.name == "turn_wait" and op.attrs["cyclic"]]
+    barriers = [op.attrs["first_barrier"] for op in turns[:1]]
+    for barrier in barriers:
+        role.line(f"if (warp >= {role.warps - WARPGROUP}) named_barrier_arrive({barrier}, {_PAIR});")
+    yield
+    for barrier in barriers:
+        role.line(f"if (warp < {WARPGROUP}) named_barrier_sync({barrier}, {_PAIR});")
+
+
+RULES: dict[str, Rule] = {"mma": _mma, "mma_wait": _mma_wait, "turn_wait": _turn, "turn_pass": _turn}

@@ -29,6 +29,7 @@ def _define(role: Role, op: ir.Op, element: Reader) -> None:
         is_near
         and depth < _MAX_DEPTH
         and (users[0].name in ("store", "reduce") or _is_fusing(users[0], value))
+        and not _is_overlapped(op, users[0])
     ):
         role.readers[value], role.depths[value] = element, depth
     elif value in role.plan.packed:
@@ -38,6 +39,13 @@ def _define(role: Role, op: ir.Op, element: Reader) -> None:
         role.assign_pairs(value, word)
     else:
         role.define(value, element)
+
+
+def _is_overlapped(op: ir.Op, user: ir.Op) -> bool:
+    """What stands between an MMA and its wait is meant to be computed while the MMA runs."""
+    assert op.result.block is not None
+    ops = op.result.block.ops
+    return any(other.name == "mma_wait" for other in ops[ops.index(op) : ops.index(user)])
 
 
 def _is_fusing(user: ir.Op, value: ir.Value) -> bool:
@@ -85,7 +93,11 @@ def _move(role: Role, op: ir.Op) -> None:
 def _mask(role: Role, op: ir.Op) -> None:
     x, fill, *extents = op.operands
     layout = role.layouts[op.result]
-    name = role.define(op.result, role.reader(x, layout))
+    is_packed = op.result in role.plan.packed and fill == ir.constant(0, x.dtype)
+    if is_packed:
+        role.declare_pairs(op.result)
+        role.assign_pairs(op.result, role.word_reader(x, layout))
+    name = role.words[op.result] if is_packed else role.define(op.result, role.reader(x, layout))
     clipped = [None if ir.is_const(e, size) else e for e, size in zip(extents, x.shape, strict=True)]
     # Most tiles are whole, so one branch saves a test for each element.
     is_short = " || ".join(
@@ -95,8 +107,13 @@ def _mask(role: Role, op: ir.Op) -> None:
     def inside(register: str) -> str:
         return " && ".join(role.within(layout, clipped, register)) or "true"
 
+    def clear(i: str) -> str:
+        if is_packed:
+            return f"{name}[{i} / 2] &= {i} % 2 ? 0xffffu : 0xffff0000u;"
+        return f"{name}[{i}] = {role.scalar(fill)};"
+
     with role.only_if(is_short):
-        role.for_each(layout.count, lambda i: f"if (!({inside(i)})) {name}[{i}] = {role.scalar(fill)};")
+        role.for_each(layout.count, lambda i: f"if (!({inside(i)})) {clear(i)}")
 
 
 def _exchange(role: Role, op: ir.Op) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from tilewright import ir
@@ -37,12 +38,16 @@ def usage_of(plan: LaunchPlan) -> Usage:
     return Usage(plan.shared_bytes, scratch, max(registers.values()), producer)
 
 
-def choose_warps(loop: ir.Op, cores: mma.TensorCores, spread: int = 1) -> int:
+def choose_warps(
+    loop: ir.Op, cores: mma.TensorCores, spread: int = 1, transposed: Container[ir.Value] = ()
+) -> int:
+    """With `transposed`, it is the choice that would be made if those tiles were."""
     dots = [op for op in loop.walk() if op.name == "dot"]
     tiles = [x for op in loop.walk() for x in op.results if x.is_tile]
     largest = max((x.type.size for x in tiles), default=1) // spread
     if accumulators := [dot.result for dot in dots if cores.supports(dot)]:
-        warps = cores.warps_for(max(accumulators, key=lambda value: value.type.size).shape)
+        widest = max(accumulators, key=lambda value: value.type.size)
+        warps = cores.warps_for(widest.shape[::-1] if widest in transposed else widest.shape)
         # A small dot may stand beside larger tiles, which must fit too.
         while warps < 8 and largest > _MAX_PER_THREAD * WARP * warps:
             warps *= 2

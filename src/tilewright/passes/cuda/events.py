@@ -18,7 +18,7 @@ from tilewright.passes.layout.tma_boxes import needs_threads
 from tilewright.passes.target import WARP
 
 _MAX_COUNT = (1 << 20) - 1  # of an mbarrier
-_NAMED_BARRIERS = 16  # in a block. The first are the block's own and one for each role.
+NAMED_BARRIERS = 16  # in a block. The first are the block's own and one for each role.
 
 
 def lower_events(plan: LaunchPlan) -> None:
@@ -118,7 +118,7 @@ def _assign_named_barriers(plan: LaunchPlan) -> None:
         for index in dict.fromkeys(op.operands[1] for op in roles):
             ops = [op for op in roles if op.operands[1] == index]
             givers, takers = ({roles[op] for op in ops if op.name == name} for name in ("arrive", "wait"))
-            if len(givers) == len(takers) == 1 and givers != takers and number < _NAMED_BARRIERS:
+            if len(givers) == len(takers) == 1 and givers != takers and number < NAMED_BARRIERS:
                 for op in ops:
                     op.attrs["named_barrier"] = number, WARP * sum(map(all_warps, givers | takers))
                 number += 1

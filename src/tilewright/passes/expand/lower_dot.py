@@ -27,6 +27,19 @@ def operand_view(array: ir.Value, dot: ir.Op, side: int, *stage: ir.Value) -> ir
     return whole.box(shape)
 
 
+def is_narrowed(x: ir.Value) -> bool:
+    """Whether it is rounded from float32 to 16 bits, two elements at a time. It is then masked in pairs."""
+    cast = x.made_by("cast")
+    return bool(
+        cast and cast.operands[0].dtype is ir.dtypes.float32 and x.dtype.is_float and x.dtype.itemsize == 2
+    )
+
+
+def _untransposed(x: ir.Value) -> ir.Value | None:
+    move = x.made_by("transpose")
+    return move.operands[0] if move and move.attrs["order"] == (1, 0) else None
+
+
 class DotLowering(ir.Rewriter):
     """Copies the body of a role of `warps` warps."""
 
@@ -36,6 +49,7 @@ class DotLowering(ir.Rewriter):
         super().__init__(outer.b, dict(outer.mapping))
         self.warps, self.cores, self.misses = warps, cores, misses
         self.placed: dict[Operand, ir.View] = {}
+        self.held: dict[ir.Op, ir.Value] = {}  # left operands that a loop keeps in registers, by their dots
         self.unpacked: set[ir.Value] = set()  # computed from stages, which can be read in any layout
         # An operand that a loop does not change goes to shared memory once, before the loop.
         self._early: dict[ir.Value, list[Operand]] = {}
@@ -63,13 +77,19 @@ class DotLowering(ir.Rewriter):
                 self.placed[dot, side] = self._place(dot, side)
 
     def start_mma(self, dot: ir.Op) -> None:
+        self.issue(dot, self.operands(dot))
+
+    def operands(self, dot: ir.Op) -> list[ir.Value]:
+        """Brings both to where an MMA reads them."""
+        return [self.held.get(dot) or self._operand(dot, 0), self._operand(dot, 1)]
+
+    def _operand(self, dot: ir.Op, side: int) -> ir.Value:
+        if (dot, side) not in self.placed and self._stays_in_registers(dot, side):
+            return self._masked(dot, side)
+        return self.b.view(self.placed.get((dot, side)) or self._place(dot, side))
+
+    def issue(self, dot: ir.Op, operands: list[ir.Value]) -> None:
         b, type = self.b, dot.result.type
-        operands = [
-            self._masked(dot, side)
-            if (dot, side) not in self.placed and self._stays_in_registers(dot, side)
-            else b.view(self.placed.get((dot, side)) or self._place(dot, side))
-            for side in (0, 1)
-        ]
         acc = [self[dot.operands[3]], TRUE] if dot.operands[3:] else [b.emit("undefined", [], type), FALSE]
         exact = {"exact": True} if self.cores.is_exact else {}
         unpacked = {"unpacked": True} if dot.operands[0] in self.unpacked and operands[0].is_tile else {}
@@ -105,14 +125,17 @@ class DotLowering(ir.Rewriter):
         load = operand.made_by("load")
         if load and ir.View.of(load.operands[0]).extents[1 - side] == extent:
             return operand
-        extents = (extent, operand.shape[1]) if side else (operand.shape[0], extent)
-        if (cast := operand.made_by("cast")) and operand.dtype.is_narrow_float:
-            # Masking the wide values leaves pairs of them to be narrowed by one instruction.
-            wide = cast.operands[0]
-            return self.b.cast(
-                self.b.emit("mask", [wide, ir.constant(0, wide.dtype), *extents], wide.type), operand.dtype
+        extents: list[ir.Value | int] = [extent, operand.shape[1]] if side else [operand.shape[0], extent]
+        if inner := _untransposed(operand):  # so that it is masked, and stored, as it lies in registers
+            return self.b.emit(
+                "transpose", [self._with_zeros(inner, extents[::-1])], operand.type, order=(1, 0)
             )
-        return self.b.emit("mask", [operand, ir.constant(0, operand.dtype), *extents], operand.type)
+        if (cast := operand.made_by("cast")) and operand.dtype.is_narrow_float and not is_narrowed(operand):
+            return self.b.cast(self._with_zeros(cast.operands[0], extents), operand.dtype)
+        return self._with_zeros(operand, extents)
+
+    def _with_zeros(self, x: ir.Value, extents: list[ir.Value | int]) -> ir.Value:
+        return self.b.emit("mask", [x, ir.constant(0, x.dtype), *extents], x.type)
 
     def _place(self, dot: ir.Op, side: int) -> ir.View:
         if not side and (miss := self.why_not_in_registers(dot)):
@@ -122,7 +145,10 @@ class DotLowering(ir.Rewriter):
             operand.dtype, padded_shape(dot, side, self.warps, self.cores), "right" if side else "left"
         )
         view = operand_view(array, dot, side)
-        b.store(view.box(operand.shape), operand)
+        if inner := _untransposed(operand):
+            b.store(view.box(operand.shape).transposed(), inner)
+        else:
+            b.store(view.box(operand.shape), operand)
         if extra := view.shape[depth_axis] - operand.shape[depth_axis]:
             shape = tuple(extra if axis == depth_axis else n for axis, n in enumerate(operand.shape))
             starts = [n if axis == depth_axis else 0 for axis, n in enumerate(operand.shape)]

@@ -45,6 +45,22 @@ def insert_barriers(plan: LaunchPlan) -> None:
                 block.ops.insert(block.ops.index(op), ir.Op("barrier", [], location=op.location))
 
 
+def _not_retired_by(wait: ir.Op, ops: list[ir.Op]) -> set[ir.Op]:
+    """The MMAs beside a wait that surely finish at another one."""
+    running: list[ir.Op] = []
+    others: set[ir.Op] = set()
+    for op in ops:
+        if op.blocks and any(x.name in ("mma", "mma_wait") for x in op.walk()):
+            return set()
+        if op.name == "mma":
+            running.append(op)
+        elif op.name == "mma_wait":
+            retired = max(len(running) - op.attrs["pending"], 0)
+            others.update(running[:retired] if op is not wait else ())
+            del running[:retired]
+    return others
+
+
 class _Barriers:
     """`before` holds the operations that need a barrier first."""
 
@@ -72,9 +88,9 @@ class _Barriers:
     def _finished_by(self, wait: ir.Op) -> Pending:
         """What one thread or warp knows to be over after a wait, and the others do not yet."""
         started = "mma" if wait.name == "mma_wait" else "copy_out"
-        return frozenset(
-            touch for op in self._role.walk() if op.name == started for touch in self._touches(op)
-        )
+        ops = {op for op in self._role.walk() if op.name == started}
+        ops -= _not_retired_by(wait, self._role.ops_beside(wait)) if started == "mma" else set()
+        return frozenset(touch for op in ops for touch in self._touches(op))
 
     def _block(self, block: ir.Block, pending: Pending) -> Pending:
         for op in block.ops:

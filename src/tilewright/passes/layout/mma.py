@@ -146,11 +146,12 @@ class TensorCores:
         seen, pending = {value}, [value]
         while pending:
             op = (value := pending.pop()).op
-            if op is None:
-                continue
-            if op.name == "mma" or (op.name == "dot" and self.supports(op)):
+            if op is None:  # a loop carries it, and each iteration gets what the last one yielded
+                args, yields = (value.block.args, value.block.yields) if value.block else ([], [])
+                inputs = [x for arg, x in zip(args[::-1], yields[::-1], strict=False) if arg is value]
+            elif op.name == "mma" or (op.name == "dot" and self.supports(op)):
                 return True
-            if op.blocks:
+            elif op.blocks:
                 inputs = next(flows for result, flows, _ in ir.carried(op) if result is value)
             else:
                 inputs = op.operands if op.name in ELEMENTWISE or op.name == "mask" else []

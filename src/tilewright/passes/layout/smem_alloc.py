@@ -43,8 +43,15 @@ def _lifetimes(role: ir.Op, scratch: dict[ir.Op, ir.Value]) -> dict[ir.Value, tu
     ops = list(role.body.walk())
     lives = {op.result: (i, i) for i, op in enumerate(ops) if op.name == "shared"}
     loops = [(i, i + sum(1 for _ in op.walk())) for i, op in enumerate(ops) if op.name in ("for", "while")]
+    running: list[ir.Op] = []
     for i, op in enumerate(ops):
-        used = [view.definition.operands[0] for view, _ in ir.accesses(op)] + [scratch.get(op)]
+        # An MMA reads its operands until it is waited for.
+        readers = running if op.name == "mma_wait" else [op]
+        used = [view.definition.operands[0] for x in readers for view, _ in ir.accesses(x)] + [
+            scratch.get(op)
+        ]
+        if op.name in ("mma", "mma_wait"):
+            running = [*running, op] if op.name == "mma" else running[::-1][: op.attrs["pending"]][::-1]
         for array in (array for array in used if array is not None and array in lives):
             born, last = lives[array]
             # A use inside a loop that began after the array was made comes round again.

@@ -1,4 +1,4 @@
-"""Does once, before a loop with dots, what each step would do alike: read an operand, or fill a table."""
+"""Does once, before a loop with dots, what each step does alike: load a tile, or fill a table."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY, MOVES
 from tilewright.passes.analysis.aliasing import groups_touched
 
 _MAX_HELD = 5000  # elements of a loop's tables, which hold registers throughout: 64 x 64, and some rows
+_MAX_COLUMN, _MAX_ROW = 256, 32  # elements of a vector that is held
 
 
 def hoist_invariants(kernel: ir.Kernel) -> ir.Kernel:
@@ -48,18 +49,25 @@ def _tables(loop: ir.Op, users: dict[ir.Value, list[ir.Op]]) -> list[ir.Op]:
 
 def _operands(loop: ir.Op, parallel: ir.Op, users: dict[ir.Value, list[ir.Op]]) -> list[ir.Op]:
     written = groups_touched([parallel], written=True)
+    has_dots = any(op.name == "dot" for op in loop.body.ops)
     return [
         op
         for op in loop.body.ops
         if op.name == "load"
         and not any(x.block is loop.body for x in op.operands[0].definition.operands)
         and not groups_touched([op]) & written
-        # These wait in shared memory. Any other tile would hold registers for the whole loop.
-        and all(
-            user.name == "dot" and user.operands[2].host and op.result not in user.operands[3:]
-            for user in users[op.result]
-        )
+        and (_is_operand(op.result, users) or (has_dots and _is_short(op.result)))
     ]
+
+
+def _is_operand(tile: ir.Value, users: dict[ir.Value, list[ir.Op]]) -> bool:
+    """Such a tile waits in shared memory. Any other holds registers for the whole loop."""
+    return all(x.name == "dot" and x.operands[2].host and tile not in x.operands[3:] for x in users[tile])
+
+
+def _is_short(tile: ir.Value) -> bool:
+    """Beside an accumulator a thread holds two elements of a column, and a quarter of a row."""
+    return tile.is_tile and tile.type.size <= (_MAX_COLUMN if tile.shape[-1] == 1 else _MAX_ROW)
 
 
 class _Hoister(ir.Rewriter):

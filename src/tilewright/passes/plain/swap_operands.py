@@ -1,4 +1,4 @@
-"""Computes `(b.T @ a.T).T` for `a @ b` where a loop unpacks `b`, or where `tw.auto` has chosen so.
+"""Computes `(b.T @ a.T).T` for `a @ b` where a loop unpacks `b`, or where `tw.auto` or `orientation` says so.
 
 The tensor cores take only a left operand from registers. On that side unpacked weights never go back to
 shared memory, and a few rows of `a` are no longer padded to an instruction's height.
@@ -6,12 +6,11 @@ shared memory, and a few rows of `a` are no longer padded to an instruction's he
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis.operand_prologue import Users, operand_prologue
 from tilewright.passes.layout import mma
+from tilewright.passes.plain.orientation import best_transposed, families_of
 from tilewright.passes.plain.simplify import simplify
 from tilewright.passes.target import Chip
 
@@ -25,7 +24,9 @@ def swap_operands(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
         if is_chosen or all(
             dot not in loop.body.ops and _gains(dot, users, chip.tensor_cores) for dot in dots
         ):
-            transposed |= _sums(dots, loop, users)
+            transposed.update(*families_of(dots, loop, users))
+        elif chip.tensor_cores.is_asynchronous:
+            transposed |= best_transposed(loop, users, chip.tensor_cores, kernel.options.warps)
     return simplify(_Swapper(transposed, users).run(kernel)) if transposed else kernel
 
 
@@ -33,20 +34,6 @@ def _gains(dot: ir.Op, users: Users, cores: mma.TensorCores) -> bool:
     left, right = dot.operands[:2]
     fits = right.dtype.itemsize == 2 and right.shape[1] % (mma.WARP_ROWS * cores.group) == 0
     return fits and cores.supports(dot) and bool(left.made_by("load") and operand_prologue(dot, 1, users))
-
-
-def _sums(dots: list[ir.Op], loop: ir.Op, users: Users) -> set[ir.Value]:
-    """The dots, and the tiles that they reach element by element."""
-    slots = [slot for op in loop.walk() if op.blocks for slot in ir.carried(op)]
-    found, unseen = set(), [dot.result for dot in dots]
-    while unseen:
-        if (value := unseen.pop()) in found:
-            continue
-        found.add(value)
-        unseen += [op.result for op in users[value] if op.name in ELEMENTWISE]
-        for result, flows, arg in slots:
-            unseen += [result, arg or result] if value in flows else []
-    return found
 
 
 class _Swapper(ir.Rewriter):
@@ -95,10 +82,9 @@ class _Swapper(ir.Rewriter):
         b = self.b
         is_transposed_store = op.name == "store" and op.operands[1] in self._transposed
         if is_transposed_store and not (view := ir.View.of(self[op.operands[0]])).is_gather:
-            transposed = replace(
-                view, axes=view.axes[::-1], shape=view.shape[::-1], extents=view.extents[::-1]
-            )
-            b.store(transposed, self._transpose_of(op.operands[1]))
+            b.store(view.transposed(), self._transpose_of(op.operands[1]))
+        elif op.name == "transpose" and op.operands[0] in self._transposed and op.attrs["order"] == (1, 0):
+            self.bind(op.results, [self._transpose_of(op.operands[0])])
         elif self._transposed.isdisjoint(op.results):
             self.copy(op)
         elif op.blocks:

@@ -63,9 +63,13 @@ class Buffer:
         return self._of_kept_axes(ir.View.of(rewriter[self.load.operands[0]]))
 
     @property
+    def axes(self) -> range:
+        return range(len(self.kept))
+
+    @property
     def type(self) -> ir.Type:
         """Of one stage."""
-        shape = [max(use.shape[use.axes.index(axis)] for use in self.uses) for axis in (0, 1)]
+        shape = [max(use.shape[use.axes.index(axis)] for use in self.uses) for axis in self.axes]
         return ir.Type("shared", self.load.result.dtype, tuple(shape))
 
     @property
@@ -99,7 +103,7 @@ class Buffer:
 
     @property
     def loose_axis(self) -> int | None:
-        return next((axis for axis in (0, 1) if not self.needs_zeros(axis)), None)
+        return next((axis for axis in self.axes if not self.needs_zeros(axis)), None)
 
     def ends(self, axis: int) -> set[ir.Value]:
         """Where the uses take an axis to end."""
@@ -111,7 +115,7 @@ class Buffer:
         view, by_tma = self.view, by_tma and not self.view.is_gather
         return [
             axis
-            for axis in filter(self.needs_zeros, (0, 1))
+            for axis in filter(self.needs_zeros, self.axes)
             if self.ends(axis) != {view.extents[axis]} or (by_tma and not self._tma_clips(view, axis))
         ]
 
@@ -128,7 +132,7 @@ class Buffer:
             return replace(view, shape=tuple(view.shape[i] if i == rows else shape[i] for i in (0, 1)))
         widened = [] if loose is None or self._tma_clips(view, loose) else [loose]
         if by_tma:
-            widened += [axis for axis in (0, 1) if axis != loose and not self._tma_clips(self.view, axis)]
+            widened += [axis for axis in self.axes if axis != loose and not self._tma_clips(self.view, axis)]
         for axis in widened:
             base = view.axes[axis].base or 0
             if view.remap.fences_on(base):  # it is padded, so it has zeros as far as a copy could reach
@@ -139,7 +143,7 @@ class Buffer:
 
     def refusal(self, cores: mma.TensorCores) -> Miss | None:
         """Why one copy cannot serve all the uses."""
-        if any(len(self.ends(axis)) > 1 for axis in (0, 1)):
+        if any(len(self.ends(axis)) > 1 for axis in self.axes):
             return Miss(
                 "Its uses may take different lengths of it.",
                 "Index both operands of each dot with the same span along K.",

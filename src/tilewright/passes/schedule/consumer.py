@@ -1,8 +1,8 @@
-"""The consumer of a warp-specialised loop: all but its copies, with the waits that its schedule chose."""
+"""The consumer of a warp-specialised loop: all but its copies, in the order that its schedule chose."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 from tilewright import ir
 from tilewright.passes.expand.lower_dot import FALSE, TRUE
@@ -11,8 +11,11 @@ from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.dependences import in_range
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
 from tilewright.passes.schedule.loop_schedule import Schedule
+from tilewright.passes.schedule.ordering import Issue, Order, Wait, slot_of
 from tilewright.passes.schedule.ring import Ring, RingReader
-from tilewright.passes.schedule.waits import Accumulation, Skew
+from tilewright.passes.schedule.waits import Accumulation
+
+Lefts = Mapping[ir.Op, ir.Value]  # the left operand that each late dot got from the previous iteration
 
 
 class Consumer(RingReader):
@@ -26,47 +29,117 @@ class Consumer(RingReader):
         staged: dict[Epilogue, Staging],
     ) -> None:
         super().__init__(outer, schedule.plan, rings)
-        self._schedule, self._staged = schedule, staged
+        self._schedule, self._staged, graph = schedule, staged, schedule.plan.graph
         self.skipped.update(op for epilogue in staged for op in epilogue.ops)
         self._accumulations = {k: x for k, x in schedule.overlaps.items() if isinstance(x, Accumulation)}
         self._accumulating = {dot for x in self._accumulations.values() for dot in x.dots}
+        late = [dot for order in schedule.orders.values() for dot in order.late]
+        self._late_groups = {dot: x for dot in late for x in rings if (dot, 1) in x.operands}
         # These stages outlast their iteration, and whatever lowers the loop releases them.
         self._held_over = {group for x in self._accumulations.values() for group in x.groups}
-        self._held_over |= {x.group for x in schedule.overlaps.values() if isinstance(x, Skew)}
+        self._held_over.update(self._late_groups.values())
+        self._users = {x: {graph.holder(use.at, x.block) for use in x.uses} for x in rings}
+        self._taken: dict[BufferGroup, set[ir.Op]] = {}  # each with the users that are still to come
+        self._late_stages: dict[BufferGroup, tuple[ir.Value, set[ir.Op]]] = {}  # and the dots yet to finish
         self._running: list[ir.Op] = []  # the dots of this block that have not been waited for
-        self._finished: list[BufferGroup] = []  # with no use to come, but perhaps one that is running
+
+    def visit_all(self, ops: Iterable[ir.Op]) -> None:
+        if order := next((x for block, x in self._schedule.orders.items() if block.ops is ops), None):
+            self._follow(order, {})
+        else:
+            super().visit_all(ops)
 
     def visit(self, op: ir.Op) -> None:
         self.take(op)
         self._lower(op)
         self._release_after(op)
 
+    def take(self, op: ir.Op) -> None:
+        """A stage is taken at whichever of its uses comes first."""
+        for group in (x for x, users in self._users.items() if op in users and x not in self._taken):
+            self.acquire(group)
+            self._taken[group] = set(self._users[group])
+        self.read(op)
+
     def _lower(self, op: ir.Op) -> None:
         overlap = self._schedule.overlaps.get(op)
         if isinstance(overlap, Miss):
             self.misses.note(op, "overlap", overlap)
+        for dot in (dot for dot, loop in self._schedule.held.items() if loop is op):
+            self.held[dot] = self.b.load(self.placed[dot, 0])
         if op in self._accumulating:
             self.start_mma(op)
-        elif op in self._schedule.unawaited:
-            self.start_mma(op)
-            self._running.append(op)
         elif due := next((epilogue for epilogue in self._staged if epilogue.store is op), None):
             due.write(self, self._staged[due])
-        elif isinstance(overlap, Skew):
-            self._run_skewed(overlap)
+        elif isinstance(overlap, Order):
+            self._run_skewed(op, overlap)
         elif isinstance(overlap, Accumulation):
             self._drain(op, self._overlap(op, *_split(op, self.all(op.operands))))
         elif op not in self.skipped:
             super().visit(op)
-            if op.name == "dot":
-                self._running.clear()
 
-    def _release_after(self, op: ir.Op) -> None:
+    def _release_after(self, *ops: ir.Op) -> None:
         """Releases each stage whose last use has come, once no running MMA reads it."""
-        self._finished += [x for x in self.rings if x.last is op and x not in self._held_over]
-        for group in [x for x in self._finished if not any(dot in self._running for dot, _ in x.operands)]:
-            self._finished.remove(group)
-            self.rings[group].release()
+        for group, users in list(self._taken.items()):
+            users.difference_update(ops)
+            if not users and group not in self._held_over and self._users[group].isdisjoint(self._running):
+                self.rings[group].release()
+                del self._taken[group]
+
+    def _follow(self, order: Order, lefts: Lefts) -> None:
+        """A late dot with no left operand is left out, as in a loop's first iteration."""
+        for step in order.steps:
+            if isinstance(step, Issue):
+                dots = [dot for dot in step.dots if dot in lefts or dot not in order.late]
+                self._issue(dots, lefts, order in self._schedule.turns)
+            elif isinstance(step, Wait):
+                self._wait_for([dot for dot in order.dots_until(step.dot) if dot in self._running])
+            else:
+                self.b.location = step.location
+                self.visit(step)
+
+    def _issue(self, dots: list[ir.Op], lefts: Lefts, takes_turn: bool) -> None:
+        """In a turn, all that could hold up the MMAs comes before it."""
+        b, takes_turn = self.b, takes_turn and bool(dots)
+        ready = {dot: self._operands_of(dot, lefts) for dot in dots if takes_turn}
+        if takes_turn:
+            b.add("turn_wait", cyclic=True)
+        for dot in dots:
+            operands, b.location = ready.get(dot) or self._operands_of(dot, lefts), dot.location
+            if dot in lefts:
+                body = self.plan.graph.parents[dot][1]
+                total = body.args[slot_of(dot, body)]
+                self.mapping[total] = b.emit("mma", [*operands, self[total], TRUE], total.type)
+            else:
+                self.issue(dot, operands)
+            self._running.append(dot)
+        if takes_turn:
+            b.add("turn_pass", cyclic=True)
+        self._release_after(*dots)
+
+    def _operands_of(self, dot: ir.Op, lefts: Lefts) -> list[ir.Value]:
+        self.b.location = dot.location
+        if dot not in lefts:
+            self.take(dot)
+            return self.operands(dot)
+        ring = self.rings[group := self._late_groups[dot]]
+        if group not in self._late_stages:
+            self._late_stages[group] = ring.oldest(), self._users[group].intersection(lefts)
+        views = ring.views(group, self._late_stages[group][0])
+        return [lefts[dot], *(self.b.view(view) for use, view in views.items() if use.at is dot)]
+
+    def _wait_for(self, dots: list[ir.Op]) -> None:
+        """These are the oldest that are running."""
+        if not dots:
+            return
+        self.b.location, self._running = dots[-1].location, self._running[len(dots) :]
+        self.b.add("mma_wait", pending=len(self._running))
+        self._release_after()
+        for group, (stage, readers) in list(self._late_stages.items()):
+            readers.difference_update(dots)
+            if not readers:
+                self.rings[group].release(stage)
+                del self._late_stages[group]
 
     def _runs(self, loop: ir.Op) -> ir.Value:
         """Whether the loop has a first iteration."""
@@ -94,6 +167,7 @@ class Consumer(RingReader):
             with b.when(flags[0] if flags else b.apply("ne", args[0], self[loop.operands[0]])):
                 for group in accumulation.groups:
                     self.rings[group].release()
+            self._forget(loop.body)
             side_work(args[0])
             body.yields = [*self.all(loop.body.yields), *(TRUE for _ in flags)]
         b.location, inits = loop.location, [*carried, *(FALSE for _ in flags)]
@@ -108,65 +182,50 @@ class Consumer(RingReader):
             for group in self._accumulations[loop].groups:
                 self.rings[group].release()
 
-    def _run_skewed(self, skew: Skew) -> None:
-        """The first iteration starts no late dot, and the last one's runs after the loop."""
-        b, loop = self.b, skew.loop
+    def _forget(self, body: ir.Block) -> None:
+        """The next iteration takes new stages, though it has yet to release these."""
+        self._taken = {group: users for group, users in self._taken.items() if group.block is not body}
+
+    def _run_skewed(self, loop: ir.Op, order: Order) -> None:
+        """The first iteration starts no late dot, and the last one's run after the loop."""
+        b, count = self.b, len(loop.results)
         head, inits = _split(loop, self.all(loop.operands))
         with b.block() as some:
-            yields, left = self._skewed_iteration(skew, [*head[: loop.name == "for"], *inits], None)
+            yields, lefts = self._skewed_iteration(loop, order, [*head[: loop.name == "for"], *inits], {})
             head_again, state = _split(loop, yields)
             args = [ir.Value(x.type, x.facts) for x in loop.body.args]
             if loop.name == "for":
                 head_again = [b.apply("add", head[0], head[2]), *head[1:]]
                 args[0] = b.loop_variable(*head_again)  # type: ignore[arg-type]
-            with b.block(*args, carried_left := ir.Value(left.type)) as body:
-                yields, next_left = self._skewed_iteration(skew, args, carried_left)
-                body.yields = [*yields, next_left]
-            b.location, types = loop.location, [x.type for x in (*state, left)]
-            *some.yields, left = b.add(loop.name, [*head_again, *state, left], types, [body]).results
-            some.yields[skew.slot], stage = self._start_late(skew, left, some.yields[skew.slot])
-            b.add("mma_wait", pending=0)
-            self.rings[skew.group].release(stage)
+            carried = {dot: ir.Value(left.type) for dot, left in zip(order.late, lefts, strict=True)}
+            with b.block(*args, *carried.values()) as body:
+                yields, next_lefts = self._skewed_iteration(loop, order, args, carried)
+                body.yields = [*yields, *next_lefts]
+            b.location, types = loop.location, [x.type for x in (*state, *lefts)]
+            results = b.add(loop.name, [*head_again, *state, *lefts], types, [body]).results
+            self.bind(loop.body.args[-count:], results[:count])
+            last_lefts = dict(zip(order.late, results[count:], strict=True))
+            self._issue(list(order.late), last_lefts, order in self._schedule.turns)
+            self._wait_for(self._running)
+            some.yields = self.all(loop.body.args[-count:])
         b.location = loop.location
         whole = b.add("if", [self._runs(loop)], [x.type for x in inits], [some, ir.Block(yields=inits)])
         self.bind(loop.results, whole.results)
 
     def _skewed_iteration(
-        self, skew: Skew, args: list[ir.Value], left: ir.Value | None
-    ) -> tuple[list[ir.Value], ir.Value]:
-        """Gives what the body yields, with the last dot not yet added, and that dot's left operand."""
-        b, body, stage = self.b, skew.loop.body, None
-        self.bind(body.args, args)
-        is_read_later = skew.group.last is not skew.dot  # so the stage cannot wait for the body's end
-        for op in body.ops:
-            b.location = op.location
-            if op is skew.leader and left is not None:
-                self.take(op)
-                self.start_mma(op)
-                self.mapping[body.args[skew.slot]], stage = self._start_late(skew, left, args[skew.slot])
-                b.add("mma_wait", pending=1)
-                self._running.clear()
-                self._release_after(op)
-            elif op is not skew.dot and op not in skew.late:
-                self.visit(op)
-            elif op is skew.dot and is_read_later:
-                self.take(op)
-        b.location = skew.dot.location
-        if not is_read_later:
-            self.take(skew.dot)
-        if stage is not None:
-            b.add("mma_wait", pending=0)
-            self.rings[skew.group].release(stage)
-        self.visit_all(skew.late)
-        following = [skew.dot.operands[3] if x is skew.dot.result else x for x in body.yields]
-        return self.all(following), self._masked(skew.dot, 0)
-
-    def _start_late(self, skew: Skew, left: ir.Value, acc: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The dot, and the stage that it reads."""
-        b, ring = self.b, self.rings[skew.group]
-        b.location, stage = skew.dot.location, ring.oldest()
-        (right,) = (view for use, view in ring.views(skew.group, stage).items() if use.at is skew.dot)
-        return b.emit("mma", [left, b.view(right), acc, TRUE], acc.type), stage
+        self, loop: ir.Op, order: Order, args: list[ir.Value], lefts: Lefts
+    ) -> tuple[list[ir.Value], list[ir.Value]]:
+        """Gives what the body yields, with the late dots not yet added, and their left operands."""
+        self.bind(loop.body.args, args)
+        self._follow(order, lefts)
+        following = []
+        for dot in order.late:
+            self.b.location = dot.location
+            self.take(dot)
+            following.append(self._masked(dot, 0))
+        self._forget(loop.body)
+        totals = {dot.result: dot.operands[3] for dot in order.late}
+        return self.all(totals.get(x, x) for x in loop.body.yields), following
 
 
 def _split(loop: ir.Op, values: list[ir.Value]) -> tuple[list[ir.Value], list[ir.Value]]:

@@ -20,6 +20,7 @@ from tilewright.passes.remarks import Miss, Misses
 from tilewright.passes.schedule.buffers import Axes, Buffer, BufferGroup, Use
 from tilewright.passes.schedule.dependences import DependenceGraph, steering
 
+_BOX_BYTES = 128  # each stage of a vector must start on a multiple of this
 _NO_DOT = Miss(
     "Loads are copied ahead only in a loop with a dot. Here, only the SM's other blocks hide their latency.",
     "If the grid has few tiles, make them smaller, or fill a ring with `tw.copy_async` in a `tw.launch`.",
@@ -36,10 +37,13 @@ class LoadPlan:
         cores: mma.TensorCores,
         no_gathers: Miss | None = None,
         no_biases: Miss | None = None,
+        *,
+        takes_vectors: bool = False,
     ) -> None:
         """The misses say why gathered rows, and tiles that are added to a dot, get no ring."""
         self.graph, self.loop, self._no_gathers, self._no_biases = graph, graph.loop, no_gathers, no_biases
         self.warps, self.cores, self.misses = warps, cores, Misses()
+        self._takes_vectors = takes_vectors
         self.groups: list[BufferGroup] = []
         loads = [op for op in self.loop.walk() if op.name == "load" and op.result.is_tile]
         self._buffers: list[Buffer] = []
@@ -47,7 +51,7 @@ class LoadPlan:
         for load in sorted(loads, key=lambda load: not self._operands(load)):
             if miss := self._why_not_early(load) or self._give_buffer(load):
                 self._note_synchronous(load, miss)
-        for buffer in sorted(self._buffers, key=lambda buffer: loads.index(buffer.load)):
+        for buffer in sorted(self._buffers, key=lambda x: (len(x.kept) == 1, loads.index(x.load))):
             self._join_group(buffer)
         # Only the rings of the deepest loops are worth more than one stage.
         depths = {group: len(graph.loops_around(group.first)) for group in self.groups}
@@ -61,6 +65,13 @@ class LoadPlan:
     @property
     def gathers(self) -> bool:
         return any(buffer.view.is_gather for buffer in self.buffers)
+
+    def has_stage(self, dot: ir.Op, side: int) -> bool:
+        return any((dot, side) in group.operands for group in self.groups)
+
+    def is_read_at(self, op: ir.Op) -> bool:
+        """Whether a tile goes from a stage into registers there."""
+        return any(use.at is op and not use.operand for group in self.groups for use in group.uses)
 
     def _why_not_early(self, load: ir.Op) -> Miss | None:
         if miss := self.graph.why_not_ahead("The control flow around it", [load]):
@@ -214,15 +225,28 @@ class LoadPlan:
             return Miss("Outside an inner loop, only a tile that a dot takes unchanged is copied ahead.")
         kept = tuple(axis for axis, size in enumerate(view.shape) if size > 1 or not view.is_full(axis))
         buffer = Buffer(load, kept)
-        if len(kept) != 2 or any(view.shape[axis] == 1 for axis in kept):
-            return Miss("Only a matrix is copied ahead.")
+        is_unpacked = prologue and not any(map(self.cores.in_accumulator_layout, prologue[0].operands[:2]))
+        is_vector = len(kept) == 1 and not is_unpacked and self._is_worth_a_stage(buffer)
+        prologue = None if is_vector else prologue
+        if not is_vector and (len(kept) != 2 or any(view.shape[axis] == 1 for axis in kept)):
+            return Miss("Only a matrix, or a vector beside one, is copied ahead.")
         is_gathered_matrix = view.is_gather and len(view.shape) == 2
         if not is_gathered_matrix and isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
             return spec
-        if not prologue and (miss := self._why_no_bias(load)):
+        if not prologue and not is_vector and (miss := self._why_no_bias(load)):
             return miss
         axes = tuple(kept.index(axis) if axis in kept else None for axis in range(len(view.shape)))
         return self._serving(buffer, load, axes, prologue)
+
+    def _is_worth_a_stage(self, vector: Buffer) -> bool:
+        """Read from a tensor, a vector would keep the MMAs beside it waiting for a trip to memory."""
+        view, block = vector.view, vector.load.result.block
+        is_beside_operand = any(x.operands and x.load.result.block is block for x in self._buffers)
+        is_whole_box = view.shape[0] * view.base.dtype.itemsize % _BOX_BYTES == 0
+        # The producer may need indices itself, and cannot take them from a stage.
+        is_plain = view.base.dtype.is_float and not view.remap and not view.is_gather
+        is_repeated = self.graph.loop_around(vector.load) is not self.loop
+        return self._takes_vectors and is_repeated and is_beside_operand and is_whole_box and is_plain
 
     def _why_no_bias(self, load: ir.Op) -> Miss | None:
         dots = self._dots_beside(load)
@@ -252,6 +276,13 @@ class LoadPlan:
         block = self.graph.parents[buffer.load][1]
         users = sorted((self.graph.holder(use.at, block) for use in buffer.uses), key=block.ops.index)
         first, last = users[0], users[-1]
+        if len(buffer.kept) == 1:  # a vector is not worth events of its own
+            bounds = [x.op for x in buffer.load.operands[0].definition.operands if x.block is block and x.op]
+            known = max((block.ops.index(op) + 1 for op in bounds), default=0)
+            starts = {group.first for group in self.groups}
+            first = next(
+                (op for op in reversed(block.ops[known : block.ops.index(first)]) if op in starts), first
+            )
         if not any(group.first is first for group in self.groups):
             self.groups.append(BufferGroup(block, first, last))
         group = next(group for group in self.groups if group.first is first)

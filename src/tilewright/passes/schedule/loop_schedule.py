@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilewright import ir
+from tilewright.ir.ops import FLOAT_UNARY
 from tilewright.passes.analysis.resources import Usage
+from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup, Use
 from tilewright.passes.schedule.load_plan import LoadPlan
-from tilewright.passes.schedule.waits import Accumulation, Overlap, Skew, overlap_of, unawaited_dots
+from tilewright.passes.schedule.ordering import Issue, Order, Wait
+from tilewright.passes.schedule.waits import Accumulation, Overlap, order_within, overlap_of
+from tilewright.passes.schedule.warpgroups import operands_to_hold, takes_turns
 from tilewright.passes.target import MAX_REGISTERS
 
 
@@ -21,16 +26,23 @@ class Schedule:
     depths: dict[BufferGroup, int]  # the stages of each group's ring
     has_producer: bool = False
     overlaps: dict[ir.Op, Overlap] = field(default_factory=dict)  # for each inner loop with dots
-    unawaited: frozenset[ir.Op] = frozenset()  # the dots that are still running when the next one starts
+    orders: dict[ir.Block, Order] = field(default_factory=dict)  # for each other block with several MMAs
+    turns: frozenset[Order] = frozenset()  # in these, the warpgroups take turns to issue
+    held: dict[ir.Op, ir.Op] = field(default_factory=dict)  # the loop that holds a left operand, by its dot
 
     @staticmethod
     def warp_specialized(plan: LoadPlan, depths: dict[BufferGroup, int], registers: int) -> Schedule:
-        loops = [op for op in plan.loop.walk() if op.name in ("for", "while")]
-        loops = [loop for loop in loops if any(op.name == "dot" for op in loop.walk())]
+        owners = [op for op in plan.loop.walk() if op.blocks and any(x.name == "dot" for x in op.walk())]
+        loops = [op for op in owners if op.name in ("for", "while")]
         overlaps = {loop: overlap_of(loop, plan, depths, registers) for loop in loops}
-        # A skew's leader is not followed by the dot that was written after it.
-        unawaited = unawaited_dots(plan) - {x.leader for x in overlaps.values() if isinstance(x, Skew)}
-        return Schedule(plan, depths, True, overlaps, frozenset(unawaited))
+        orders = {loop.body: x for loop, x in overlaps.items() if isinstance(x, Order)}
+        for block in (x for op in owners if isinstance(overlaps.get(op), Miss | None) for x in op.blocks):
+            if order := order_within(block, plan, registers):
+                orders[block] = order
+        ordered = {loop: orders[loop.body] for loop in loops if loop.body in orders}
+        turns = frozenset(order for order in ordered.values() if takes_turns(order, plan))
+        held = {dot: x for x, order in ordered.items() for dot in operands_to_hold(x, order, plan, registers)}
+        return Schedule(plan, depths, True, overlaps, orders, turns, held)
 
     @property
     def stages(self) -> int:
@@ -47,21 +59,43 @@ class Schedule:
         for group, depth in self.depths.items():
             lines.append(f"ring of {depth}")
             for buffer in group.buffers:
-                uses = ", ".join(_describe(use, dots) for use in buffer.uses)
+                uses = ", ".join(self._describe(use, dots) for use in buffer.uses)
                 lines.append(f"  {buffer.view.base.name} {ir.format_shape(buffer.type.shape)}: {uses}")
-        return "\n".join([*lines, *(f"dot {i}: {self._wait(dot)}" for i, dot in enumerate(dots))])
+        for block in dict.fromkeys(self.plan.graph.parents[dot][1] for dot in dots):
+            if block in self.orders:
+                lines += self._steps(self.orders[block], dots)
+                continue
+            for dot in (dot for dot in dots if dot in block.ops):
+                runs_on = isinstance(self.overlaps.get(self.plan.graph.loop_around(dot)), Accumulation)
+                wait = "runs into the next iteration" if runs_on else "finishes at once"
+                lines.append(f"dot {dots.index(dot)}: {wait}")
+        return "\n".join(lines)
 
-    def _wait(self, dot: ir.Op) -> str:
-        overlap = self.overlaps.get(self.plan.graph.loop_around(dot))
-        if isinstance(overlap, Accumulation):
-            return "runs into the next iteration"
-        if isinstance(overlap, Skew) and overlap.dot is dot:
-            return "starts in the next iteration"
-        return "runs into the next dot" if dot in self.unawaited else "finishes at once"
+    def _steps(self, order: Order, dots: list[ir.Op]) -> Iterator[str]:
+        """Each issue and each wait, and between them the maths functions, reductions and stores."""
+        work: dict[str, None] = {}
+        for step in [*order.steps, None]:
+            if isinstance(step, ir.Op):
+                work |= dict.fromkeys(op.name.removesuffix("_ftz") for op in step.walk() if _is_notable(op))
+                continue
+            yield from [f"  {', '.join(work)}"] * bool(work)
+            work = {}
+            if isinstance(step, Issue):
+                names = [
+                    f"dot {dots.index(x)}" + " of the previous iteration" * (x in order.late)
+                    for x in step.dots
+                ]
+                yield f"issue {', '.join(names)}" + ", in turns" * (order in self.turns)
+            elif isinstance(step, Wait):
+                yield f"wait for dot {dots.index(step.dot)}"
+
+    def _describe(self, use: Use, dots: list[ir.Op]) -> str:
+        dot, side = use.operand or (None, 0)
+        text = f"{('left', 'right')[side]} of dot {dots.index(dot)}" if dot else "read"
+        text += " transposed" * ([axis for axis in use.axes if axis is not None] == [1, 0])
+        return text + " from registers" * (dot in self.held and not side)
 
 
-def _describe(use: Use, dots: list[ir.Op]) -> str:
-    text = (
-        f"{('left', 'right')[use.operand[1]]} of dot {dots.index(use.operand[0])}" if use.operand else "read"
-    )
-    return text + (" transposed" if [axis for axis in use.axes if axis is not None] == [1, 0] else "")
+def _is_notable(op: ir.Op) -> bool:
+    is_costly = op.name in FLOAT_UNARY or op.name in ("reduce", "scan", "sort", "store", "atomic")
+    return is_costly and any(x.is_tile for x in op.operands)

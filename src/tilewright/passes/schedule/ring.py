@@ -100,10 +100,16 @@ class RingReader(DotLowering):
 
     def take(self, op: ir.Op) -> None:
         """Waits for the stages that `op` is the first to need, and reads what it needs in registers."""
-        for group, ring in self.rings.items():
+        for group in self.rings:
             if group.first is op:
-                self._views |= ring.take(self, group)
-                self.placed |= {use.operand: self._views[use] for use in group.uses if use.operand}
+                self.acquire(group)
+        self.read(op)
+
+    def acquire(self, group: BufferGroup) -> None:
+        self._views |= self.rings[group].take(self, group)
+        self.placed |= {use.operand: self._views[use] for use in group.uses if use.operand}
+
+    def read(self, op: ir.Op) -> None:
         b, location, steps, tiles = self.b, self.b.location, set[ir.Op](), dict[ir.Value, ir.Value]()
         for buffer in (buffer for group in self.rings for buffer in group.buffers):
             for use in (use for use in buffer.uses if use.at is op and not use.operand):

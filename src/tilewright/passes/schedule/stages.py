@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilewright import ir
 from tilewright.passes.analysis.resources import MMA_OVERHEAD, Usage, choose_warps
@@ -74,12 +75,14 @@ class _Room:
 
     def _plan(self) -> LoadPlan:
         cores = self.chip.tensor_cores
-        plan = LoadPlan(self.graph, self.warps, cores)
+        takes_vectors = cores.is_asynchronous and not self.options.stages
+        plan_with = partial(LoadPlan, self.graph, self.warps, cores, takes_vectors=takes_vectors)
+        plan = plan_with()
         no_gathers = self._why_no_gathers(plan) if plan.gathers else None
         if no_gathers:
-            plan = LoadPlan(self.graph, self.warps, cores, no_gathers)
+            plan = plan_with(no_gathers)
         if no_biases := self._why_no_biases(plan):
-            plan = LoadPlan(self.graph, self.warps, cores, no_gathers, no_biases)
+            plan = plan_with(no_gathers, no_biases)
         return plan
 
     def _depths(self, plan: LoadPlan) -> dict[BufferGroup, int]:

@@ -1,24 +1,20 @@
-"""Decides how late each asynchronous MMA is waited for, from where its result is used.
-
-Only an MMA whose operands are in stages runs on by itself. Registers and scratch arrays are reused as soon as
-the operation that last names them is over, but a stage is kept until it is released.
-"""
+"""Decides which MMAs of a loop cross from one iteration into the next, from where their results are used."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright import ir
-from tilewright.ir.ops import is_pure
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.remarks import Miss, Misses
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.dependences import has_direction
 from tilewright.passes.schedule.load_plan import LoadPlan
-from tilewright.passes.target import WARP
+from tilewright.passes.schedule.ordering import BlockDependences, Order, order_of, reads, slot_of
+from tilewright.passes.schedule.pressure import OTHER_REGISTERS, Pressure
 
-_OTHER_REGISTERS = 24  # for indices, addresses and each row's statistics
 Depths = Mapping[BufferGroup, int]
 
 
@@ -30,22 +26,7 @@ class Accumulation:
     groups: list[BufferGroup]  # that they read, whose stages are therefore released one iteration late
 
 
-@dataclass(frozen=True, eq=False)
-class Skew:
-    """In `acc = f(acc) + g(a @ b) @ c` the tensor cores idle while `g` is computed. But nothing needs the
-    second dot until the next iteration's `f`, so it starts beside that iteration's first, and runs
-    during `g`.
-    """
-
-    loop: ir.Op
-    dot: ir.Op  # the dot that runs late
-    leader: ir.Op  # the dot after which it starts
-    group: BufferGroup  # of its right operand
-    slot: int  # of its accumulator among the loop's carried values, counted from the end
-    late: list[ir.Op]  # what must wait until it has finished
-
-
-Overlap = Accumulation | Skew | Miss
+Overlap = Accumulation | Order | Miss
 
 
 def overlap_of(loop: ir.Op, plan: LoadPlan, depths: Depths, registers: int) -> Overlap:
@@ -63,36 +44,27 @@ def overlap_of(loop: ir.Op, plan: LoadPlan, depths: Depths, registers: int) -> O
     accumulation = _accumulation(loop, dots, plan)
     if isinstance(accumulation, Accumulation) or len(dots) < 2:
         return accumulation
-    skew = _skew(loop, dots, plan, depths, registers)
-    if isinstance(skew, Skew):
-        lowering = DotLowering(ir.Rewriter(), ir.Block(), plan.warps, plan.cores, Misses())
-        return lowering.why_not_in_registers(skew.dot) or skew
+    skewed = _skewed(loop, dots, plan, depths, registers)
     # A skew is for dots that feed each other, so only there is its reason the telling one.
     is_chain = any(plan.cores.in_accumulator_layout(dot.operands[0]) for dot in dots)
-    return skew if is_chain else accumulation
+    return skewed if is_chain or isinstance(skewed, Order) else accumulation
 
 
-def unawaited_dots(plan: LoadPlan) -> set[ir.Op]:
-    """The dots whose block reaches its next dot before anything needs them. That one's wait serves both."""
-    found: set[ir.Op] = set()
-    for block in dict.fromkeys(plan.graph.parents[op][1] for op in plan.loop.walk() if op.name == "dot"):
-        running: list[ir.Op] = []
-        for op in block.ops:
-            is_mma = op.name == "dot" and plan.cores.supports(op, plan.warps)
-            results = [dot.result for dot in running]
-            # An MMA can add to a running one's result only in place, so nothing else may need that.
-            chains = is_mma and all(plan.graph.users[x] == [op] for x in op.operands[3:] if x in results)
-            if op.blocks or any(x in results for x in (op.operands[:3] if chains else op.operands)):
-                running = []
-            if op.name == "dot":
-                found.update(running if is_mma else ())
-                running = [*running, op] if not _why_no_stage(op, plan) else []
-    return found
+def order_within(block: ir.Block, plan: LoadPlan, registers: int) -> Order | None:
+    """For a block with several MMAs that all finish in it. Early issues must not cost spills."""
+    graph = BlockDependences(block, plan)
+    if len(graph.dots) < 2:
+        return None
+    pressure, budget = Pressure(block, plan), registers - OTHER_REGISTERS
+    serial = order_of(graph, pressure, 0)
+    # What starts early also holds its registers later on, so the limit at its start may have to be lower.
+    orders = (order_of(graph, pressure, limit) for limit in range(budget, 0, -32))
+    return next((order for order in orders if order.registers <= max(budget, serial.registers)), serial)
 
 
 def _why_no_stage(dot: ir.Op, plan: LoadPlan) -> Miss | None:
     for side, name in enumerate(("left", "right")):
-        if not any((dot, side) in group.operands for group in plan.groups):
+        if not plan.has_stage(dot, side):
             return Miss(
                 f"The {name} operand of the dot at {dot.location} is loaded "
                 "synchronously or computed, so it has no stage to wait in."
@@ -122,10 +94,31 @@ def _accumulation(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan) -> Accumulatio
     )
 
 
-def _skew(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan, depths: Depths, registers: int) -> Skew | Miss:
-    users, body, (*_, leader, dot) = plan.graph.users, loop.body, dots
-    if not all(plan.cores.supports(dot, plan.warps) for dot in dots):
+def _skewed(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan, depths: Depths, registers: int) -> Order | Miss:
+    """In `acc = f(acc) + g(a @ b) @ c` the tensor cores idle while `g` is computed. But nothing needs the
+    second dot until the next iteration's `f`, so it starts beside that iteration's first, and runs
+    during `g`.
+    """
+    graph, pressure = BlockDependences(loop.body, plan), Pressure(loop.body, plan)
+    if graph.dots != dots:
         return Miss("One of its dots does not become an MMA; see the remark on that.")
+    misses = {dot: _why_not_late(dot, loop, graph, depths) for dot in dots[1:]}
+    late, miss = [dot for dot in misses if not misses[dot]], misses[dots[-1]]
+    for first in range(len(late)):  # as many as fit
+        order = order_of(graph, pressure, sys.maxsize, late[first:])
+        if (needed := order.registers + OTHER_REGISTERS) <= registers:
+            return order
+        miss = Miss(
+            f"To run the last dot late would take about {needed} registers a thread, "
+            f"and there are {registers}.",
+            "Use a smaller step for this loop.",
+        )
+    assert miss is not None
+    return miss
+
+
+def _why_not_late(dot: ir.Op, loop: ir.Op, graph: BlockDependences, depths: Depths) -> Miss | None:
+    plan, body = graph.plan, loop.body
     own = [(group, use) for group in plan.groups for use in group.uses if use.at is dot]
     if [use.operand for _, use in own] != [(dot, 1)] or own[0][0].block is not body:
         return Miss(
@@ -142,34 +135,11 @@ def _skew(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan, depths: Depths, regist
         f"The last dot, at {dot.location}, cannot run late, since its sum is needed too soon.",
         "End the iteration with `acc = acc * alpha + p @ v`, and do the rest after the loop.",
     )
-    if users[dot.result] != [loop] or not dot.operands[3:]:
+    if plan.graph.users[dot.result] != [loop] or not dot.operands[3:]:
         return is_needed
-
-    slot = body.yields.index(dot.result) - len(body.yields)
-    waiting, late = {body.args[slot]}, []
-    reading = {use.at for group in plan.groups for use in group.uses}
-    for op in body.ops:
-        reads_it = any(x in waiting for inner in op.walk() for x in inner.inputs())
-        # The running dot still reads the registers that the next left operand will take.
-        narrows = op.name == "cast" and op.result is dot.operands[0] and users[op.result] == [dot]
-        if op is not dot and (reads_it or narrows):
-            if op in dots or op in reading or not is_pure(op.name) or not op.results[0].is_tile:
-                return is_needed
-            if reads_it and dot.operands[0] in op.results:  # nothing would be left to overlap
-                return is_needed
-            late.append(op)
-            waiting.update(op.results)
-    if body.args[slot] in body.yields:
+    total = body.args[slot_of(dot, body)]
+    waiting = graph.dependents(op for op in body.ops if total in reads(op)) - {dot}
+    # If the other dots or its own left operand waited for it, nothing would be left to overlap.
+    if total in body.yields or total is dot.operands[0] or waiting & {*graph.dots, dot.operands[0].op}:
         return is_needed
-
-    in_rings = {op for buffer in plan.buffers for op in buffer.replaced}
-    tiles = [leader.result, dot.operands[0], *(x for x in body.args if x.is_tile and x.shape[-1] > 1)]
-    tiles += [op.result for op in loop.walk() if op.name == "load" and op not in in_rings]
-    words = sum(x.type.nbytes for x in tiles) // (4 * WARP * plan.warps)
-    if words + _OTHER_REGISTERS > registers:
-        return Miss(
-            f"To run the last dot late would take about {words + _OTHER_REGISTERS} registers a thread, "
-            f"and there are {registers}.",
-            "Use a smaller step for this loop.",
-        )
-    return Skew(loop, dot, leader, group, slot, late)
+    return DotLowering(ir.Rewriter(), ir.Block(), plan.warps, plan.cores, Misses()).why_not_in_registers(dot)
