@@ -260,3 +260,29 @@ def test_axes_may_differ_past_the_last_tile(size):
     assert out.tolist() == [*range(8), -1]
     with pytest.raises(tw.ArgumentError, match="one axis ends at"):
         copy.on("sim")(x[:7], out, 8)
+
+
+@tw.jit
+def extremes(x, places, least, greatest, held):
+    for m in tw.parallel(x.shape[0], 32):
+        tw.atomic_min(least[places[m]], x[m])
+        tw.atomic_max(greatest[places[m]], x[m])
+        held[1, m] = tw.atomic_max(held[0, m], x[m])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int16, torch.uint16], ids=str)
+def test_atomic_extremes_of_16_bits(target, dtype):
+    generator = torch.Generator().manual_seed(0)
+    x = (torch.randn(75, generator=generator) * 9000).int().to(dtype)
+    places, before = torch.randint(1, 8, (75,), generator=generator), x.double().flip(0).to(dtype)
+    if dtype.is_floating_point:
+        x[3], x[4], before[2] = torch.nan, -torch.inf, torch.nan
+    least, greatest, held = before[:10].clone(), before[:10].clone(), torch.stack([before, x])
+    target.run(extremes, x, places, least, greatest, held)
+    x, before = x.double(), before.double()
+    for found, expected in [
+        (least, before[:10].scatter_reduce(0, places, x, "amin")),
+        (greatest, before[:10].scatter_reduce(0, places, x, "amax")),
+        (held, torch.stack([before.maximum(x), before])),
+    ]:
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=0, equal_nan=True)

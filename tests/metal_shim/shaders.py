@@ -55,7 +55,7 @@ class Shader:
         self._entry, self._function, self._text = entry, function, text
 
     def __call__(self, *arguments, threads, group_size):
-        function, word = self._function, 4 if "atomic_add_half" in self._text else 1
+        function, word = self._function, 4 if "atomic_on_half" in self._text else 1
         if group_size > function.most_threads:
             raise ValueError(f"a threadgroup has at most {function.most_threads} threads")
         if not 0 < threads < 1 << 32 or threads % group_size or group_size % 32:

@@ -70,6 +70,7 @@ DEVICE void mbarrier_arrive_if(bool does, unsigned event, unsigned count) { if (
 DEVICE void pin_f32(float &) {}
 DEVICE int lesser_int(int a, int b) { return a < b ? a : b; }
 DEVICE unsigned lesser_word(unsigned a, unsigned b) { return a < b ? a : b; }
+DEVICE void fence_device() { asm volatile("" ::: "memory"); }
 DEVICE void fence_system() { asm volatile("" ::: "memory"); }
 #define mbarrier_acquire mbarrier_wait
 #define mbarrier_release_at mbarrier_arrive_at

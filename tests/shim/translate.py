@@ -46,7 +46,7 @@ def _model(name):
             return f"shim_sparse_mma_sync(ShimType::{a}, ShimType::{b}, d, a, b, positions, {selector});"
         case ["mma", shape, a, b] if shape.startswith("m16n8k"):
             return f"shim_mma_sync({shape.removeprefix('m16n8k')}, ShimType::{a}, ShimType::{b}, d, a, b);"
-        case ["atomic", kind, element]:
+        case ["atomic", kind, element, *_]:
             return f"return shim_atomic(ShimAtomic::op_{kind}, ShimType::{element}, at, sizeof value, value);"
     return None
 

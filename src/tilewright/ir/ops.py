@@ -262,8 +262,16 @@ OPS: dict[str, OpInfo] = {
         "write",
         "view, x, [expected]",
         """Combines each element with `x` in one step and gives what it held. `cas` writes `x` where it finds
-        `expected`. Atomics order nothing else.""",
+        `expected`. Without an `order`, it orders nothing else.""",
         {"kind": _ATOMICS},
+        {
+            "order": Option(
+                frozenset({"acquire", "release", "acq_rel"}),
+                Level.PLAIN,
+                """All that came before a release is over after each later acquire of the same element. A
+                `parallel` with a spin loop starts its iterations in row-major order; see `ir.ordering`.""",
+            )
+        },
     ),
     "notify": OpInfo(
         "write",

@@ -116,16 +116,21 @@ def flowing_into(values: Iterable[Value], scope: Op) -> set[Value]:
 
 def remove_dead_code(kernel: Kernel) -> None:
     """Drops, in place, the operations and carried values on which no effect depends."""
-    parents = {inner: op for op in kernel.body.walk() for block in op.blocks for inner in block.ops}
+    effects = [op for op in kernel.body.walk() if OPS[op.name].effect == "write"]
+    _sweep(kernel.body, needed_by(effects, kernel.body))
+
+
+def needed_by(roots: Iterable[Op | Value], scope: Op | Block) -> set[Op | Value]:
+    """The roots and all that they depend on, through the loops and branches of `scope`."""
+    parents = {inner: op for op in scope.walk() for block in op.blocks for inner in block.ops}
     slots = {
         value: (op, result, flows)
-        for op in kernel.body.walk()
+        for op in scope.walk()
         if op.blocks
         for result, flows, arg in carried(op)
         for value in (result, arg)
     }
-    live: set[Op | Value] = set()
-    work: list[Op | Value] = [op for op in kernel.body.walk() if OPS[op.name].effect == "write"]
+    live, work = set[Op | Value](), list(roots)
     while work:
         item = work.pop()
         if item in live:
@@ -140,7 +145,7 @@ def remove_dead_code(kernel: Kernel) -> None:
             work += [owner, result, *flows]
         elif item.op is not None:
             work.append(item.op)
-    _sweep(kernel.body, live)
+    return live
 
 
 def _without_carried(values: list[Value], op: Op) -> list[Value]:

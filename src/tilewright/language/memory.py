@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 from tilewright import ir
 from tilewright.ir import dtypes
@@ -17,14 +18,19 @@ KB = 1 << 10
 MB = 1 << 20
 GB = 1 << 30
 
+Order = Literal["relaxed", "acquire", "release", "acq_rel"]
+
 
 def check_atomic(kind: str, dtype: ir.DType) -> None:
-    is_half_add = kind == "add" and dtype in (dtypes.float16, dtypes.bfloat16)
-    if (dtype.itemsize < 4 and not is_half_add) or (dtype.is_float and kind in ("and", "or", "xor")):
+    is_short = dtype.itemsize == 2 and (kind in ("min", "max") or (kind == "add" and dtype.is_float))
+    if (dtype.itemsize < 4 and not is_short) or (dtype.is_float and kind in ("and", "or", "xor")):
         fail(f"atomic {kind} is not available for {dtype}")
 
 
-def _atomic(kind: str, target: Array, *operands: Operand) -> Tile:
+def _atomic(kind: str, order: Order, target: Array, *operands: Operand) -> Tile:
+    if not isinstance(order, str) or order not in get_args(Order):
+        given = repr(order) if isinstance(order, str) else describe(order)
+        fail(f'the order of an atomic is "relaxed", "acquire", "release" or "acq_rel", not {given}')
     view = view_of(target) if isinstance(target, Tensor) else getattr(target, "origin", None)
     if view is None:
         fail(f"an atomic works on part of a tensor, such as out[m], not on {describe(target)}")
@@ -34,48 +40,53 @@ def _atomic(kind: str, target: Array, *operands: Operand) -> Tile:
         view, value = indexing.conform(view, as_tile(operand))
         values.append(value)
     values = [trimmed(value, view.shape) for value in values]
-    old = builder().emit("atomic", [builder().view(view), *values], values[0].type, kind=kind)
+    attrs = {} if order == "relaxed" else {"order": order}
+    old = builder().emit("atomic", [builder().view(view), *values], values[0].type, kind=kind, **attrs)
     return indexing.loaded(old, view.extents)
 
 
-def atomic_add(target: Array, value: Operand) -> Tile:
-    """Adds to each element of a view in one step, and returns what it held. Repeated indices all count."""
-    return _atomic("add", target, value)
+def atomic_add(target: Array, value: Operand, *, order: Order = "relaxed") -> Tile:
+    """Adds to each element of a view in one step, and returns what it held. Repeated indices all count.
+
+    What an iteration or a role did before a "release" is over, and visible, after each later "acquire" of the
+    same element. "acq_rel" is both.
+    """
+    return _atomic("add", order, target, value)
 
 
-def atomic_min(target: Array, value: Operand) -> Tile:
+def atomic_min(target: Array, value: Operand, *, order: Order = "relaxed") -> Tile:
     """Like `atomic_add`, keeping the lesser."""
-    return _atomic("min", target, value)
+    return _atomic("min", order, target, value)
 
 
-def atomic_max(target: Array, value: Operand) -> Tile:
+def atomic_max(target: Array, value: Operand, *, order: Order = "relaxed") -> Tile:
     """Like `atomic_add`, keeping the greater."""
-    return _atomic("max", target, value)
+    return _atomic("max", order, target, value)
 
 
-def atomic_and(target: Array, value: Operand) -> Tile:
+def atomic_and(target: Array, value: Operand, *, order: Order = "relaxed") -> Tile:
     """Like `atomic_add`, with bitwise and."""
-    return _atomic("and", target, value)
+    return _atomic("and", order, target, value)
 
 
-def atomic_or(target: Array, value: Operand) -> Tile:
+def atomic_or(target: Array, value: Operand, *, order: Order = "relaxed") -> Tile:
     """Like `atomic_add`, with bitwise or."""
-    return _atomic("or", target, value)
+    return _atomic("or", order, target, value)
 
 
-def atomic_xor(target: Array, value: Operand) -> Tile:
+def atomic_xor(target: Array, value: Operand, *, order: Order = "relaxed") -> Tile:
     """Like `atomic_add`, with exclusive or."""
-    return _atomic("xor", target, value)
+    return _atomic("xor", order, target, value)
 
 
-def atomic_exchange(target: Array, value: Operand) -> Tile:
+def atomic_exchange(target: Array, value: Operand, *, order: Order = "relaxed") -> Tile:
     """Writes `value`, and returns what each element held."""
-    return _atomic("exchange", target, value)
+    return _atomic("exchange", order, target, value)
 
 
-def atomic_cas(target: Array, expected: Operand, value: Operand) -> Tile:
+def atomic_cas(target: Array, expected: Operand, value: Operand, *, order: Order = "relaxed") -> Tile:
     """Writes `value` where an element has the bits of `expected`, and returns what each held."""
-    return _atomic("cas", target, value, expected)
+    return _atomic("cas", order, target, value, expected)
 
 
 def workspace(shape: int | Sequence[int], dtype: ir.DType = dtypes.float32) -> Tensor:

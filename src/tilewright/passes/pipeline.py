@@ -54,6 +54,7 @@ from tilewright.passes.plain.loop_collapse import collapse_loops
 from tilewright.passes.plain.mask_elision import elide_masks
 from tilewright.passes.plain.nested_parallel import merge_nested_parallel
 from tilewright.passes.plain.outline import outline
+from tilewright.passes.plain.serialize import serialize_ordered
 from tilewright.passes.plain.simplify import simplify, strip_checks
 from tilewright.passes.plain.sink_reductions import sink_reductions
 from tilewright.passes.plain.split_dot import split_dots
@@ -148,6 +149,11 @@ def _split_rows(state: Lowered) -> None:
     state.remarks += remarks
 
 
+def _serialize_ordered(state: Lowered) -> None:
+    state.kernel, remarks = serialize_ordered(state.kernel)
+    state.remarks = [*state.remarks, *remarks]
+
+
 def _choose_cores(state: Lowered) -> None:
     cores = state.chip.tensor_cores
     cores = cores if cores.is_exact else FmaCores.of(state.kernel) or cores
@@ -223,6 +229,7 @@ PASSES = [
     Pass("factor_sums", rewrite(factor_sums), _gpus, needs=Has.SIMPLIFIED),
     Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),
+    Pass("serialize_ordered", _serialize_ordered, _metal, needs=Has.OUTLINED),
     Pass("demote_float64", rewrite(demote_float64), _metal, needs=Has.OUTLINED),
     Pass("split_dots", rewrite_for_chip(split_dots), _metal, needs=Has.SIMPLIFIED | Has.OUTLINED),
     Pass("split_rows", _split_rows, _gpus, needs=Has.OUTLINED),

@@ -11,7 +11,8 @@ import numpy as np
 from tilewright import ir
 from tilewright.ir import scalars
 from tilewright.ir.functions import Function
-from tilewright.sim import races
+from tilewright.ir.ordering import acquires, releases
+from tilewright.sim import ordering, races
 from tilewright.sim.arrays import Array, may_repeat
 from tilewright.sim.elementwise import arithmetic
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step, Tile, nothing
@@ -132,6 +133,10 @@ def _atomic(program: Program, op: ir.Op) -> Step:
             box = region.box
             xs = [np.broadcast_to(np.asarray(x, window.dtype), window.shape)[box] for x in operands(frame)]
             found[box] = update(frame[THREAD], region, op.attrs["kind"], xs, site)
+            if acquires(op):
+                ordering.acquire(frame[THREAD], region)
+            if releases(op):
+                ordering.release(frame[THREAD], region)
         write(frame, [found if window.shape else found.item()])
 
     return step

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,19 @@ from numpy.lib.stride_tricks import as_strided
 from tilewright import ir
 from tilewright.sim.elementwise import poison
 from tilewright.sim.program import Tile
+from tilewright.sim.vector_clocks import Clock
 
 _STAMP_BYTES = 8
+
+
+@dataclass(slots=True)
+class History:
+    """What one `parallel` or `launch` has done to the cells of a shadow. See `races` and `ordering`."""
+
+    section: object
+    planes: dict[tuple[str, int | None], Tile] = field(default_factory=dict)
+    displaced: dict[tuple[str, int], Tile] = field(default_factory=dict)  # the cells of a kind and a stamp
+    released: dict[int, Clock] = field(default_factory=dict)  # what an acquire learns from a cell
 
 
 class Shadow:
@@ -28,8 +40,12 @@ class Shadow:
 
     def __init__(self, cells: int, address: int | None = None, cell_bytes: int = 1) -> None:
         self.cells, self.address, self.cell_bytes = cells, address, cell_bytes
-        self.planes: dict[Hashable, Tile] = {}
-        self.section: object = None  # the `parallel` or `launch` whose accesses the planes hold
+        self.history = History(None)
+
+    @functools.cached_property
+    def numbers(self) -> Tile:
+        """A plane in which each cell holds its own number."""
+        return np.arange(self.cells, dtype=np.int64)
 
     def lay_over(self, plane: Tile, data: Tile) -> Tile:
         """`plane`, indexed as `data` is. An element of several cells gets one more axis."""

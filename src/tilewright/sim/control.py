@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 
 from tilewright import ir
+from tilewright.ir.ordering import deciding_state, has_order
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step
-from tilewright.sim.threads import Blocked, InnerLoop, Team, Thread, run_teams
+from tilewright.sim.threads import Blocked, InnerLoop, Room, Team, Thread, run_teams
 from tilewright.sim.vector_clocks import Section
 from tilewright.sim.verdicts import Remark
 
 _TURN = 64  # rounds of a `while` before it lets other threads run
+_IN_ORDER = Room(
+    1,
+    "Later iterations may not start before this one ends. An iteration may wait only for those that come "
+    "before it, or that it knows to have started.",
+)
 
 
 def _if(program: Program, op: ir.Op) -> Step:
@@ -46,7 +52,7 @@ def _inner_parallel(program: Program, op: ir.Op) -> Step:
 
 
 def _for(program: Program, op: ir.Op) -> Step:
-    if op.attrs.get("independent"):
+    if op.attrs.get("independent") and not has_order([op]):  # with an order, every target runs it serially
         return _inner_parallel(program, op)
     bounds, inits = program.reader(op.operands[:3]), program.reader(op.operands[3:])
     variable, enter = program.slot(op.body.args[0]), program.writer(op.body.args[1:])
@@ -69,6 +75,7 @@ def _for(program: Program, op: ir.Op) -> Step:
 def _while(program: Program, op: ir.Op) -> Step:
     inits, enter = program.reader(op.operands), program.writer(op.body.args)
     body, yields, leave = program.block(op.body), program.reader(op.body.yields), program.writer(op.results)
+    state = [op.body.args.index(arg) for arg in deciding_state(op)]
 
     def step(frame: Frame) -> Iterator[Any]:
         thread, rounds = frame[THREAD], 0
@@ -80,7 +87,8 @@ def _while(program: Program, op: ir.Op) -> Step:
             condition, *carried = yields(frame)
             rounds += 1
             if condition and rounds % _TURN == 0:
-                in_vain = changes == thread.machine.changes and all(map(_same_bits, before, carried))
+                is_same = all(_same_bits(before[i], carried[i]) for i in state)
+                in_vain = is_same and changes == thread.machine.changes
                 yield _spinning(thread, op) if in_vain else None
         leave(frame, carried)
 
@@ -120,14 +128,17 @@ def _parallel(program: Program, op: ir.Op) -> Step:
             starts = zip(labels, _point(number, ranges), strict=True)
             return f"iteration ({', '.join(f'{label}{start}' for label, start in starts)})"
 
-        section = Section(machine.sites, count, place)
+        section = Section(machine.sites, count, place, op)
 
         def iteration(number: int) -> Team:
             thread = Thread(machine, section, number)
             enter(thread.start(body, frame), _point(number, ranges))
             return Team([thread])
 
-        run_teams(map(iteration, range(count)[:: machine.rank.direction]))
+        if section.is_ordered:
+            run_teams(map(iteration, range(count)), _IN_ORDER)
+        else:
+            run_teams(map(iteration, range(count)[:: machine.rank.direction]))
 
     return step
 

@@ -9,7 +9,7 @@ from tilewright import ir
 from tilewright.sim.events import Event
 from tilewright.sim.program import THREAD, Frame, Program, Rule, Step, nothing
 from tilewright.sim.roles import Block, Role
-from tilewright.sim.threads import Blocked, Team, run_teams
+from tilewright.sim.threads import Blocked, Room, Team, run_teams
 from tilewright.sim.vector_clocks import Clock, Section, join
 from tilewright.sim.verdicts import OutOfBounds, Race, Remark, subscript
 
@@ -24,7 +24,7 @@ def _launch(program: Program, op: ir.Op) -> Step:
         if blocks < 0 or blocks % size:
             raise ir.ExecutionError(f"cannot launch {blocks} blocks in clusters of {size}", op.location)
         owners: list[int] = []
-        section = Section(machine.sites, _AGENTS, lambda agent: f"block {owners[agent]}")
+        section = Section(machine.sites, _AGENTS, lambda agent: f"block {owners[agent]}", op)
 
         def start_cluster(first: int) -> Team:
             cluster: list[Block] = []
@@ -36,7 +36,13 @@ def _launch(program: Program, op: ir.Op) -> Step:
                 run_teams([Team([setup])])
             return Team([role for block in cluster for role in block.roles], lambda: _leave(cluster, op))
 
-        run_teams(map(start_cluster, range(0, blocks, size)))
+        sms = int(machine.scalars[0])
+        advice = (
+            f"Of {blocks} blocks, only one for each of the {sms} SMs is sure to be running, and the others "
+            "may not start before one of those ends. Launch at most tw.sm_count() blocks."
+        )
+        room = Room(max(sms // size, 1), advice) if section.is_ordered else None
+        run_teams(map(start_cluster, range(0, blocks, size)), room)
 
     return step
 

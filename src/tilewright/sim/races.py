@@ -4,6 +4,9 @@ For each cell, a shadow keeps the last write, and the last read and the last ato
 team. Agents of different teams share those planes; a stamp that another team displaces moves to a spare
 plane. Different teams are never ordered, so any one such stamp is witness enough. The same goes for the
 iterations of an inner `tw.parallel` while it runs, so each depth of those has a spare plane too.
+
+Atomics that acquire and release do order teams. Where there are any, each displaced stamp is kept, with its
+cells, unless the access that displaces it comes after it.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright import ir
+from tilewright.sim.arrays import History
 from tilewright.sim.program import Site, Tile
 from tilewright.sim.regions import Region
 from tilewright.sim.threads import Thread
@@ -34,6 +38,10 @@ _ADVICE = {
     "role": "Only events order roles, and only within a cluster: one arrives after its access, "
     "and the other waits before its own.",
 }
+_HAND_OVER = (
+    'To hand data over, follow the first access by an atomic with order="release", and precede the second '
+    'by one on the same element with order="acquire".'
+)
 
 
 def access(thread: Thread, region: Region, kind: Kind, site: int, moment: Moment | None = None) -> None:
@@ -62,15 +70,23 @@ def judge(thread: Thread, region: Region, kind: Kind, site: int, last_writes: Ti
     """Raises if an earlier access may not be over. `last_writes` stands in for the shadow's own."""
     section = thread.section
     assert section is not None
-    for name in _planes(thread, region):
+    past = history(thread, region)
+    for (earlier_kind, stamp), touched in past.displaced.items():
+        may_clash = earlier_kind != kind and not _is_over(thread, section.moment(stamp))
+        if may_clash and (where := np.isin(cells(region), touched)).any():
+            raise _race(thread, region, where, kind, site, earlier_kind, stamp)
+    for name in past.planes:
         if name[0] == kind != "write":
             continue
         is_replaced = name == _LAST_WRITE and last_writes is not None
         stamps: Any = last_writes if is_replaced else _plane(thread, region, name)[region.key]
         for stamp in _distinct(stamps):
-            moment = section.moment(stamp)
-            if stamp and (not moment.is_in(thread.known) or thread.inner_loop_between(moment) is not None):
+            if stamp and not _is_over(thread, section.moment(stamp)):
                 raise _race(thread, region, stamps == stamp, kind, site, name[0], stamp)
+
+
+def _is_over(thread: Thread, moment: Moment) -> bool:
+    return moment.is_in(thread.known) and thread.inner_loop_between(moment) is None
 
 
 def record(thread: Thread, region: Region, kind: Kind, site: int, moment: Moment) -> None:
@@ -82,7 +98,11 @@ def record(thread: Thread, region: Region, kind: Kind, site: int, moment: Moment
         stamps = plane[region.key]
         for stamp in _distinct(stamps):
             depth = thread.inner_loop_between(earlier := section.moment(stamp))
-            if stamp and (earlier.agent != moment.agent or depth is not None):
+            if stamp and section.is_ordered and earlier.agent != moment.agent:
+                if not earlier.is_in(thread.known):
+                    displaced, lost = history(thread, region).displaced, cells(region)[stamps == stamp]
+                    displaced[kind, stamp] = np.union1d(displaced.get((kind, stamp), lost), lost)
+            elif stamp and (earlier.agent != moment.agent or depth is not None):
                 spare = _plane(thread, region, (kind, None if depth is None else -1 - depth))
                 spare[region.key] = np.where(stamps == stamp, stamp, spare[region.key])
     plane[region.key] = section.stamp(moment, site)
@@ -93,16 +113,23 @@ def last_writes(thread: Thread, region: Region) -> Tile:
     return np.array(_plane(thread, region, _LAST_WRITE)[region.key])
 
 
-def _planes(thread: Thread, region: Region) -> dict[Any, Tile]:
+def history(thread: Thread, region: Region) -> History:
     shadow = region.array.shadow
     assert shadow is not None
-    if shadow.section is not thread.section:
-        shadow.section, shadow.planes = thread.section, {}
-    return shadow.planes
+    if shadow.history.section is not thread.section:
+        shadow.history = History(thread.section)
+    return shadow.history
+
+
+def cells(region: Region) -> Tile:
+    """The numbers of the region's cells in its shadow."""
+    shadow = region.array.shadow
+    assert shadow is not None
+    return np.asarray(shadow.lay_over(shadow.numbers, region.array.data)[region.key])
 
 
 def _plane(thread: Thread, region: Region, name: tuple[str, int | None]) -> Tile:
-    planes, shadow = _planes(thread, region), region.array.shadow
+    planes, shadow = history(thread, region).planes, region.array.shadow
     assert shadow is not None
     if name not in planes:
         planes[name] = np.zeros(shadow.cells, np.int64)
@@ -130,7 +157,7 @@ def _alias(site: Site, array: ir.Value) -> str:
 
 
 def _race(
-    thread: Thread, region: Region, where: Tile, kind: Kind, site: int, earlier_kind: Kind, stamp: int
+    thread: Thread, region: Region, where: Tile, kind: Kind, site: int, earlier_kind: str, stamp: int
 ) -> Race:
     section = thread.section
     assert section is not None
@@ -140,8 +167,11 @@ def _race(
     other = _subject(actor, earlier)
     text = f"race on {region.name_first(where)}: {_subject(str(thread), this)} {_VERBS[kind]} it"
     deed = f"{other} {_VERBS[earlier_kind]} it{_alias(earlier, region.array.value)}"
+    advice = _ADVICE.get(earlier.op.name, _ADVICE["parallel" if thread.role is None else "role"])
+    if section.hands_over and earlier.op.name not in _ASYNCHRONOUS and then.agent != thread.agent:
+        advice += f"\n{_HAND_OVER}"
     return Race(
         Remark(text, this.op.location),
         Remark(f"{deed}, and may not have finished", earlier.op.location),
-        advice=_ADVICE.get(earlier.op.name, _ADVICE["parallel" if thread.role is None else "role"]),
+        advice=advice,
     )

@@ -96,16 +96,31 @@ class Team:
     on_exit: Callable[[], None] | None = None
 
 
-def run_teams(teams: Iterable[Team]) -> None:
+class Room(NamedTuple):
+    """How many teams are sure to run at once, and what to say if they wait for one that does not fit."""
+
+    teams: int
+    advice: str
+
+
+def run_teams(teams: Iterable[Team], room: Room | None = None) -> None:
     """Runs teams to their end. One starts only when those before it have ended or given way."""
-    scheduler = _Scheduler()
-    try:
-        unfinished = [team for team in teams if scheduler.advance(team)]
-        while unfinished and scheduler.unwritten is None:
+    scheduler, unfinished = _Scheduler(), list[Team]()
+
+    def run_until(left: int, advice: str) -> None:
+        while len(unfinished) > left and scheduler.unwritten is None:
             threads = [thread for team in unfinished for thread in team.threads]
             if not any(map(_can_run, threads)):
-                raise _deadlock(unfinished[0].threads, len(threads))
-            unfinished = [team for team in unfinished if scheduler.advance(team)]
+                raise _deadlock(unfinished[0].threads, len(threads), advice)
+            unfinished[:] = [team for team in unfinished if scheduler.advance(team)]
+
+    try:
+        for team in teams:
+            if room:
+                run_until(room.teams - 1, room.advice)
+            if scheduler.advance(team):
+                unfinished.append(team)
+        run_until(0, "")
     except Race:
         raise
     except ir.ExecutionError:
@@ -143,8 +158,8 @@ def _can_run(thread: Thread) -> bool:
     return thread.blocked is None or thread.blocked.is_over()
 
 
-def _deadlock(threads: Sequence[Thread], total: int) -> Deadlock:
+def _deadlock(threads: Sequence[Thread], total: int, advice: str) -> Deadlock:
     first, *others = [remark for thread in threads if thread.blocked for remark in thread.blocked.explain()]
     elsewhere = total - len(threads)
-    advice = f"Stuck elsewhere: {elsewhere} more." if elsewhere else ""
+    advice = f"Stuck elsewhere: {elsewhere} more. {advice}" if elsewhere else advice
     return Deadlock(Remark(f"deadlock: {first.text}", first.location), *others, advice=advice)

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tilewright import ir
+from tilewright.ir.ordering import has_order
 from tilewright.sim.program import Site
 
 Clock = dict[int, int]  # for each agent, the last count that is known to be over
@@ -36,8 +38,11 @@ class Section:
     `place` names the iteration or block of each of at most `agents` agents.
     """
 
-    def __init__(self, sites: Sequence[Site], agents: int, place: Callable[[int], str]) -> None:
-        self.place = place
+    def __init__(self, sites: Sequence[Site], agents: int, place: Callable[[int], str], op: ir.Op) -> None:
+        self.place, self.is_ordered = place, has_order([op])
+        users = ir.users_of(op.body)
+        # Whether the author seems to pass data behind an atomic.
+        self.hands_over = self.is_ordered or any(x.name == "atomic" and users[x.result] for x in op.walk())
         self._sites, self._agents = sites, agents
 
     def stamp(self, moment: Moment, site: int) -> int:

@@ -54,7 +54,8 @@ class Emulator:
         memory += b"\xff" * plan.workspace_bytes
         for launch in [launch for launch in plan.launches if launch.blocks > 0]:
             body = module.bodies[launch.function]
-            head = (0, 0, launch.blocks, body.scratch_bytes, 2, 0, *(offsets[i] for i in body.pointers))
+            head = (0, 0, launch.blocks, body.scratch_bytes, body.waits, 2, 0)
+            head += tuple(offsets[i] for i in body.pointers)
             struct.pack_into(f"={len(head)}q{body.scalars}", memory, 0, *head, *launch.scalars)
             (folder / "memory").write_bytes(memory)
             words = [folder / "kernel.so", body.name, folder / "memory", str(len(body.pointers))]

@@ -23,7 +23,7 @@ def test_every_helper_keeps_to_the_language():
     helpers = standard_helpers()
     source = "\n\n".join(helpers.needed_by(" ".join(sorted(helpers.names()))))
     translate.check(source)
-    assert "atomic_add_half" in source and not (spaces.CLANG and spaces.complaints(source))
+    assert "atomic_on_half" in source and not (spaces.CLANG and spaces.complaints(source))
 
 
 @needs_clang

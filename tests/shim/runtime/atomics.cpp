@@ -50,6 +50,7 @@ u64 shim_atomic(ShimAtomic kind, ShimType type, void *at, int bytes, u64 value) 
       case ShimAtomic::op_and: return old & value;
       case ShimAtomic::op_or: return old | value;
       case ShimAtomic::op_xor: return old ^ value;
+      case ShimAtomic::op_load: return old;
       default: return value;
     }
   });

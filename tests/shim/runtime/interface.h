@@ -6,7 +6,7 @@ struct alignas(64) TensorMap { unsigned long long opaque[16]; };
 
 enum class ShimType { f16, bf16, tf32, e4m3, e5m2, s8, u8, u16, s32, u32, s64, u64, f32, f64, b32, b64 };
 enum class ShimForm { k, mn, registers };
-enum class ShimAtomic { op_add, op_add_noftz, op_min, op_max, op_and, op_or, op_xor, op_exchange };
+enum class ShimAtomic { op_add, op_add_noftz, op_min, op_max, op_and, op_or, op_xor, op_exchange, op_load };
 struct ShimMma { int n; ShimType a, b; ShimForm a_form, b_form; int selector = -1; };  // -1: dense
 
 #pragma GCC visibility push(default)

@@ -17,6 +17,7 @@ constexpr int MAX_IDLE_ROUNDS = 100000;
 constexpr u64 IDLE_NANOSECONDS = 100000000;
 
 static void *scheduler_stack;
+static bool has_polled;
 static u64 random_state, clock_nanoseconds;
 static std::vector<std::unique_ptr<Cluster>> resident;
 
@@ -33,7 +34,7 @@ void sleep_until_changed(const u64 &word, const char *what) {
 }
 
 void poll(const char *what) {
-  self->polling = true, self->waits_for = what;
+  has_polled = self->polling = true, self->waits_for = what;
   suspend();
 }
 
@@ -144,8 +145,10 @@ static void run_grid() {
     }
     if (warps.empty()) return;
     for (u32 i = warps.size(); i > 1; i--) std::swap(warps[i - 1], warps[random_below(i)]);
-    progress = false;
+    has_polled = progress = false;
     for (Thread *lanes : warps) run_warp(lanes);
+    // A role that polls passes barriers for ever, which must not keep another block's copies from landing.
+    if (has_polled && progress && !land_a_load()) land_thread_copies();
     if (progress || land_a_load() || land_thread_copies()) idle_rounds = 0;
     else idle(warps, ++idle_rounds);
   }

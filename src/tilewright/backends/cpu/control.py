@@ -7,12 +7,18 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.backends.cpu import gemm, instrument, lowbit_dot, memory, reductions, signals, tiles
 from tilewright.backends.cpu.function import Function, Rule, address_of, place_of
+from tilewright.backends.cpu.helpers import header
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, c_type
 from tilewright.backends.writer import quotation
 from tilewright.ir import dtypes
+from tilewright.ir.ordering import deciding_state, is_spin_loop
 
 _SILENT = ("view", "breakpoint")
+_DEADLOCK = (
+    "deadlock: this loop waits on an atomic that no running iteration will change. "
+    "An iteration may wait only for those that come before it, or that it knows to have started"
+)
 
 
 def write_ops(f: Function, ops: Sequence[ir.Op]) -> None:
@@ -86,12 +92,30 @@ def _for(f: Function, op: ir.Op) -> None:
 
 def _while(f: Function, op: ir.Op) -> None:
     _declare_variables(f, op)
-    again = f.names.fresh("again")
+    again, spin = f.names.fresh("again"), f.names.fresh("spin") if is_spin_loop(op) else ""
+    if spin:
+        f.line(f"{f.unit.helpers.define('Spin', header('spinning.h').strip())} {spin} = {{0}};")
     with f.out.braces(f"for (bool {again} = {f.scalar(op.operands[0])}; {again};)"):
         # It may be waiting for an iteration that has failed.
-        f.line("if (__atomic_load_n(stopped, __ATOMIC_RELAXED)) return 1;")
+        f.line("if (__atomic_load_n(&crew->stopped, __ATOMIC_RELAXED)) return 1;")
+        if spin:
+            f.line(f"const u64 {spin}changes = changes;")
         _block(f, op, op.body)
         f.line(f"{again} = {f.scalar(op.body.yields[0])};")
+        if spin:
+            _end_round(f, op, again, spin)
+
+
+def _end_round(f: Function, loop: ir.Op, again: str, spin: str) -> None:
+    """A round that changed nothing will repeat itself until another thread changes something."""
+    variables = {arg: result for result, _, arg in ir.carried(loop)}
+    same = [again, f"changes == {spin}changes"]
+    for arg in deciding_state(loop):
+        before, after = f.names[arg], f.names[variables[arg]]
+        same.append(f"{before} == {after}" if arg.is_scalar else "false")
+    with f.out.braces(f"if ({' && '.join(same)})"):
+        f.fail_if(f"!keep_spinning(&{spin}, crew)", loop, [_DEADLOCK], [])
+    f.line(f"else stop_spinning(&{spin}, crew);")
 
 
 def _check(f: Function, op: ir.Op) -> None:

@@ -13,6 +13,7 @@ from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, c_type
 from tilewright.backends.writer import Writer, function_name
+from tilewright.ir.ordering import has_order
 from tilewright.passes.remarks import Remark
 from tilewright.passes.target import CPU
 
@@ -32,6 +33,7 @@ class Body:
     scalars: str
     scratch_bytes: int
     work: int
+    waits: bool  # an iteration may wait for another's data
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ def emit(kernel: ir.Kernel, instructions: InstructionSet) -> Module:
         codes = "".join(
             "d" if x.dtype.is_float else "Q" if x.dtype.kind == "uint" else "q" for x in scalars[-1]
         )
-        bodies.append(Body(name, [places[x] for x in tensors], codes, scratch_bytes, _work(loop.body)))
+        waits = f.spins and has_order([loop])
+        bodies.append(Body(name, [places[x] for x in tensors], codes, scratch_bytes, _work(loop.body), waits))
 
     def describe(loop: ir.Op, values: host.HostWriter) -> str:
         ranges = zip(loop.operands, loop.attrs["steps"], strict=True)
@@ -97,7 +100,7 @@ def _iteration(f: Function, loop: ir.Op) -> None:
 
 
 def _enclose(f: Function, name: str, arguments: list[ir.Value], out: Writer) -> None:
-    with out.braces(f"int {name}(const Job *job, i64 first, i64 last, char *scratch, const int *stopped)"):
+    with out.braces(f"int {name}(const Job *job, i64 first, i64 last, char *scratch, Crew *crew)"):
         for number, x in enumerate(arguments):
             given = f"job->arguments[{number}]"
             if not x.is_scalar:
@@ -108,6 +111,8 @@ def _enclose(f: Function, name: str, arguments: list[ir.Value], out: Writer) -> 
                 out.line(
                     f"const {c_type(x)} {f.names[x]} = {given}.{'real' if x.dtype.is_float else 'integer'};"
                 )
+        if f.spins:
+            out.line("u64 changes = 0;")
         with out.braces("for (i64 iteration = first; iteration < last; iteration++)"):
             out.lines += f.out.lines
         out.line("return 0;")

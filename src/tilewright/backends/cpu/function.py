@@ -20,6 +20,7 @@ from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, bare, c_type, times, total
 from tilewright.backends.writer import Writer
 from tilewright.ir.ops import ELEMENTWISE
+from tilewright.ir.ordering import has_spin_loop
 from tilewright.ir.signals import tensors_changing
 
 Index = Sequence[str]
@@ -97,6 +98,7 @@ class Function:
         self._written: dict[ir.Op, set[object]] = {}  # the groups of tensors that each loop writes
         self._loops_around = {op: x for x in loop.walk() if x.name == "for" for op in x.body.ops}
         self._talks_to_others = any(op.name in ("atomic", "notify", "wait_until") for op in loop.walk())
+        self.spins = has_spin_loop(loop)  # then `changes` counts the writes to memory
         self.tiles: dict[ir.Value, Tile] = {}
         self.arguments: dict[ir.Value, str] = {}
         self.scratch_sizes: dict[str, int] = {}

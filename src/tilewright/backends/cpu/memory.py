@@ -216,10 +216,17 @@ def _fetch_ahead(f: Function, place: Place, value: ir.Value) -> None:
             f.line(f"__builtin_prefetch((void *)((uintptr_t){place.pointer} + {offset}), 0, 3);")
 
 
+def _is_local(array: ir.Value, op: ir.Op) -> bool:
+    """Whether it is scratch that ends with the block in which `op` stands."""
+    return array.type.kind == "shared" and array.block is not None and op in array.block.ops
+
+
 def _store(f: Function, op: ir.Op) -> None:
     access = _access(f, op)
     with f.loops(access.view.shape, access.extents, independent=not access.view.is_gather) as index:
         f.line(f"{access.at(index)} = {bare(f.reader(op.operands[1])(index))};")
+    if f.spins and not _is_local(access.view.base, op):
+        f.line("changes++;")
 
 
 def _atomic(f: Function, op: ir.Op) -> None:
@@ -244,6 +251,10 @@ def _atomic(f: Function, op: ir.Op) -> None:
             f.line("__atomic_load(at, &old, __ATOMIC_RELAXED);")
             f.line(f"do updated = {combined(kind, result.dtype, 'old', 'x')};")
             f.line(f"while (!__atomic_compare_exchange(at, &old, &updated, true, {_ORDER}, {_ORDER}));")
+        if f.spins:
+            f.line(f"{type} now;")
+            f.line("__atomic_load(at, &now, __ATOMIC_RELAXED);")
+            f.line("changes += memcmp(&now, &old, sizeof old) != 0;")
         if f.users[result]:
             f.line(f"{place_of(found).at(index) if found else f.names[result]} = old;")
 

@@ -9,7 +9,7 @@
 enum { DONE, CHECK_FAILED, NO_MEMORY };
 enum { SPIN_NANOSECONDS = 300000, KEPT_SCRATCH = 64 << 20, PAGE = 4096 };
 
-typedef struct { const Job *job; i64 shares; int status; _Alignas(64) i64 next; } Run;
+typedef struct { const Job *job; i64 shares; Crew crew; _Alignas(64) i64 next; } Run;
 typedef struct { char *memory; i64 size; } Scratch;
 
 static struct Pool {
@@ -56,15 +56,17 @@ static bool take_part(Run *run) {
   const Job *job = run->job;
   Scratch *scratch = scratch_of(job->scratch_bytes);
   if (!scratch) return false;
-  while (!__atomic_load_n(&run->status, __ATOMIC_RELAXED)) {
+  __atomic_add_fetch(&run->crew.busy, 1, __ATOMIC_SEQ_CST);
+  while (!__atomic_load_n(&run->crew.stopped, __ATOMIC_RELAXED)) {
     // A share of what is left: long runs keep a thread's prefetches its own, and short ones even out the end.
     const i64 untaken = job->iterations - __atomic_load_n(&run->next, __ATOMIC_RELAXED);
     const i64 chunk = untaken > 0 ? (untaken - 1) / run->shares + 1 : 1;
     const i64 first = __atomic_fetch_add(&run->next, chunk, __ATOMIC_RELAXED), left = job->iterations - first;
     if (left <= 0) break;
-    if (job->body(job, first, first + (left < chunk ? left : chunk), scratch->memory, &run->status))
-      __atomic_store_n(&run->status, CHECK_FAILED, __ATOMIC_RELAXED);
+    if (job->body(job, first, first + (left < chunk ? left : chunk), scratch->memory, &run->crew))
+      __atomic_store_n(&run->crew.stopped, CHECK_FAILED, __ATOMIC_RELAXED);
   }
+  __atomic_sub_fetch(&run->crew.busy, 1, __ATOMIC_SEQ_CST);
   if (scratch->size > KEPT_SCRATCH) {
     free(scratch->memory);
     *scratch = (Scratch){0};
@@ -132,7 +134,8 @@ static bool post(Run *run, i64 seats) {
 
 int tw_run(const Job *job) {
   const i64 threads = job->threads < job->iterations ? job->threads : job->iterations;
-  Run run = {job, threads > 1 ? 2 * threads : 1};
+  // An iteration that waits for the one before it must not wait for a whole share.
+  Run run = {job, threads <= 1 ? 1 : job->waits ? job->iterations : 2 * threads};
   const bool is_shared = threads > 1 && post(&run, threads - 1), had_memory = take_part(&run);
   if (is_shared) {
     pthread_mutex_lock(&pool.lock);
@@ -141,5 +144,5 @@ int tw_run(const Job *job) {
     pool.run = NULL;
     pthread_mutex_unlock(&pool.lock);
   }
-  return had_memory ? run.status : NO_MEMORY;
+  return had_memory ? run.crew.stopped : NO_MEMORY;
 }

@@ -105,7 +105,7 @@ class Program:
         functions = [
             ctypes.cast(x, ctypes.c_void_p).value for x in (self._library[body.name], self._callback)
         ]
-        head = struct.pack("=2Q2q", *functions, launch.blocks, body.scratch_bytes)
+        head = struct.pack("=2Q3q", *functions, launch.blocks, body.scratch_bytes, body.waits)
         pack = struct.Struct(f"=qQ{len(body.pointers)}Q").pack
         tail = struct.pack(f"={body.scalars}", *launch.scalars)
         is_shared = launch.blocks > 1 and launch.blocks * body.work >= _WORTH_SHARING

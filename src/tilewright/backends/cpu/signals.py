@@ -16,7 +16,7 @@ def _notify(f: Function, op: ir.Op) -> None:
 def _wait_until(f: Function, op: ir.Op) -> None:
     flag, (texts, values) = _Access(f, op).at([]), timeout_report(op)
     wait = f.unit.helpers.define("await_flag", header("signals.h").strip())
-    gave_up = f"!{wait}(&{flag}, {f.scalar(op.operands[1])}, {op.attrs['timeout']!r}, stopped)"
+    gave_up = f"!{wait}(&{flag}, {f.scalar(op.operands[1])}, {op.attrs['timeout']!r}, &crew->stopped)"
     f.fail_if(gave_up, op, texts, [(ir.dtypes.int64, f.scalar(x)) for x in values])
 
 

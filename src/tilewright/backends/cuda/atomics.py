@@ -6,9 +6,11 @@ import math
 
 from tilewright import ir
 from tilewright.backends.cuda.role import Role, Rule
-from tilewright.backends.expressions import C_TYPES, bare, total
+from tilewright.backends.expressions import C_TYPES, bare, guarded, total
 from tilewright.backends.simt import memory
 from tilewright.backends.simt.memory import Access
+from tilewright.ir.ordering import acquires, releases
+from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.analysis.atomics import max_width, only_adds
 
 
@@ -27,15 +29,26 @@ def add(role: Role, dtype: ir.DType, at: str, element: str, count: int = 1) -> s
     return f"{_update(role, 'add', dtype, at, element)};"
 
 
-def _update(role: Role, kind: str, dtype: ir.DType, at: str, operand: str) -> str:
+def _is_native(role: Role, kind: str, dtype: ir.DType) -> bool:
+    if kind in ("min", "max"):
+        return dtype.is_integer and dtype.itemsize > 2
+    return kind != "cas" and (dtype is not ir.dtypes.bfloat16 or role.plan.chip.is_hopper)
+
+
+def _update(role: Role, kind: str, dtype: ir.DType, at: str, operand: str, order: str = "") -> str:
+    """An expression for what the element held. It acquires only if it is native."""
     type = C_TYPES[dtype]
-    if kind in ("min", "max") and dtype.is_float:
-        pick = "lesser" if kind == "min" else "greater"
-        return f"atomic_update({at}, [&]({type} held) {{ return {pick}<{type}>(held, {operand}); }})"
-    if kind == "add" and dtype is ir.dtypes.bfloat16 and not role.plan.chip.is_hopper:
-        added = f"to_bf16(widen_bf16(held) + widen_bf16({operand}))"
-        return f"atomic_update({at}, [&](bf16 held) {{ return {added}; }})"
-    return f"bit_cast<{type}>({role.unit.helpers.atomic(kind, dtype)}({at}, bits_of({operand})))"
+    if _is_native(role, kind, dtype):
+        helper = role.unit.helpers.atomic(kind, dtype, acquires=order.startswith("acq"))
+        return f"bit_cast<{type}>({helper}({at}, bits_of({operand})))"
+    a, b = (f"widen_{type}({x})" if dtype.is_narrow_float else x for x in ("held", operand))
+    wide = "float" if dtype.is_narrow_float else type
+    updated = (
+        f"{a} + {b}" if kind == "add" else f"{'lesser' if kind == 'min' else 'greater'}<{wide}>({a}, {b})"
+    )
+    updated = f"to_{type}({updated})" if dtype.is_narrow_float else updated
+    must_write = "<true>" * ("rel" in order)
+    return f"atomic_update{must_write}({at}, [&]({type} held) {{ return {updated}; }})"
 
 
 def _reduce(role: Role, access: Access) -> None:
@@ -53,21 +66,44 @@ def _reduce(role: Role, access: Access) -> None:
         access.run(whole, lambda i: add(role, value.dtype, bare(access.pointer(i)), bare(read(i))))
 
 
+def _fence_copies(role: Role) -> None:
+    """TMA reaches memory by another path, which an acquire or a release alone does not order."""
+    if groups_touched(role.plan.tma_copies) & groups_touched([role.launch], written=True):
+        role.line("fence_proxy_async();")
+
+
 def _atomic(role: Role, op: ir.Op) -> None:
+    """Its own threads release and acquire, and barriers join the rest of the role to them."""
     access, kind, dtype = Access(role, op), op.attrs["kind"], op.result.dtype
     if only_adds(op, role.users):
         _reduce(role, access)
         return
+    is_float_add = kind == "add" and dtype is ir.dtypes.float32 and not access.view.is_shared
+    # A poll needs no write, which would take the line from the other blocks that poll it.
+    if kind in ("add", "or") and dtype.is_integer and ir.is_const(op.operands[1], 0) and not releases(op):
+        kind = "load"
 
     def update(at: str, operand: str, expected: str) -> str:
         if kind == "cas":
             word = f"(u{8 * dtype.itemsize} *)({at})"
             return f"bit_cast<{access.type}>(atomic_cas({word}, bits_of({expected}), bits_of({operand})))"
-        if kind == "add" and dtype is ir.dtypes.float32 and not access.view.is_shared:
+        if is_float_add:
             return f"fetch_add_float<{role.unit.helpers.vector_add('atom', dtype, 1)}>({at}, {operand})"
-        return _update(role, kind, dtype, at, operand)
+        return _update(role, kind, dtype, at, operand, op.attrs.get("order", ""))
 
+    fence = guarded(role.is_first_holder(access.layout), "fence_device();")
+    if releases(op):
+        _fence_copies(role)
+        role.sync()
+        role.line(fence)
     memory.atomic(access, update)
+    if acquires(op):
+        if is_float_add or not _is_native(role, kind, dtype):
+            role.line(fence)
+        if role.warps > 1:
+            role.line("sync_warp();")  # a warp must come to a barrier as one
+        role.sync()
+        _fence_copies(role)
 
 
 RULES: dict[str, Rule] = {"atomic": _atomic}

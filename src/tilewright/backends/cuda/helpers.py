@@ -119,16 +119,23 @@ class Helpers(helpers.Helpers):
         signature = f"{c_type} *d, const u32 *a, const u32 *b" + ", u32 positions" * is_sparse
         return self.define(name, _function("void", name, signature, _asm(instruction, outputs, inputs)))
 
-    def atomic(self, kind: str, dtype: ir.DType) -> str:
-        """`Word (void *at, Word value)`: one `atom` on an element's bits, giving those that it held."""
+    def atomic(self, kind: str, dtype: ir.DType, *, acquires: bool = False) -> str:
+        """`Word (void *at, Word value)`: one `atom` on an element's bits, giving those that it held.
+
+        The kind "load" only reads them.
+        """
         bits = 8 * dtype.itemsize
         word, constraint = f"u{bits}", {16: "h", 32: "r", 64: "l"}[bits]
         if kind == "add":
             suffix = "noftz." * (bits == 16) + (PTX_TYPES[dtype] if dtype.is_float else word)
         else:
             suffix = PTX_TYPES[dtype] if kind in ("min", "max") else f"b{bits}"
-        name = f"atomic_{kind}_{suffix.rpartition('.')[2]}"
-        instruction = f"atom.{'exch' if kind == 'exchange' else kind}.{suffix} %0, [%1], %2;"
+        name = f"atomic_{kind}_{suffix.rpartition('.')[2]}" + "_acquire" * acquires
+        order = f"{'acquire' if acquires else 'relaxed'}.gpu"
+        if kind == "load":
+            instruction = f"ld.{order}.{suffix} %0, [%1];"
+        else:
+            instruction = f"atom.{order}.{'exch' if kind == 'exchange' else kind}.{suffix} %0, [%1], %2;"
         body = _asm(instruction, f'"={constraint}"(old)', f'"l"(at), "{constraint}"(value)')
         return self.define(
             name, _function(word, name, f"void *at, {word} value", f"{word} old;", body, "return old;")

@@ -73,12 +73,15 @@ DEVICE u32 transpose_bits(u32 word, int lane) {
   return word;
 }
 
-// Any update of one element as an atomic, by retrying until nobody else got in between.
-template <class T, class Update> DEVICE T atomic_update(T *at, Update update) {
+// Any update of one element as an atomic, by retrying until nobody else got in between. One that changes nothing,
+// as most of a maximum's do, needs to write only if it releases.
+template <bool MUST_WRITE = false, class T, class Update> DEVICE T atomic_update(T *at, Update update) {
   typedef typename Bits<sizeof(T)>::type Word;
   Word seen = *(volatile Word *)at, expected;
-  do seen = atomic_cas((Word *)at, expected = seen, bits_of(update(bit_cast<T>(seen))));
-  while (seen != expected);
+  do {
+    const Word updated = bits_of(update(bit_cast<T>(expected = seen)));
+    if (MUST_WRITE || updated != seen) seen = atomic_cas((Word *)at, expected, updated);
+  } while (seen != expected);
   return bit_cast<T>(seen);
 }
 

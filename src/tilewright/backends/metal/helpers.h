@@ -133,12 +133,14 @@ template <bool GREATEST> DEVICE float atomic_extreme(device float *at, float val
   }
 }
 
-// Swaps the whole word that the element is half of.
-template <class T> DEVICE T atomic_add_half(device T *at, T value) {
+// Swaps the whole word that the element is half of. KIND 0 adds, 1 keeps the lesser and 2 the greater.
+template <int KIND, class T> DEVICE T atomic_on_half(device T *at, T value) {
   const u32 upper = (u64)at / 2 % 2, shift = 16 * upper;
   for (u32 seen = 0;;) {
-    const T held = from_bits<T>(seen >> shift), sum = (T)((float)held + (float)value);
-    const u32 found = compare_and_swap((device u32 *)(at - upper), seen, (seen & ~(0xFFFFu << shift)) | (u32)bits_of(sum) << shift);
+    const T held = from_bits<T>(seen >> shift);
+    const float a = (float)held, b = (float)value;
+    const T updated = (T)(KIND == 0 ? a + b : KIND == 1 ? lesser(a, b) : greater(a, b));
+    const u32 found = compare_and_swap((device u32 *)(at - upper), seen, (seen & ~(0xFFFFu << shift)) | (u32)bits_of(updated) << shift);
     if (found == seen) return held;
     seen = found;
   }

@@ -6,6 +6,8 @@ from tilewright import ir
 from tilewright.backends.metal.role import Role, Rule
 from tilewright.backends.simt import memory
 
+_ON_HALVES = ("add", "min", "max")
+
 
 def _atomic(role: Role, op: ir.Op) -> None:
     access, kind, dtype = memory.Access(role, op), op.attrs["kind"], op.result.dtype
@@ -15,8 +17,8 @@ def _atomic(role: Role, op: ir.Op) -> None:
         if kind == "cas":
             words = f"(device u32 *)({at}), bits_of({expected}), bits_of({operand})"
             return f"bit_cast<{type}>(compare_and_swap({words}))"
-        if dtype.is_narrow_float:
-            return f"atomic_add_half({at}, {operand})"
+        if dtype.itemsize == 2:
+            return f"atomic_on_half<{_ON_HALVES.index(kind)}>({at}, {operand})"
         if kind in ("min", "max") and dtype.is_float:
             return f"atomic_extreme<{str(kind == 'max').lower()}>({at}, {operand})"
         name = "exchange" if kind == "exchange" else f"fetch_{kind}"

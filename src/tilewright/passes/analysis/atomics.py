@@ -11,8 +11,8 @@ Users = Mapping[ir.Value, Sequence[ir.Op]]
 
 
 def only_adds(op: ir.Op, users: Users) -> bool:
-    """Whether it is an atomic addition to a tensor, and nothing reads what that held."""
-    if op.name != "atomic" or op.attrs["kind"] != "add" or users[op.result]:
+    """Whether it is an atomic addition to a tensor, that orders nothing, and whose result is unused."""
+    if op.name != "atomic" or op.attrs["kind"] != "add" or "order" in op.attrs or users[op.result]:
         return False
     return not ir.View.of(op.operands[0]).is_shared
 

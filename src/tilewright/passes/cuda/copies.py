@@ -6,6 +6,7 @@ import itertools
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
+from tilewright.ir.ordering import releases
 from tilewright.ir.signals import has_signals
 from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.layout import vectors
@@ -23,10 +24,11 @@ def select_copies(plan: LaunchPlan) -> None:
         if _can_stop_at_edge(copy, boxes):
             copy.attrs["stops_at_edge"] = True
     accesses = [op for op in plan.launch.walk() if op.name in ("load", "store", "atomic", "copy_in")]
+    tells_others = has_signals([plan.launch]) or any(map(releases, accesses))
     for role in plan.roles:
         stored = groups_touched(op for op in role.walk() if op.name == "copy_out")
         for wait in (op for op in role.walk() if op.name == "copy_wait"):
-            wait.attrs["source_only"] = not (stored & groups_touched(accesses) or has_signals([plan.launch]))
+            wait.attrs["source_only"] = not (stored & groups_touched(accesses) or tells_others)
 
 
 def _select_cp_async(role: ir.Op, plan: LaunchPlan) -> None:

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 
 from tilewright import ir
+from tilewright.ir.ordering import has_order
 from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.layout.cluster_tiles import all_warps
 from tilewright.passes.layout.plan import LaunchPlan
@@ -95,6 +96,8 @@ def _hands_over_tensors(events: ir.Value, plan: LaunchPlan) -> bool:
     for role in plan.roles:
         signals = [op for op in role.walk() if op.name in ("arrive", "wait") and op.operands[0] is events]
         if any(op.attrs.get("cluster") for op in signals):
+            if has_order([plan.launch]):  # the tensors may come from further away, or go further
+                return True
             stored |= groups_touched(op for op in role.walk() if op.name in ("store", "atomic"))
         if any(op.name == "wait" for op in signals):
             awaited |= groups_touched([role])

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.ir.ops import OPS
+from tilewright.ir.ordering import has_order, has_spin_loop
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import TileOrder
 from tilewright.passes.analysis.aliasing import groups_touched
@@ -96,6 +97,8 @@ def _line(op: ir.Op) -> str:
 def _why_serial(grid: ir.Op, loops: Sequence[ir.Op], around: Sequence[ir.Op]) -> Miss | None:
     if has_signals([grid]):
         return Miss("A flag orders all that an outer iteration does.", "Write one tw.parallel over all axes.")
+    if has_order([grid]) or has_spin_loop(grid):
+        return Miss("Its atomics order the outer iterations.", "Write one tw.parallel over all axes.")
     written = groups_touched([grid], written=True)
     for op in around:
         if op.name in ("for", "while") and not _is_independent(op) and _holds(op, loops):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE
+from tilewright.ir.ordering import releases
 from tilewright.passes.analysis import tma
 from tilewright.passes.analysis.aliasing import groups_touched, walked_axis
 from tilewright.passes.analysis.atomics import only_adds
@@ -50,6 +51,7 @@ class Epilogue:
     store: ir.Op
     subtile: ir.Type
     ops: list[ir.Op]  # what is computed subtile by subtile, in program order
+    is_released: bool  # an atomic may go on to tell other iterations of it, so it must land first
 
     @staticmethod
     def of(store: ir.Op, plan: LoadPlan) -> Epilogue | Miss | None:
@@ -98,7 +100,9 @@ class Epilogue:
             is_own = all(user in cut for user in plan.graph.users[op.result])
             if is_own and (op.name in ELEMENTWISE or _can_wait(op, store, plan)):
                 cut.append(op)
-        return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), cut[:0:-1])
+        outermost = [store, *plan.graph.loops_around(store)][-1]
+        is_released = any(map(releases, ops[ops.index(outermost) :]))
+        return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), cut[:0:-1], is_released)
 
     @property
     def count(self) -> int:
@@ -129,6 +133,8 @@ class Epilogue:
                     b.store(slot, value)
                     subtile[load] = b.load(slot)
             self.send(rewriter, i, self.compute(rewriter, i, subtile), slot)
+        if self.is_released:
+            b.add("copy_wait", pending=0)
 
     def window(self, rewriter: ir.Rewriter, access: ir.Op, i: int) -> ir.View:
         """Subtile `i` of the view that a load or the store has."""

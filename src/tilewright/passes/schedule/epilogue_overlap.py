@@ -57,6 +57,8 @@ class EpilogueOverlap:
             )
         if has_signals([plan.loop]):
             return Miss("The loop signals other ranks, which must see each tile as soon as it is done.")
+        if epilogue.is_released:
+            return Miss("An atomic releases the tile, which must be stored before that.")
         if epilogue.store not in ops[ops.index(loop) :]:
             return Miss("The store is inside a branch or a loop.", "Store once, right after the loop over K.")
         if epilogue.subtile.dtype.itemsize != 2:

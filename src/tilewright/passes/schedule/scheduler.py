@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilewright import ir
+from tilewright.ir.ordering import has_spin_loop
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import BAND, TileOrder
 from tilewright.passes.analysis.aliasing import groups_touched
@@ -130,7 +131,7 @@ class _Scheduler(ir.Rewriter):
         """The cluster's size, the axis along which it lies, and the buffers that are multicast."""
         # Only on request: on an H100, multicast made no GEMM that was tried faster.
         size = self._options.cluster or 1
-        if size == 1 or not plan.groups or not self._chip.is_hopper:
+        if size == 1 or not plan.groups or not self._chip.is_hopper or has_spin_loop(plan.loop):
             return 1, 0, []
         choices = [(axis, plan.shared_along(axis)) for axis in range(len(plan.loop.operands))]
         axis, shared = max(choices, key=lambda choice: sum(x.type.nbytes for x in choice[1]))
@@ -146,6 +147,8 @@ class _Scheduler(ir.Rewriter):
     def _order(self, plan: LoadPlan) -> TileOrder:
         cluster, axis, _ = self._cluster(plan)
         sizes, steps = self.all(plan.loop.operands), plan.loop.attrs["steps"]
+        if has_spin_loop(plan.loop):  # an iteration may wait for any that comes before it
+            return TileOrder(sizes, steps, band=1)
         if cluster == 1 and (causal := self.causal_axes[plan.loop]):
             is_persistent = bool(plan.groups) and self._chip.is_hopper
             return CausalOrder(sizes, steps, axis=causal[0], grows=causal[1], is_persistent=is_persistent)
