@@ -101,6 +101,7 @@ MISTAKES = {
     "applied/int4_matmul.py": ("[pairs & 15, pairs >> 4]", "[pairs >> 4, pairs & 15]"),
     "applied/linear_attention.py": ("rate * (i + 1)", "rate * i"),
     "applied/sliding_window.py": ("behind < window", "behind <= window"),
+    "beyond_ml/compaction.py": ("where=keep)", "where=places >= 0)"),
     "beyond_ml/counting_sort.py": ("cursors.cumsum(0) - cursors", "cursors.cumsum(0)"),
     "beyond_ml/histogram.py": ("tw.atomic_add(counts[bins], 1)", "counts[bins] += 1"),
     "beyond_ml/native_block.py": ("for bit in range(32))", "for bit in range(31))"),

@@ -34,6 +34,7 @@ from tilewright.language.events import events, ring
 from tilewright.language.indexing import take_along_axis
 from tilewright.language.launches import block_index, launch, persistent, role, shared, sm_count
 from tilewright.language.loops import Span, parallel, tiles, unroll
+from tilewright.language.masked import store
 from tilewright.language.maths import (
     abs,
     cdiv,
@@ -154,7 +155,8 @@ __all__ = [
     "block_index",
     "bool",
     "broadcast_to",
-    "cdiv", "ceil",
+    "cdiv",
+    "ceil",
     "clip",
     "concatenate",
     "copy_async",
@@ -166,7 +168,8 @@ __all__ = [
     "events",
     "exp",
     "exp2",
-    "expm1", "float8_e4m3fn",
+    "expm1",
+    "float8_e4m3fn",
     "float8_e5m2",
     "float16",
     "float32",
@@ -206,7 +209,10 @@ __all__ = [
     "persistent",
     "popcount",
     "prod",
-    "rand", "randn", "random_bits", "reciprocal",
+    "rand",
+    "randn",
+    "random_bits",
+    "reciprocal",
     "ring",
     "role",
     "round",
@@ -219,6 +225,7 @@ __all__ = [
     "sqrt",
     "stack",
     "start_early",
+    "store",
     "sum",
     "take_along_axis",
     "tanh",

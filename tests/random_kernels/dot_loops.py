@@ -6,7 +6,7 @@ that has no `k` is accumulated; one that has it feeds another dot, or is written
 
 from contextlib import contextmanager, nullcontext
 
-from random_kernels import scalars, views
+from random_kernels import exclusive, scalars, views
 from random_kernels.program import Axis, fixed, shape_of
 
 
@@ -186,7 +186,12 @@ class _Body:
         p = self.p
         if is_exact and p.chance(0.5):
             out = views.fresh(p, axes, "float32", written=True, data=True)[0]
-            p.line(f"tw.atomic_add({views.assignable(out)}, {value})")
+            if p.chance(0.75):
+                p.line(f"tw.atomic_add({views.assignable(out)}, {value})")
+                return
+            value = p.assign(value)
+            with exclusive.locked(p):
+                p.line(f"{views.assignable(out)} += {value}")
         else:
             out = views.fresh(p, axes, p.pick("float32", self.dtype), self.owners(axes), written=True)[0]
             p.line(f"{views.assignable(out)} = {value}")

@@ -3,7 +3,7 @@
 import functools
 from contextlib import ExitStack, contextmanager, nullcontext
 
-from random_kernels import dot_loops, scalars, statements, streaming, views
+from random_kernels import dot_loops, exclusive, scalars, statements, streaming, views
 from random_kernels.program import MOST_ELEMENTS, Axis, Program, Variable, elements, fixed, listed
 from random_kernels.tiles import tile
 
@@ -139,6 +139,8 @@ FAMILIES = {
     "dots": _written_by(_dots),
     "reductions": _streams([streaming.accumulated_reduction], (1, 1, 1, 2), 128),
     "atomics": _streams([streaming.unused_atomic], (1, 2, 2, 2, 3), MOST_ELEMENTS),
+    "masks": _streams([exclusive.masked_store], (1, 2, 2, 3), MOST_ELEMENTS),
+    "hand-overs": _streams([exclusive.hand_over], (1, 2, 2), MOST_ELEMENTS),
     "shifts": _streams([streaming.shifted_loads], (1, 2, 2), MOST_ELEMENTS),
     "tile-shifts": _streams([streaming.shifted_tile], (1,), 64),
     "copies": _streams([streaming.copy], (1, 2, 3, 3), MOST_ELEMENTS),

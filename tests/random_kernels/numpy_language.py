@@ -158,18 +158,32 @@ def topk(x, k, axis, largest=True):
     return take_along_axis(x, places, axis), places
 
 
-def _atomic(function, target, x):
+def store(x, index, value, *, where):
+    """Indices that are not picked are first moved inside. Then each element's number leads to its place."""
+    index = index if type(index) is tuple else (index,)
+    inside = [
+        Array(i.value.clip(-n, n - 1)) if type(i) is Array else i
+        for i, n in zip(index, x.shape, strict=False)
+    ]
+    numbers = Array(np.arange(x.value.size).reshape(x.shape))[tuple(inside)].value
+    picked, value = np.broadcast_to(boxed(where).certain, numbers.shape), boxed(value).astype(x.dtype)
+    places = np.unravel_index(numbers[picked], x.shape)
+    for to, source in ((x.value, value.value), (x.radius, value.radius)):
+        to[places] = np.broadcast_to(source, numbers.shape)[picked]
+
+
+def _atomic(function, target, x, order=None):
     """On a gather, NumPy has only a copy; `origin` leads back to the tensor."""
     (tensor, key), old = target.origin, target.copy()
     function.at(tensor.value, key, boxed(x).astype(tensor.dtype).certain)
     return old
 
 
-def atomic_exchange(target, x):
+def atomic_exchange(target, x, order=None):
     (tensor, key), old = target.origin, target.copy()
     tensor[key] = x
     return old
 
 
-def atomic_cas(target, expected, x):
+def atomic_cas(target, expected, x, order=None):
     return atomic_exchange(target, where(target == expected, x, target))

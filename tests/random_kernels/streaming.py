@@ -57,8 +57,10 @@ def accumulated_reduction(p, spans, points):
 def unused_atomic(p, spans, points):
     """On a tile, shifted or not, or on gathered rows. The numbers are small, so no order rounds."""
     axes = _with_rows(p, spans)
-    dtype = p.pick("float32", "float32", "float32", "float16", "bfloat16", "int32", "uint32", "int64")
-    kind = "add" if dtype in dtypes.NARROW or p.chance(0.7) else p.pick("min", "max")
+    dtype = p.pick(
+        "float32", "float32", "float32", "float16", "bfloat16", "int32", "uint32", "int64", "int16"
+    )
+    kind = "add" if dtype != "int16" and p.chance(0.7) else p.pick("min", "max")
     shape, keys, is_owned = [a.length for a in axes], [a.index for a in axes], p.chance(0.25)
     if is_owned:
         shape, keys = [a.length for a in points] + shape, [a.index for a in points] + keys

@@ -21,7 +21,7 @@ def digits(merge: ir.Merge, index: str, scalar: Scalar) -> list[str]:
         quotient = _scaled(rest, scalar(digit.reciprocal)) if is_small else f"({rest} / {places})"
         found.append(f"{rest} - {quotient} * {places}")
         rest = quotient
-    return [f"({signed})({text})" for text in [rest, *found[::-1]]]
+    return [f"({signed})({text})" for text in [rest, *found[::-1]]] if merge.digits else []
 
 
 def _scaled(number: str, reciprocal: str) -> str:

@@ -34,7 +34,6 @@ _ADVICE = {
     "program_id": _GRID,
     "num_programs": _GRID,
     "load": "Index the tensor, as in x[m]. A span is clipped at the edge, so there is no mask.",
-    "store": "Assign to an index, as in out[m] = value. A span is clipped at the edge, so there is no mask.",
     "dot": "Use a @ b.",
     "static_range": "Use tw.unroll(range(n)).",
     "static_assert": "Use assert.",

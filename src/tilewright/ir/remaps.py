@@ -41,7 +41,8 @@ class Remap:
     """Each merge is one more axis, numbered after the array's own, on which a view may start and move.
 
     From the last merge to the first, an element's index along it is split into digits, which add to its
-    indices along earlier axes. Fences apply to the sums. A view with fences is never written.
+    indices along earlier axes. Fences apply to the sums. A merge with no digits moves nothing,
+    so a fence on it is a mask. A view with any other fence is never written.
     """
 
     merges: tuple[Merge, ...] = ()
@@ -73,6 +74,10 @@ class Remap:
         ]
         fences = [Fence(axis, next(rest), next(rest)) for axis in attrs.get("fences", ())]
         return Remap(tuple(merges), tuple(fences))
+
+    @property
+    def has_digits(self) -> bool:
+        return any(merge.digits for merge in self.merges)
 
     def fences_on(self, axis: int | None) -> list[Fence]:
         return [fence for fence in self.fences if fence.axis == axis]

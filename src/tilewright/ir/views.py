@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilewright.ir.nodes import Const, Shape, Value, is_const
-from tilewright.ir.remaps import Remap
+from tilewright.ir.remaps import Fence, Merge, Remap
 
 
 class Axis(NamedTuple):
@@ -58,6 +58,17 @@ class View:
     def transposed(self) -> View:
         """With its axes in reverse order. It must not be a gather."""
         return replace(self, axes=self.axes[::-1], shape=self.shape[::-1], extents=self.extents[::-1])
+
+    def masked(self, skipped: Value) -> View:
+        """Without the elements at which the int64 tile `skipped` is 1 and not 0."""
+        merges, fence = self.remap.merges, Fence(len(self.starts), Const(0), Const(1))
+        remap = Remap((*merges, Merge(Const(1), ())), (*self.remap.fences, fence))
+        return replace(self, starts=(*self.starts, skipped), remap=remap)
+
+    @property
+    def mask_axis(self) -> int | None:
+        """The number of the start that `masked` added."""
+        return len(self.starts) - 1 if self.remap.merges and not self.remap.merges[-1].digits else None
 
     @property
     def is_shared(self) -> bool:

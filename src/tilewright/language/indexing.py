@@ -25,6 +25,8 @@ from tilewright.language.extents import agree, broadcast, fit, lines_of, masked,
 from tilewright.language.loops import Span
 
 NEW_AXIS = Dimension(ir.Axis(None), ir.Const(1), 1)
+# If it is a list, indices are not checked, but put in it with the sizes of their axes.
+Unchecked = list[tuple[ir.Value, ir.Value]] | None
 
 
 def get(array: Array, key: Any) -> Array:
@@ -43,8 +45,8 @@ def get(array: Array, key: Any) -> Array:
     return tile
 
 
-def locate(tensor: Tensor, key: Any) -> ir.View:
-    return view_of(_select(tensor, key))
+def locate(tensor: Tensor, key: Any, unchecked: Unchecked = None) -> ir.View:
+    return view_of(_select(tensor, key, unchecked))
 
 
 def read(view: ir.View) -> Tile:
@@ -134,7 +136,7 @@ def _name(tensor: Tensor) -> str:
     return "this tile" if tensor.base.type.kind == "tile" else f"'{tensor.base.name}'"
 
 
-def _select(tensor: Tensor, key: Any) -> Tensor:
+def _select(tensor: Tensor, key: Any, unchecked: Unchecked = None) -> Tensor:
     b, starts, old = builder(), list(tensor.starts), iter(tensor.dimensions)
     dimensions: list[Dimension] = []
     gathers: list[tuple[Dimension, Tile]] = []
@@ -143,6 +145,13 @@ def _select(tensor: Tensor, key: Any) -> Tensor:
     def move(dimension: Dimension, offset: ir.Value) -> None:
         if (axis := dimension.axis.base) is not None:
             starts[axis] = b.apply("add", starts[axis], b.apply("mul", offset, dimension.axis.step))
+
+    def move_to(dimension: Dimension, index: ir.Value) -> None:
+        if unchecked is None:
+            return move(dimension, slicing.position(index, dimension.extent, _name(tensor)))
+        if index.is_scalar or not _is_whole(tensor, dimension):
+            unchecked.append((index, dimension.extent))
+        move(dimension, slicing.from_start(index, dimension.extent))
 
     for place, item in enumerate(_expanded(key, tensor)):
         if item is None:
@@ -164,9 +173,10 @@ def _select(tensor: Tensor, key: Any) -> Tensor:
         places.append((place, len(dimensions)))
         if isinstance(item, Array) and item.ndim and item.dtype.is_integer:
             gathers.append((dimension, item.astype(dtypes.int64)))
-            _guard_gather(tensor, *gathers[-1])
+            if unchecked is None:
+                _guard_gather(tensor, *gathers[-1])
         else:
-            move(dimension, slicing.position(as_index(item, "an index"), dimension.extent, _name(tensor)))
+            move_to(dimension, as_index(item, "an index"))
 
     if gathers:
         indices, shape, extents = broadcast([index for _, index in gathers])
@@ -175,17 +185,20 @@ def _select(tensor: Tensor, key: Any) -> Tensor:
         before, after = (1,) * at, (1,) * (len(dimensions) - at)
         dimensions[at:at] = [Dimension(ir.Axis(None), e, n) for n, e in zip(shape, extents, strict=True)]
         for (dimension, _), index in zip(gathers, indices, strict=True):
-            placed = b.reshape(index, before + index.shape + after)
-            move(dimension, slicing.position(placed, dimension.extent, _name(tensor)))
+            move_to(dimension, b.reshape(index, before + index.shape + after))
     return Tensor(tensor.base, tuple(starts), tuple(dimensions), is_indexed=True, remap=tensor.remap)
+
+
+def _is_whole(tensor: Tensor, dimension: Dimension) -> bool:
+    axis, size = dimension.axis.base, ir.as_value(dimension.extent)
+    sizes = map(ir.Const, tensor.base.shape) if tensor.base.shape else ir.sizes_of(tensor.base)
+    return axis is not None and not tensor.remap and ir.as_value(list(sizes)[axis]) == size
 
 
 def _guard_gather(tensor: Tensor, dimension: Dimension, index: Tile) -> None:
     """Checks indices into part of an axis. Those into a whole one are checked against the array itself."""
-    axis, size, facts = dimension.axis.base, ir.as_value(dimension.extent), index.value.facts
-    sizes = map(ir.Const, tensor.base.shape) if tensor.base.shape else ir.sizes_of(tensor.base)
-    is_whole = axis is not None and not tensor.remap and ir.as_value(list(sizes)[axis]) == size
-    if is_whole or -size.facts.low <= facts.low <= facts.high < size.facts.low:
+    size, facts = ir.as_value(dimension.extent), index.value.facts
+    if _is_whole(tensor, dimension) or -size.facts.low <= facts.low <= facts.high < size.facts.low:
         return
     b, message = builder(), f" is out of bounds for an axis of {_name(tensor)} with size "
     high, low = index.max().value, index.min().value

@@ -20,8 +20,13 @@ def position(index: ir.Value, size: ir.Value, name: str) -> ir.Value:
     if index.is_scalar and not _is_covered(index, size):
         inside = b.apply("and", b.apply("lt", index, size), b.apply("ge", index, b.apply("neg", size)))
         context.demand(inside, "index ", index, f" is out of bounds for an axis of {name} with size ", size)
+    return from_start(index, size)
+
+
+def from_start(index: ir.Value, size: ir.Value) -> ir.Value:
     if index.facts.low >= 0:
         return index
+    b = builder()
     return b.apply("select", b.apply("lt", index, 0), b.apply("add", index, size), index)
 
 

@@ -153,8 +153,8 @@ class Window:
         """Adds the digits of merged axes to `indices`, and says which elements are not padding."""
         numbers = dict(zip(self._remap.operands, self._remapping(frame), strict=True))
         rank = len(indices) - len(self._remap.merges)
-        for axis, (_, (highest, *lower)) in reversed(list(enumerate(self._remap.merges, rank))):
-            rest = indices[axis]
+        for axis, merge in reversed([x for x in enumerate(self._remap.merges, rank) if x[1].digits]):
+            rest, (highest, *lower) = indices[axis], merge.digits
             for digit in reversed(lower):
                 rest, place = np.divmod(rest, numbers[digit.places])
                 indices[digit.axis] = indices[digit.axis] + place * digit.step

@@ -20,7 +20,7 @@ from tilewright.backends.cpu.function import (
 )
 from tilewright.backends.cpu.helpers import combined
 from tilewright.backends.cpu.prefetch import LINE_BYTES, lead_of
-from tilewright.backends.expressions import C_TYPES, bare, times, total
+from tilewright.backends.expressions import C_TYPES, bare, guarded, times, total
 from tilewright.ir import dtypes
 
 _ORDER = "__ATOMIC_SEQ_CST"
@@ -105,12 +105,12 @@ class _Remapped:
         offset = total([times(i, n) for i, n in zip(self._indices(index), self._strides, strict=False)])
         return f"{self._f.scalar(self.view.base)}[{bare(offset)}]"
 
-    def _unpadded(self, index: Index) -> list[str]:
+    def unpadded(self, index: Index) -> list[str]:
         return remaps.within(self.view.remap.fences, self._indices(index), self._f.scalar)
 
     def read(self, index: Index, known: Sequence[str] = ()) -> str:
         element = f"({self.at(index)} != 0)" if self.view.base.dtype is dtypes.bool_ else self.at(index)
-        is_real = [condition for condition in self._unpadded(index) if condition not in known]
+        is_real = [condition for condition in self.unpadded(index) if condition not in known]
         return f"({' && '.join(is_real)} ? {element} : 0)" if is_real else element
 
     def copy(self, to: Place, nbytes: int) -> None:
@@ -120,7 +120,7 @@ class _Remapped:
         with f.loops(self.view.shape[:-1], self.extents[:-1], independent=False) as row:
             index = [*row, "j"]
             for_row = [
-                condition for condition in self._unpadded(index) if condition in self._unpadded([*row, "0"])
+                condition for condition in self.unpadded(index) if condition in self.unpadded([*row, "0"])
             ]
             with f.out.braces(f"if ({' && '.join(for_row) or 'true'})"), f.loop("j", self.extents[-1], True):
                 f.line(f"{to.at(index)} = {self.read(index, for_row)};")
@@ -131,15 +131,28 @@ class _Remapped:
         for merged, merge in enumerate(view.remap.merges, len(self._strides)):
             if any(digit.axis in sources for digit in merge.digits):
                 sources.add(merged)
+        size, stray = f.scalar(view.sizes[axis]), "true"
+        if view.mask_axis is not None:  # mostly the others' indices lie inside too, which takes fewer tests
+            f.line(f"bool {(stray := f.names.fresh('stray'))} = false;")
+            with f.loops(self._reach(sources), self.extents, independent=False) as index:
+                f.line(f"{stray} |= (u64){self._indices(index)[axis]} >= (u64){size};")
+            sources.add(view.mask_axis)
+        with (
+            f.out.braces(f"if ({stray})"),
+            f.loops(self._reach(sources), self.extents, independent=False) as index,
+        ):
+            indices = self._indices(index)
+            is_real = remaps.within([x for x in view.remap.fences if x.axis in sources], indices, f.scalar)
+            _fail_outside(f, self._op, axis, indices[axis], size, is_real)
+
+    def _reach(self, sources: set[int]) -> ir.Shape:
+        """The view's shape, with 1 for each axis that changes no index along `sources`."""
+        view = self.view
         gathered = [view.starts[source].shape for source in sources if view.starts[source].shape]
-        shape = tuple(
+        return tuple(
             size if view.axes[j].base in sources or any(tile[j] > 1 for tile in gathered) else 1
             for j, size in enumerate(view.shape)
         )
-        with f.loops(shape, self.extents, independent=False) as index:
-            indices, size = self._indices(index), f.scalar(view.sizes[axis])
-            is_real = remaps.within([x for x in view.remap.fences if x.axis in sources], indices, f.scalar)
-            _fail_outside(f, self._op, axis, indices[axis], size, is_real)
 
 
 def _access(f: Function, op: ir.Op) -> _Access | _Remapped:
@@ -223,8 +236,10 @@ def _is_local(array: ir.Value, op: ir.Op) -> bool:
 
 def _store(f: Function, op: ir.Op) -> None:
     access = _access(f, op)
-    with f.loops(access.view.shape, access.extents, independent=not access.view.is_gather) as index:
-        f.line(f"{access.at(index)} = {bare(f.reader(op.operands[1])(index))};")
+    is_scatter = any(x.shape for x in access.view.starts[: access.view.mask_axis])
+    with f.loops(access.view.shape, access.extents, independent=not is_scatter) as index:
+        picked = access.unpadded(index) if isinstance(access, _Remapped) else []
+        f.line(guarded(picked, f"{access.at(index)} = {bare(f.reader(op.operands[1])(index))};"))
     if f.spins and not _is_local(access.view.base, op):
         f.line("changes++;")
 

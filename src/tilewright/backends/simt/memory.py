@@ -33,12 +33,14 @@ class Access:
         )
         self._starts = [role.reader(start, self.layout) for start in self.view.starts]
         self._first = ""
-        if not (self.view.is_shared or self.view.remap.merges) and self.layout.count > 1:
+        if not (self.view.is_shared or self.view.remap.has_digits) and self.layout.count > 1:
             # The thread's first address is computed once; the others lie at fixed distances from it.
             starts = [role.scalar(x) if x.is_scalar else "0" for x in self.view.starts]
             origins = [role.origin(self.layout, axis) for axis in range(len(self.view.shape))]
             first = addresses.pointer(
-                role, self.view.base, addresses.base_indices(self.view, starts, origins)
+                role,
+                self.view.base,
+                addresses.base_indices(self.view, starts, origins)[: self.view.mask_axis],
             )
             self._first = role.names.fresh(f"{self.view.base.name}_at")
             role.line(f"{role.arguments.pointer_type(self.view.base)}const {self._first} = {bare(first)};")
@@ -63,7 +65,9 @@ class Access:
         return total(
             [
                 self._first,
-                addresses.global_offset(self.role, view.base, addresses.base_indices(view, starts, offsets)),
+                addresses.global_offset(
+                    self.role, view.base, addresses.base_indices(view, starts, offsets)[: view.mask_axis]
+                ),
             ]
         )
 
@@ -80,8 +84,11 @@ class Access:
         def by(statement: Callable[[str], str], step: int) -> None:
             role.for_each(count, lambda i: self.guarded(i, statement(i)), step)
 
+        mask = self.view.mask_axis
         if self.width == 1:
             by(single, 1)
+        elif mask is not None and self.view.starts[mask].shape[self.axis] > 1:
+            self._run_masked(whole, single)
         elif (extent := self.view.extents[self.axis]).facts.multiple % self.width == 0:
             by(whole, self.width)
         else:
@@ -89,6 +96,19 @@ class Access:
                 by(whole, self.width)
             with role.out.braces("else"):
                 by(single, 1)
+
+    def _run_masked(self, whole: Callable[[str], str], single: Callable[[str], str]) -> None:
+        """Takes a vector where the mask picks all of it."""
+        role, extents = self.role, self.view.extents
+        with role.each(self.layout.count, self.width) as i:
+            element = total([i, "k"])
+            picked = " && ".join(role.within(self.layout, extents, element) + self.unpadded(element))
+            role.line(f"bool picked[{self.width}], all = true;")
+            with role.each(self.width, index="k"):
+                role.line(f"all &= picked[k] = {picked};")
+            role.line(guarded(["all"], whole(i)))
+            with role.out.braces("else"), role.each(self.width, index="k"):
+                role.line(guarded(["picked[k]"], single(element)))
 
 
 def declare_words(access: Access) -> str:

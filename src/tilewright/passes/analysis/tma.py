@@ -107,7 +107,7 @@ class TensorMapSpec:
 
 def tensor_map_spec(view: ir.View, *, is_written: bool = False) -> TensorMapSpec | Miss:
     if view.is_gather:
-        return GATHER
+        return GATHER if view.mask_axis is None else Miss("It has a mask, and TMA copies whole boxes.")
     if view.is_shared or not 1 <= len(view.shape) <= 2 or len(ir.sizes_of(view.base)) > 5:
         return Miss("TMA copies only a vector or a matrix, of a tensor with at most 5 axes.")
     inner, itemsize = unit_axis(view), view.base.dtype.itemsize

@@ -21,7 +21,7 @@ SharedLayouts = Mapping[ir.Value, SharedLayout]
 def widest(view: ir.View, axis: int, shared: SharedLayouts) -> tuple[int, Miss | None]:
     """How many neighbours along an axis are contiguous and aligned; and why no more, if under 16 bytes."""
     itemsize, (base, step) = view.base.dtype.itemsize, view.axes[axis]
-    if any(start.shape and start.shape[axis] > 1 for start in view.starts):
+    if any(start.shape and start.shape[axis] > 1 for start in view.starts[: view.mask_axis]):
         return 1, Miss(
             "Each element has an index of its own.", "Index the contiguous axis with a span or a slice."
         )
