@@ -100,6 +100,7 @@ MISTAKES = {
     "applied/dropout.py": ("m.indices()[:, None] * N + n.indices()", "m.indices()[:, None] + n.indices()"),
     "applied/int4_matmul.py": ("[pairs & 15, pairs >> 4]", "[pairs >> 4, pairs & 15]"),
     "applied/linear_attention.py": ("rate * (i + 1)", "rate * i"),
+    "applied/selective_scan.py": ("earlier[1], later[0], later[1]", "later[1], earlier[0], earlier[1]"),
     "applied/sliding_window.py": ("behind < window", "behind <= window"),
     "beyond_ml/compaction.py": ("where=keep)", "where=places >= 0)"),
     "beyond_ml/counting_sort.py": ("cursors.cumsum(0) - cursors", "cursors.cumsum(0)"),

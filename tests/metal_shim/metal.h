@@ -48,6 +48,7 @@ enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 inline mem_flags operator|(mem_flags a, mem_flags b) { return (mem_flags)((int)a | (int)b); }
 inline void threadgroup_barrier(mem_flags) { shim::sync_block(); }
 inline void simdgroup_barrier(mem_flags) { shim::sync_warp(); }
+inline uint simd_shuffle(uint word, ushort lane) { return shim::word_from(word, lane); }
 inline uint simd_shuffle_xor(uint word, ushort mask) { return shim::shuffle_word(word, mask); }
 
 struct simdgroup_float8x8 {

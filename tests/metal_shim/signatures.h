@@ -23,7 +23,7 @@ float exp(float), exp2(float), log(float), log2(float), sqrt(float), rsqrt(float
 float pow(float, float), fmod(float, float);
 }  // namespace precise
 float floor(float), ceil(float), rint(float), fabs(float), copysign(float, float), fma(float, float, float);
-uint popcount(uint), simd_shuffle_xor(uint, ushort);
+uint popcount(uint), simd_shuffle(uint, ushort), simd_shuffle_xor(uint, ushort);
 
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 mem_flags operator|(mem_flags, mem_flags);

@@ -73,7 +73,7 @@ def test_the_tests_blame_the_pass_that_broke_the_ir(monkeypatch):
 
 def test_a_pass_out_of_order_is_refused(monkeypatch):
     monkeypatch.setattr(pipeline, "PASSES", [step for step in pipeline.PASSES if step.name != "conversions"])
-    with pytest.raises(tw.CompileError, match="pass 'check_registers' runs without CONVERSIONS"):
+    with pytest.raises(tw.CompileError, match="pass 'shuffles' runs without CONVERSIONS"):
         passes.lower(gemm_ir(), HOPPER)
 
 

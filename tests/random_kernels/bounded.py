@@ -145,6 +145,17 @@ class Array:
     def cumsum(self, axis=None):
         return self._summed(lambda x: x.cumsum(axis))
 
+    def _running(self, function, axis, reverse):
+        order = _plain_key((*[slice(None)] * axis, slice(None, None, -1 if reverse else 1)))
+        x = dtypes.convert(self.certain, dtypes.working(self.dtype))
+        return Array(dtypes.convert(function.accumulate(x[order], axis)[order], self.dtype))
+
+    def cummax(self, axis, reverse):
+        return self._running(np.maximum, axis, reverse)
+
+    def cummin(self, axis, reverse):
+        return self._running(np.minimum, axis, reverse)
+
     def prod(self, axis=None, keepdims=False):
         return self._multiplied(lambda x: x.prod(axis, keepdims=keepdims))
 

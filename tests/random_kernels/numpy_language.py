@@ -143,6 +143,25 @@ def popcount(x):
     return Array(np.bitwise_count(x.value.view(f"u{x.value.itemsize}")).astype(x.dtype))
 
 
+def flip(x, axis):
+    return x.moved(lambda v: np.flip(v, axis))
+
+
+def scan(combine, xs, axis, reverse=False):
+    """One element after another."""
+    shape, order = np.broadcast_shapes(*(x.shape for x in xs)), -1 if reverse else 1
+    if not shape[axis]:
+        raise bounded.Ambiguous("an empty axis")
+    xs, keys = [broadcast_to(x, shape) for x in xs], [slice(i, i + 1) for i in range(shape[axis])]
+    lines = [tuple(x[(*[slice(None)] * axis, key)] for x in xs) for key in keys[::order]]
+    running = list(itertools.accumulate(lines, combine))[::order]
+    return [concatenate(part, axis) for part in zip(*running, strict=True)]
+
+
+def reduce(combine, xs, axis, keepdims):
+    return [x.moved(lambda v: v.take([-1] if keepdims else -1, axis)) for x in scan(combine, xs, axis)]
+
+
 def argsort(x, axis, descending=False):
     if not descending:
         return Array(np.argsort(x.keys, axis, kind="stable"))

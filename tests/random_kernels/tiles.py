@@ -289,6 +289,42 @@ def scan(g):
     return f"{g.operand()}.cumsum({g.position()})", dtypes.summed(g.dtype)
 
 
+@rule(1)
+def running_extreme(g):
+    kind, reverse = g.p.pick("cummax", "cummin"), g.p.chance(0.4)
+    return f"{g.operand(exact=True)}.{kind}({g.position()}, reverse={reverse})", g.dtype
+
+
+# None of these commutes. Each is exact, so that the order of the steps changes nothing.
+_AFFINE = "lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])"
+_LAST_CHOSEN = "lambda a, b: (a[0] | b[0], tw.where(b[0], b[1], a[1]))"
+
+
+@rule(4)
+def authors_function(g):
+    p, i = g.p, g.position()
+    if p.chance(0.5):
+        dtype = p.dtype(INTEGERS)
+        function, parts = _AFFINE, f"({g.operand(dtype=dtype)} | 1, {g.loose(dtype)})"
+    else:
+        dtype = g.dtype
+        function, parts = _LAST_CHOSEN, f"({g.operand(dtype='uint8')} % 8 == 0, {g.operand(exact=True)})"
+    if p.chance(0.6):
+        return f"tw.scan({function}, {parts}, {i}, reverse={p.chance(0.5)})[1]", dtype
+    folded = f"tw.reduce({function}, {parts}, {i}, keepdims=True)[1]"
+    return f"tw.broadcast_to({folded}, {shape_of(g.axes)})", dtype
+
+
+@rule(3)
+def shift(g):
+    p, i = g.p, g.position()
+    x, n = g.operand(), g.axes[i].capacity
+    if n == 1 or p.chance(0.3):
+        return f"tw.flip({x}, {p.pick(i, None)})", g.dtype
+    by = p.pick(1, p.random.randrange(1, n)) if g.axes[i].is_fixed else 1
+    return f"tw.concatenate([{x}{key_at(i, f'{by}:')}, {x}{key_at(i, f':{by}')}], {i})", g.dtype
+
+
 @rule(2.5)
 def sorting(g):
     p, i = g.p, g.position()

@@ -18,13 +18,14 @@ from tilewright.frontend.closures import Closure, closure_of
 from tilewright.frontend.evaluation import Callback
 from tilewright.frontend.expressions import Expressions
 from tilewright.frontend.source import Helper, unmarked_helper
+from tilewright.language import scans
 from tilewright.language.arrays import as_tile, describe
 from tilewright.language.context import fail
 from tilewright.language.loops import SerialLoop, unroll
 from tilewright.language.natives import NativeFunction
 from tilewright.language.signatures import signature_of
 
-_TAKE_FUNCTIONS = (map, filter, functools.reduce, functools.partial)
+_TAKE_FUNCTIONS = (map, filter, functools.reduce, functools.partial, scans.scan, scans.reduce)
 _REFUSED = (eval, exec, globals, locals, vars, setattr, delattr, iter, next, open, input, __import__, super)
 _IN_PLACE = {"setitem", *(f"i{x.__name__.strip('_')}" for x in python.BINARY.values())}
 
@@ -103,6 +104,8 @@ class Calls(Expressions):
             return args[0].numbered(*args[1:], **kwargs)
         if function in _TAKE_FUNCTIONS and args and (callable(args[0]) or isinstance(args[0], ir.DType)):
             args = [Callback(args[0], is_test=function is filter), *args[1:]]
+        if function in (scans.scan, scans.reduce) and callable(kwargs.get("combine")):
+            kwargs = kwargs | {"combine": Callback(kwargs["combine"], is_test=False)}
         if function in (sorted, min, max) and callable(kwargs.get("key")):
             kwargs = kwargs | {"key": Callback(kwargs["key"], is_test=True)}
         if function not in (len, isinstance, unroll):

@@ -3,6 +3,7 @@
 from tilewright.ir import dtypes
 from tilewright.ir.auto import Auto
 from tilewright.ir.builder import INDEX, Builder, as_value, constant
+from tilewright.ir.combine import Combine
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, Location
 from tilewright.ir.facts import Facts
@@ -44,6 +45,7 @@ __all__ = [
     "Axis",
     "Block",
     "Builder",
+    "Combine",
     "CompileError",
     "Const",
     "DType",

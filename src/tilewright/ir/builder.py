@@ -201,6 +201,12 @@ class Builder:
         array.name = name
         return array
 
+    def scratch(self, dtype: DType, shape: Shape, name: str) -> Value:
+        """A private array that tiles pass through, to give their elements other indices or other threads."""
+        array = self.shared(dtype, shape, name)
+        array.definition.attrs["scratch"] = True
+        return array
+
     def loop_variable(self, start: Operand, stop: Operand, step: Operand, name: str = "") -> Value:
         """The first argument for the block of a loop over `range(start, stop, step)`."""
         return Value(INDEX, facts.induction(*(as_value(x).facts for x in (start, stop, step))), name)

@@ -13,6 +13,7 @@ from enum import Flag, IntEnum, auto
 from types import UnionType
 from typing import Literal, NamedTuple
 
+from tilewright.ir.combine import Combine
 from tilewright.ir.native import Native
 
 
@@ -180,10 +181,16 @@ OPS: dict[str, OpInfo] = {
     ),
     "scan": OpInfo(
         "pure",
-        "x",
-        "The inclusive running fold along `axis`.",
-        {"kind": _FOLDS, "axis": int},
-        until=Level.EXPLICIT,
+        "extent, *xs, *captures",
+        """The inclusive running results of `combine` on the first `extent` elements along `axis`, from the
+        last of them down if `reverse`. It has a result for each of `xs`, which have one shape.""",
+        {"combine": Combine, "axis": int, "reverse": bool},
+    ),
+    "fold": OpInfo(
+        "pure",
+        "extent, *xs, *captures",
+        "What a forward `scan` gives at element `extent - 1`. The axis keeps capacity 1.",
+        {"combine": Combine, "axis": int},
     ),
     "sort": OpInfo(
         "pure",
@@ -197,9 +204,24 @@ OPS: dict[str, OpInfo] = {
     "exchange": OpInfo(
         "pure",
         "x",
-        "Element i along `axis` is element `i ^ bit` of `x`. Scans and sorts become these after scheduling.",
+        "Element i along `axis` is element `i ^ bit` of `x`. Sorts become these after scheduling.",
         {"axis": int, "bit": int},
         since=Level.EXPLICIT,
+    ),
+    "gather": OpInfo(
+        "pure",
+        "x, *indices",
+        """The elements of `x` at one index for each of its axes, a scalar or a tile that broadcasts to the
+        result. An index outside `x` gives an unspecified element. No element leaves its warp.""",
+        since=Level.LOWERED,
+    ),
+    "pick": OpInfo(
+        "pure",
+        "x, index",
+        """Along `axis`, each thread keeps one of its elements: the one in the register where another thread,
+        or itself, holds element `index`.""",
+        {"axis": int},
+        since=Level.LOWERED,
     ),
     "dot": OpInfo(
         "pure",
@@ -230,6 +252,11 @@ OPS: dict[str, OpInfo] = {
         """A new, unwritten array. In a launch's own block all its roles see it; elsewhere it is private
         scratch. `swizzle` (bytes; 0 for none, None to choose) and `padding` only change its layout.""",
         {"swizzle": int | None, "padding": int},
+        {
+            "scratch": Option(
+                bool, Level.PLAIN, "It only rearranges tiles, which shuffles may do in its place."
+            )
+        },
         places=Place.LAUNCH | Place.DEVICE,
     ),
     "view": OpInfo(

@@ -52,6 +52,14 @@ def format_kernel(kernel: Kernel, notes: Callable[[Op], list[str]] = lambda _: [
     return "\n".join([f"kernel {kernel.name}{options}:", *printer.lines, ""])
 
 
+def format_function(body: Block) -> str:
+    """A block that reads only its arguments, on one line."""
+    printer = _Printer(lambda _: [])
+    arguments = printer.declare(body.args)
+    steps = [f"{printer.declare(op.results)} = {printer.call(op)}; " for op in body.ops]
+    return f"{{{arguments}: {''.join(steps)}yield {printer.uses(body.yields)}}}"
+
+
 class _Printer:
     def __init__(self, notes: Callable[[Op], list[str]]) -> None:
         self.names, self._notes = Names(), notes

@@ -166,6 +166,14 @@ def _has_right_types(op: Op) -> bool:
             (m, k), (inner, n) = xs[0].shape, xs[1].shape
             k *= 2 if op.name == "mma" and xs[4:] else 1
             return k == inner and op.result.shape == (m, n) and xs[0].dtype.itemsize == xs[1].dtype.itemsize
+        case "scan" | "fold":
+            body, count = op.attrs["combine"].body, len(op.results)
+            tiles, parts = xs[1 : 1 + count], [x.dtype for x in op.results]
+            return (
+                len({x.shape for x in tiles}) == 1
+                and [x.dtype for x in tiles] == [x.dtype for x in body.yields] == parts
+                and [x.dtype for x in body.args] == parts + [x.dtype for x in xs[1:]]
+            )
         case "reshape" | "transpose":
             return xs[0].type.size == op.result.type.size
     return True

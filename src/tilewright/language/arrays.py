@@ -103,11 +103,20 @@ class Array:
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
         return reductions.argmin(self, axis, keepdims=keepdims)
 
-    def cumsum(self, axis: int | None = None) -> Tile:
-        return reductions.cumsum(self, axis)
+    def cumsum(self, axis: int | None = None, *, reverse: bool = False) -> Tile:
+        return scans.cumsum(self, axis, reverse=reverse)
 
-    def cumprod(self, axis: int | None = None) -> Tile:
-        return reductions.cumprod(self, axis)
+    def cumprod(self, axis: int | None = None, *, reverse: bool = False) -> Tile:
+        return scans.cumprod(self, axis, reverse=reverse)
+
+    def cummax(self, axis: int | None = None, *, reverse: bool = False) -> Tile:
+        return scans.cummax(self, axis, reverse=reverse)
+
+    def cummin(self, axis: int | None = None, *, reverse: bool = False) -> Tile:
+        return scans.cummin(self, axis, reverse=reverse)
+
+    def flip(self, axis: Axes = None) -> Any:
+        return shapes.flip(self, axis)
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.get(self, key)
@@ -339,6 +348,14 @@ def normal_axis(axis: object, rank: int) -> int:
     return number % rank
 
 
+def normal_axes(axis: Axes, rank: int) -> list[int]:
+    given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    axes = [normal_axis(a, rank) for a in given]
+    if len(set(axes)) < len(axes):
+        fail(f"the axes {axis} name one twice")
+    return sorted(axes, reverse=True)
+
+
 def describe(x: object) -> str:
     if isinstance(x, Tile):
         shape = ir.format_shape(x.value.shape)
@@ -357,4 +374,4 @@ def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 # Last, because these modules build tiles in their turn.
-from tilewright.language import arithmetic, dot, indexing, reductions, reshaping, shapes  # noqa: E402
+from tilewright.language import arithmetic, dot, indexing, reductions, reshaping, scans, shapes  # noqa: E402

@@ -86,15 +86,39 @@ def conform(view: ir.View, tile: Tile) -> tuple[ir.View, ir.Value]:
 
 def replace_part(tile: Tile, key: Any, x: Operand) -> Tile:
     """The tile as it would be after `tile[key] = x`."""
-    scratch = in_scratch(tile)
-    view = locate(scratch, key)
-    builder().store(*conform(view, as_tile(x)))
-    return scratch.copy()
+    b, (view, part) = builder(), conform(locate(_as_tensor(tile, tile.value), key), as_tile(x))
+    shape, bases = (
+        tile.value.shape,
+        [axis.base for axis, size in zip(view.axes, view.shape, strict=True) if size > 1],
+    )
+    whole = [i for i in range(tile.ndim) if i in bases]
+    if (
+        view.is_gather
+        or bases != whole
+        or not all(_is_whole_axis(view, tile, i) for i in range(len(view.shape)))
+    ):
+        scratch = in_scratch(tile)
+        b.store(replace(view, base=scratch.base), part)
+        return scratch.copy()
+    # A row, a column or an element: each element of the tile stays where it is.
+    is_chosen: ir.Value = ir.Const(True, dtypes.bool_)
+    for axis in (axis for axis in range(tile.ndim) if axis not in whole):
+        is_chosen = b.apply("and", b.apply("eq", b.iota(shape, axis), view.starts[axis]), is_chosen)
+    part = b.reshape(part, tuple(size if i in whole else 1 for i, size in enumerate(shape)))
+    return Tile(b.broadcast(b.apply("select", is_chosen, part, tile.value), shape), tile.extents)
+
+
+def _is_whole_axis(view: ir.View, tile: Tile, i: int) -> bool:
+    """Whether an axis of a view of the tile is all of one of the tile's, or else has exactly one element."""
+    (base, step), size, extent = view.axes[i], view.shape[i], view.extents[i]
+    if base is None or size == 1:
+        return size == 1 and ir.is_const(extent, 1)
+    return step == 1 and ir.is_const(view.starts[base], 0) and (size, extent) == lines_of(tile)[base]
 
 
 def in_scratch(tile: Tile) -> Tensor:
     """A copy of the tile in private memory, where any index can reach it."""
-    array = builder().shared(tile.dtype, tile.value.shape, "scratch")
+    array = builder().scratch(tile.dtype, tile.value.shape, "scratch")
     builder().store(ir.View.whole(array), tile.value)
     return _as_tensor(tile, array)
 

@@ -1,33 +1,34 @@
-"""Reductions, scans and sorts. All of them ignore what lies past a tile's extents."""
+"""Reductions and sorts. They ignore what lies past a tile's extents."""
 
 from __future__ import annotations
 
 from tilewright import ir
 from tilewright.ir import dtypes
 from tilewright.language import arithmetic, indexing
-from tilewright.language.arrays import Axes, Operand, Tile, as_tile, constant_int, normal_axis, scalar
-from tilewright.language.context import builder, current, fail
+from tilewright.language.arrays import (
+    Axes,
+    Operand,
+    Tile,
+    as_tile,
+    constant_int,
+    normal_axes,
+    normal_axis,
+    scalar,
+)
+from tilewright.language.context import builder, current
 
 
-def _axes(axis: Axes, rank: int) -> list[int]:
-    given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
-    axes = [normal_axis(a, rank) for a in given]
-    if len(set(axes)) < len(axes):
-        fail(f"the axes {axis} name one twice")
-    return sorted(axes, reverse=True)
-
-
-def _ordered_type(dtype: ir.DType) -> ir.DType:
+def ordered_type(dtype: ir.DType) -> ir.DType:
     """A type that holds every value of `dtype`, and that the IR compares and folds."""
     return dtypes.int32 if dtype is dtypes.bool_ else arithmetic.working_type(dtype)
 
 
-def _summed_type(dtype: ir.DType) -> ir.DType:
+def summed_type(dtype: ir.DType) -> ir.DType:
     return arithmetic.working_type(dtype) if dtype.is_float or dtype is dtypes.uint64 else dtypes.int64
 
 
-def _fold(kind: str, tile: Tile, axis: Axes, keepdims: bool) -> Tile:
-    b, value, extents, axes = builder(), tile.value, list(tile.extents), _axes(axis, tile.ndim)
+def fold(kind: str, tile: Tile, axis: Axes, keepdims: bool) -> Tile:
+    b, value, extents, axes = builder(), tile.value, list(tile.extents), normal_axes(axis, tile.ndim)
     for a in axes:
         type = ir.tile_type(value.dtype, (*value.shape[:a], 1, *value.shape[a + 1 :]))
         value, extents[a] = b.emit("reduce", [value, extents[a]], type, kind=kind, axis=a), ir.Const(1)
@@ -37,21 +38,21 @@ def _fold(kind: str, tile: Tile, axis: Axes, keepdims: bool) -> Tile:
 
 def _extreme(kind: str, x: Operand, axis: Axes, keepdims: bool) -> Tile:
     tile = as_tile(x)
-    result = _fold(kind, tile.astype(_ordered_type(tile.dtype)), axis, keepdims).astype(tile.dtype)
+    result = fold(kind, tile.astype(ordered_type(tile.dtype)), axis, keepdims).astype(tile.dtype)
     return indexing.loaded(result.value, result.extents)
 
 
 def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     """The sum; in float32 for narrow floats, and in int64 for integers and booleans."""
     tile = as_tile(x)
-    result = _fold("add", tile.astype(_summed_type(tile.dtype)), axis, keepdims)
+    result = fold("add", tile.astype(summed_type(tile.dtype)), axis, keepdims)
     return indexing.loaded(result.value, result.extents)
 
 
 def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     """The product, in the type that `sum` uses."""
     tile = as_tile(x)
-    result = _fold("mul", tile.astype(_summed_type(tile.dtype)), axis, keepdims)
+    result = fold("mul", tile.astype(summed_type(tile.dtype)), axis, keepdims)
     return indexing.loaded(result.value, result.extents)
 
 
@@ -59,7 +60,7 @@ def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     """The mean, in float32 or float64."""
     b, tile = builder(), as_tile(x)
     count: ir.Value = ir.Const(1)
-    for a in _axes(axis, tile.ndim):
+    for a in normal_axes(axis, tile.ndim):
         count = b.apply("mul", count, tile.extents[a])
     total = sum(tile, axis, keepdims=keepdims)
     return total.astype(total.dtype if total.dtype.is_float else dtypes.float32) / scalar(count)  # type: ignore[no-any-return]
@@ -84,25 +85,25 @@ def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tile:
 
 def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     """Whether some element is true."""
-    return _fold("max", as_tile(x).astype(dtypes.bool_).astype(dtypes.int32), axis, keepdims) > 0
+    return fold("max", as_tile(x).astype(dtypes.bool_).astype(dtypes.int32), axis, keepdims) > 0
 
 
 def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     """Whether every element is true."""
-    return _fold("min", as_tile(x).astype(dtypes.bool_).astype(dtypes.int32), axis, keepdims) > 0
+    return fold("min", as_tile(x).astype(dtypes.bool_).astype(dtypes.int32), axis, keepdims) > 0
 
 
 def _first_extreme(kind: str, x: Operand, axis: int | None, keepdims: bool) -> Tile:
     b, tile = builder(), as_tile(x)
-    tile = tile.astype(_ordered_type(tile.dtype))
+    tile = tile.astype(ordered_type(tile.dtype))
     place: ir.Value = ir.Const(0)
-    for a in reversed(_axes(axis, tile.ndim)):
+    for a in reversed(normal_axes(axis, tile.ndim)):
         place = b.apply("add", b.apply("mul", place, tile.extents[a]), b.iota(tile.value.shape, a))
     places = Tile(b.broadcast(b.cast(place, dtypes.uint32), tile.value.shape), tile.extents)
-    best = (tile == _fold(kind, tile, axis, True)) | (tile != tile)
+    best = (tile == fold(kind, tile, axis, True)) | (tile != tile)
     # An unsigned `min` is one instruction on a GPU, and a signed one is not.
     none = ir.Const(dtypes.int32.bounds[1], dtypes.uint32)
-    first = _fold("min", arithmetic.where(best, places, none.value), axis, keepdims)
+    first = fold("min", arithmetic.where(best, places, none.value), axis, keepdims)
     return indexing.loaded(b.cast(b.apply("min", first.value, none), dtypes.int64), first.extents)
 
 
@@ -116,27 +117,10 @@ def argmin(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Ti
     return _first_extreme("min", x, axis, keepdims)
 
 
-def _scan(kind: str, x: Operand, axis: int | None) -> Tile:
-    tile = as_tile(x) if axis is not None else as_tile(x).reshape(-1)
-    value = builder().cast(tile.value, _summed_type(tile.dtype))
-    along = normal_axis(axis or 0, tile.ndim)
-    return Tile(builder().emit("scan", [value], value.type, kind=kind, axis=along), tile.extents)
-
-
-def cumsum(x: Operand, axis: int | None = None) -> Tile:
-    """The running sum, in the type that `sum` uses."""
-    return _scan("add", x, axis)
-
-
-def cumprod(x: Operand, axis: int | None = None) -> Tile:
-    """The running product, in the type that `sum` uses."""
-    return _scan("mul", x, axis)
-
-
 def _sorted(x: Operand, axis: int, descending: bool, count: int | None = None) -> tuple[Tile, Tile]:
     """The first `count` elements in order, or all of them, and their indices."""
     b, tile = builder(), as_tile(x)
-    axis, keys = normal_axis(axis, tile.ndim), b.cast(tile.value, _ordered_type(tile.dtype))
+    axis, keys = normal_axis(axis, tile.ndim), b.cast(tile.value, ordered_type(tile.dtype))
     shape, extents = list(keys.shape), list(tile.extents)
     if count is not None and count < shape[axis]:
         shape[axis], extents[axis] = count, b.extent(0, extents[axis], count)

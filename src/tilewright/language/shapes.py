@@ -12,6 +12,7 @@ from tilewright.ir import dtypes
 from tilewright.language import arithmetic, indexing
 from tilewright.language.arrays import (
     Array,
+    Axes,
     Operand,
     Tensor,
     Tile,
@@ -21,6 +22,7 @@ from tilewright.language.arrays import (
     constant_int,
     describe,
     is_view,
+    normal_axes,
     normal_axis,
     scalar,
 )
@@ -104,6 +106,12 @@ def transpose(x: Array, axes: Sequence[int] | None = None) -> Any:
     return tile
 
 
+def flip(x: Array, axis: Axes = None) -> Any:
+    """`x` in reverse order along these axes, or along all. A view stays a view."""
+    axes = normal_axes(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if i in axes else None) for i in range(x.ndim))] if axes else x
+
+
 def concatenate(arrays: Sequence[Array], axis: int = 0) -> Tile:
     """The arrays, one after another along `axis`."""
     b, tiles = builder(), [as_tile(x) for x in arrays]
@@ -119,7 +127,7 @@ def concatenate(arrays: Sequence[Array], axis: int = 0) -> Tile:
         for i, column in enumerate(zip(*map(lines_of, tiles), strict=True))
     ]
     shape, extents = tuple(size for size, _ in lines), [extent for _, extent in lines]
-    whole = ir.View.whole(b.shared(dtype, shape, "joined"))
+    whole = ir.View.whole(b.scratch(dtype, shape, "joined"))
     for tile in tiles:
         value = b.cast(trimmed(tile.value, shape), dtype)
         starts = tuple(extents[axis] if i == axis else ir.Const(0) for i in range(tile.ndim))

@@ -36,7 +36,8 @@ _TRIPS = {
     "atomic": ("for an atomic", ""),
     "slice": ("to be sliced", "Load or compute the parts as tiles of their own."),
     "reshape": ("to be reshaped", "Reshape the tensor, and load the tile in its new shape."),
-    "exchange": ("for a scan or a sort across warps", ""),
+    "exchange": ("for a sort across warps", ""),
+    "shared": ("to be indexed or joined", ""),
     "mma": ("to reach the layout of an MMA", ""),
 }
 
@@ -119,10 +120,13 @@ class _Launch:
             miss = self._cores.refusal(dot, self._roles[op].attrs["warps"])
             text = f"{dot_sizes(dot)}, as a loop of FMAs on operands in shared memory, without tensor cores"
             return remark(op.location, "dot", "fma", text, miss) if miss else None
-        if op.name == "shared" and op.result in self._plan.transfers:
+        if op.name == "shared" and "scratch" in op.attrs:
             return self._trip(op)
         if op.name == "reduce" and op in self._plan.scratch and op.result.dtype.is_float:
             return remark(op.location, "shared", "reduce", "warps combine a reduction through shared memory")
+        if op.name in ("scan", "fold") and op in self._plan.scratch:
+            what = "a scan" if op.name == "scan" else "a reduction"
+            return remark(op.location, "shared", "reduce", f"warps combine {what} through shared memory")
         return None
 
     def _grid(self, grid: ir.Op) -> Remark:
@@ -255,7 +259,7 @@ class _Launch:
         return remark(op.location, "dot", how, "; ".join(parts), miss)
 
     def _trip(self, op: ir.Op) -> Remark:
-        array, cause = op.result, self._plan.transfers[op.result]
+        array, cause = op.result, self._plan.transfers.get(op.result, op)
         purpose, advice = _TRIPS.get(cause.name, ("to meet another layout", ""))
         text = f"a {ir.format_shape(array.shape)} {array.dtype} tile goes through shared memory {purpose}"
         is_costly = advice and self._is_large(op, array.shape, array.dtype)

@@ -38,13 +38,14 @@ from tilewright.passes.cuda.turns import lower_turns
 from tilewright.passes.cuda.votes import find_votes
 from tilewright.passes.cuda.wgmma import retire_register_operands, skip_zeroing
 from tilewright.passes.expand.bits import expand_bits
-from tilewright.passes.expand.lower_scan_sort import expand_scans_and_sorts
+from tilewright.passes.expand.lower_sort import expand_sorts
 from tilewright.passes.layout.barriers import insert_barriers
 from tilewright.passes.layout.convert import insert_conversions
 from tilewright.passes.layout.fma import FmaCores
 from tilewright.passes.layout.infer import infer_layouts
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.shared_layouts import choose_shared_layouts
+from tilewright.passes.layout.shuffles import use_shuffles
 from tilewright.passes.layout.smem_alloc import allocate_shared_memory
 from tilewright.passes.plain.common_factors import factor_sums
 from tilewright.passes.plain.demote_f64 import demote_float64
@@ -181,8 +182,8 @@ def _strip_checks(state: Lowered) -> None:
     state.kernel = state.kernel if state.debug else strip_checks(state.kernel)
 
 
-def _expand_scans_and_sorts(state: Lowered) -> None:
-    state.kernel = kernel = expand_scans_and_sorts(state.kernel)
+def _expand_sorts(state: Lowered) -> None:
+    state.kernel = kernel = expand_sorts(state.kernel)
     early = kernel.early if state.chip.is_hopper and not state.debug else None
     launches = (op for op in kernel.body.walk() if op.name == "launch")
     state.plans = {launch: LaunchPlan(launch, state.chip, state.debug, early) for launch in launches}
@@ -246,12 +247,13 @@ PASSES = [
     Pass("skip_zeroing", rewrite(skip_zeroing), _wgmma, needs=Has.EXPLICIT),
     # Explicit to lowered
     Pass("strip_checks", _strip_checks, _gpus, needs=Has.EXPLICIT),
-    Pass("expand_scans_and_sorts", _expand_scans_and_sorts, _gpus, needs=Has.EXPLICIT, gives=Has.LOWERED),
+    Pass("expand_sorts", _expand_sorts, _gpus, needs=Has.EXPLICIT, gives=Has.LOWERED),
     Pass("check_roles", each_launch(check_roles), _gpus, needs=Has.LOWERED),
     Pass("retire_register_operands", each_launch(retire_register_operands), _wgmma, needs=Has.LOWERED),
     # Registers and shared memory
     Pass("infer_layouts", each_launch(infer_layouts), _gpus, needs=Has.LOWERED, gives=Has.LAYOUTS),
     Pass("conversions", each_launch(insert_conversions), _gpus, needs=Has.LAYOUTS, gives=Has.CONVERSIONS),
+    Pass("shuffles", each_launch(use_shuffles), _gpus, needs=Has.CONVERSIONS),
     Pass("check_registers", each_launch(check_registers), _gpus, needs=Has.CONVERSIONS),
     Pass("shared_layouts", each_launch(choose_shared_layouts), _gpus, Has.CONVERSIONS, Has.SHARED_LAYOUTS),
     Pass("allocate_shared", each_launch(allocate_shared_memory), _gpus, Has.SHARED_LAYOUTS, Has.OFFSETS),

@@ -59,9 +59,8 @@ def arithmetic(name: str, source: ir.DType, result: ir.DType) -> Function:
     return lambda *xs: narrow(function(*(x.astype(wide) for x in xs)))
 
 
-def _native(op: ir.Op) -> Function:
+def _native(op: ir.Op, shape: ir.Shape) -> Function:
     native, result = op.attrs["function"], op.result
-    shape = result.shape
 
     def call(*xs: Tile) -> Tile:
         returned = np.asarray(native.twin(*(np.broadcast_to(x, shape).copy() for x in xs)))
@@ -77,11 +76,11 @@ def _native(op: ir.Op) -> Function:
     return call
 
 
-def _on_arrays(op: ir.Op) -> Function:
-    shape, numpy = op.result.shape, op.result.dtype.numpy
+def on_arrays(op: ir.Op, shape: ir.Shape) -> Function:
+    numpy = op.result.dtype.numpy
     match op.name:
         case "native":
-            return _native(op)
+            return _native(op, shape)
         case "select":
             return np.where
         case "cast":
@@ -94,7 +93,7 @@ def _on_arrays(op: ir.Op) -> Function:
 
 
 def _tile_step(program: Program, op: ir.Op) -> Step:
-    function, result = _on_arrays(op), op.result
+    function, result = on_arrays(op, op.result.shape), op.result
     out, shape, operands = program.slot(result), result.shape, program.reader(op.operands)
     numbers = [(i, x.dtype.numpy) for i, x in enumerate(op.operands) if x.is_scalar]
 

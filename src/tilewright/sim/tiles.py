@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from tilewright import ir
 from tilewright.ir import dtypes, scalars
 from tilewright.ir.functions import Function, numpy_function
-from tilewright.sim.elementwise import poison
+from tilewright.sim.elementwise import on_arrays, poison
 from tilewright.sim.program import Frame, Program, Rule, Step, Tile, pure
 
 
@@ -71,10 +72,46 @@ def _reduce(op: ir.Op) -> Function:
     return lambda x, extent: ufunc.reduce(x[_first(extent, axis)], axis, **options)
 
 
-def _scan(op: ir.Op) -> Function:
-    ufunc: Any = numpy_function(op.attrs["kind"])
-    axis, dtype = op.attrs["axis"], op.result.dtype.numpy
-    return lambda x: ufunc.accumulate(x, axis, dtype)
+def _combiner(combine: ir.Combine) -> Callable[[Sequence[Tile]], list[Tile]]:
+    """The function on arrays of one shape, followed by its captures."""
+    body = combine.body
+
+    def call(arguments: Sequence[Tile]) -> list[Tile]:
+        shape, values = arguments[0].shape, dict(zip(body.args, arguments, strict=True))
+
+        def array(x: ir.Value) -> Tile:
+            return np.broadcast_to(
+                np.asarray(x.value if isinstance(x, ir.Const) else values[x], x.dtype.numpy), shape
+            )
+
+        for op in body.ops:
+            values[op.result] = on_arrays(op, shape)(*map(array, op.operands))
+        return [array(x) for x in body.yields]
+
+    return call
+
+
+def _scan(program: Program, op: ir.Op) -> Step:
+    """In steps that double, as a GPU takes them, unless NumPy has the whole scan."""
+    combine, axis, count = op.attrs["combine"], op.attrs["axis"], len(op.results)
+    function, direction = _combiner(combine), -1 if op.attrs.get("reverse") else 1
+    ufunc: Any = combine.kind and op.result.dtype.itemsize >= 4 and numpy_function(combine.kind)
+    operands, write = program.reader(op.operands), program.writer(op.results)
+
+    def step(frame: Frame) -> None:
+        extent, *rest = operands(frame)
+        lines = [np.moveaxis(x, axis, 0)[:extent][::direction] for x in rest[:count]]
+        if ufunc:
+            lines = [ufunc.accumulate(lines[0], 0, lines[0].dtype)]
+        for gap in (1 << bit for bit in range(0 if ufunc else max(extent - 1, 0).bit_length())):
+            combined = function([*(x[:-gap] for x in lines), *(x[gap:] for x in lines), *rest[count:]])
+            lines = [np.concatenate([x[:gap], y]) for x, y in zip(lines, combined, strict=True)]
+        results = [poison(x.dtype, x.shape) for x in op.results]
+        for result, line in zip(results, lines, strict=True):
+            np.moveaxis(result, axis, 0)[:extent] = line[-1:] if op.name == "fold" else line[::direction]
+        write(frame, tuple(results))
+
+    return step
 
 
 def _sort(program: Program, op: ir.Op) -> Step:
@@ -133,7 +170,8 @@ RULES: dict[str, Rule] = {
     "exchange": pure(_exchange),
     "mask": pure(_mask),
     "reduce": pure(_reduce),
-    "scan": pure(_scan),
+    "scan": _scan,
+    "fold": _scan,
     "sort": _sort,
     "dot": pure(_dot),
 }

@@ -528,10 +528,9 @@ def test_vectors_that_the_stages_leave_no_room_for():
 
 @tw.jit
 def cut(x, out, *, fixed):
-    assert x.shape[0] % 64 == 0
-    for i in tw.parallel(x.shape[0], 64):
-        tile = x[i, :64].copy()
-        out[i, :32] = tile[:, :32].sum() + (x[i, 3:35] if fixed else tile[:, 3:35])
+    for i in tw.parallel(x.shape[0]):
+        row = x[i, :].copy()
+        out[i, :2048] = row.sum() + (x[i, 3:2051] if fixed else row[3:2051])
 
 
 @tw.jit

@@ -89,6 +89,8 @@ int warp_index() { return exchange("a broadcast", {self->index / 32})[0][0]; }
 
 unsigned shuffle_word(unsigned word, int lane_mask) { return exchange("a shuffle", {word})[(self->index ^ lane_mask) % 32][0]; }
 
+unsigned word_from(unsigned word, int lane) { return exchange("a shuffle", {word})[lane & 31][0]; }
+
 void shim_set_registers(int count) {
   if (count < 24 || count > 256 || count % 8) fail("setmaxnreg takes a multiple of 8 from 24 to 256, not %d", count);
   if (self->index / 128 * 128 + 128 > launch.threads) fail("setmaxnreg needs a whole warpgroup");

@@ -24,6 +24,7 @@ unsigned sm_index();
 void assume(bool condition);
 int warp_index();
 unsigned shuffle_word(unsigned word, int lane_mask);
+unsigned word_from(unsigned word, int lane);
 void sync_warp();
 void sync_block();
 bool in_any_lane(bool x);

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 
 from tilewright import ir
 from tilewright.backends.cpu import scratch
-from tilewright.backends.cpu.helpers import Helpers, literal
+from tilewright.backends.cpu.helpers import Helpers, elementwise, literal
 from tilewright.backends.cpu.instructions import InstructionSet
 from tilewright.backends.cpu.prefetch import CHUNK, streams_of
 from tilewright.backends.cpu.reports import Site
 from tilewright.backends.expressions import C_TYPES, bare, c_type, times, total
 from tilewright.backends.writer import Writer
-from tilewright.ir.ops import ELEMENTWISE
+from tilewright.ir.ops import ELEMENTWISE, MOVES
 from tilewright.ir.ordering import has_spin_loop
 from tilewright.ir.signals import tensors_changing
 
@@ -32,7 +32,7 @@ _MAX_COST = 100
 _MAX_DEPTH = 100
 _UNROLLED = 128  # elements; the C compiler can then keep a tile in registers
 _UNROLLED_PIECES = 8
-_READ_ONCE = ELEMENTWISE | {"reshape", "transpose", "slice", "mask", "reduce", "scan", "sort", "dot", "store"}
+_READ_ONCE = ELEMENTWISE | MOVES | {"mask", "reduce", "scan", "fold", "sort", "dot", "store"}
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,11 @@ class Function:
 
     def define_scalar(self, value: ir.Value, text: str) -> None:
         self.line(f"const {c_type(value)} {self.names[value]} = {bare(text)};")
+
+    def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
+        if op.name == "native":
+            return f"{self.unit.helpers.native(op)}({', '.join(map(bare, texts))})"
+        return elementwise(op.name, op.operands, texts, op.result)
 
     def tile(self, value: ir.Value) -> Tile:
         return self.tiles[value] if value.shape else Tile(lambda _: self.scalar(value))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright import ir
+from tilewright.backends.combine import combination
 from tilewright.backends.cpu.function import Function, Index, Rule, innermost, place_of
 from tilewright.backends.cpu.helpers import combined, literal
 from tilewright.backends.expressions import C_TYPES, bare, times, total
@@ -117,14 +118,27 @@ def _reduce(f: Function, op: ir.Op) -> None:
 
 
 def _scan(f: Function, op: ir.Op) -> None:
-    result, axis = op.result, op.attrs["axis"]
-    read, others = f.reader(op.operands[0]), _without(result.shape, axis)
-    tile = f.tiles[result] = f.allocate(result)
-    f.fill(tile, others, read)
-    with f.loop("j", str(result.shape[axis]), start="1"), f.loops(others) as index:
-        here, before = _along(index, axis, "j"), _along(index, axis, "(j - 1)")
-        running = combined(op.attrs["kind"], result.dtype, tile.read(before), read(here))
-        f.line(f"{place_of(tile).at(here)} = {running};")
+    """One step along the axis at a time, for all lines at once. A fold keeps only the latest results."""
+    (extent, *rest), axis, count = op.operands, op.attrs["axis"], len(op.results)
+    readers, shape, length = [f.reader(x) for x in rest[:count]], rest[0].shape, f.scalar(extent)
+    tiles = [f.allocate(result) for result in op.results]
+    f.tiles.update(zip(op.results, tiles, strict=True))
+    first, here, before = "0", "j", "(j - 1)"
+    if op.attrs.get("reverse"):
+        first, here, before = f"({length} - 1)", f"({length} - 1 - j)", f"({length} - j)"
+
+    def targets(index: Index, position: str) -> list[str]:
+        return [place_of(tile).at(_along(index, axis, position)) for tile in tiles]
+
+    with f.out.braces(f"if ({length} > 0)"), f.loops(_without(shape, axis)) as index:
+        for target, read in zip(targets(index, first), readers, strict=True):
+            f.line(f"{target} = {bare(read(_along(index, axis, first)))};")
+    with f.loop("j", length, start="1"), f.loops(_without(shape, axis)) as index:
+        arguments = [tile.read(_along(index, axis, before)) for tile in tiles]
+        arguments += [*(read(_along(index, axis, here)) for read in readers), *map(f.scalar, rest[count:])]
+        f.line(
+            combination(op.attrs["combine"], targets(index, here), arguments, f.names, literal, f.expression)
+        )
 
 
 def _sort(f: Function, op: ir.Op) -> None:
@@ -149,4 +163,4 @@ def _sort(f: Function, op: ir.Op) -> None:
             )
 
 
-RULES: dict[str, Rule] = {"reduce": _reduce, "scan": _scan, "sort": _sort}
+RULES: dict[str, Rule] = {"reduce": _reduce, "scan": _scan, "fold": _scan, "sort": _sort}

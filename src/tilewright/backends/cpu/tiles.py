@@ -18,8 +18,7 @@ from tilewright.backends.cpu.function import (
     dense_strides,
     place_of,
 )
-from tilewright.backends.cpu.helpers import elementwise
-from tilewright.backends.expressions import bare, c_type, total
+from tilewright.backends.expressions import c_type, total
 from tilewright.ir import dtypes
 from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
 
@@ -51,13 +50,7 @@ def _expression(f: Function, op: ir.Op, read: Reader, cost: int) -> None:
 def _elementwise(f: Function, op: ir.Op) -> None:
     readers = [f.reader(x) for x in op.operands]
 
-    def read(index: Index) -> str:
-        texts = [reader(index) for reader in readers]
-        if op.name == "native":
-            return f"{f.unit.helpers.native(op)}({', '.join(map(bare, texts))})"
-        return elementwise(op.name, op.operands, texts, op.result)
-
-    _expression(f, op, read, _cost(op))
+    _expression(f, op, lambda index: f.expression(op, [read(index) for read in readers]), _cost(op))
 
 
 def _cast(f: Function, op: ir.Op) -> None:

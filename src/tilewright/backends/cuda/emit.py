@@ -24,7 +24,7 @@ from tilewright.backends.cuda.arguments import Arguments, Unit
 from tilewright.backends.cuda.module import Function, Module
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare, times
-from tilewright.backends.simt import control, tiles
+from tilewright.backends.simt import control, scans, shuffles, tiles
 from tilewright.backends.writer import Writer, function_name
 from tilewright.passes.analysis.resources import growing_roles, registers_at_launch
 from tilewright.passes.layout.cluster_tiles import all_warps, spread_in
@@ -42,7 +42,7 @@ def _block_index(role: Role, op: ir.Op) -> None:
 RULES: dict[str, Rule] = {
     **tiles.RULES, **control.RULES, **memory.RULES, **events.RULES, **copies.RULES, **bits.RULES,
     **debugging.RULES, **instrument.RULES, **signals.RULES, **reductions.RULES, **atomics.RULES,
-    "block_index": _block_index,
+    **scans.RULES, **shuffles.RULES, "block_index": _block_index,
 }  # fmt: skip
 
 

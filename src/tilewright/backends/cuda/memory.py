@@ -11,8 +11,8 @@ from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare, total
 from tilewright.backends.simt import addresses, memory
 from tilewright.backends.simt.memory import Access
-from tilewright.backends.simt.role import along, split_at_warps
-from tilewright.passes.layout.register_layouts import Mode
+from tilewright.backends.simt.role import along
+from tilewright.passes.layout.register_layouts import Mode, split_at_warps
 
 _AHEAD = 2  # pieces whose interleaved loads are under way while one is stored
 

@@ -17,6 +17,8 @@ DEVICE void assume(bool fact) { __builtin_assume(fact); }
 
 DEVICE u32 shuffle_word(u32 word, int lane_mask) { return __shfl_xor_sync(~0u, word, lane_mask); }
 
+DEVICE u32 word_from(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
+
 DEVICE u32 greatest_in_warp(u32 word) { return __reduce_max_sync(~0u, word); }
 
 DEVICE bool in_any_lane(bool x) { return __any_sync(~0u, x); }

@@ -80,7 +80,7 @@ class _ClusterReduction(Reduction):
             if not is_free or any(x in role.awaited for x in op.operands):
                 return False
             if op in role.plan.scratch:
-                return True
+                return op.name == "reduce"
         return False
 
 

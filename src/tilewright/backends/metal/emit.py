@@ -10,7 +10,7 @@ from tilewright.backends.expressions import bare
 from tilewright.backends.metal import matrices, memory
 from tilewright.backends.metal.module import Function, Module
 from tilewright.backends.metal.role import Role, Rule
-from tilewright.backends.simt import control, reductions, tiles
+from tilewright.backends.simt import control, reductions, scans, shuffles, tiles
 from tilewright.backends.simt.helpers import FLOAT8, Helpers
 from tilewright.backends.writer import Writer, function_name
 from tilewright.ir.integers import round_up
@@ -35,7 +35,8 @@ def _block_index(role: Role, op: ir.Op) -> None:
 
 
 RULES: dict[str, Rule] = {
-    **tiles.RULES, **reductions.RULES, **control.RULES, **memory.RULES, **matrices.RULES,
+    **tiles.RULES, **shuffles.RULES, **scans.RULES,
+    **reductions.RULES, **control.RULES, **memory.RULES, **matrices.RULES,
     "block_index": _block_index, "mma_wait": lambda role, op: None,
 }  # fmt: skip
 

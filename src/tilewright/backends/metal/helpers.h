@@ -86,6 +86,8 @@ DEVICE int count_bits(u64 x) { return metal::popcount((u32)x) + metal::popcount(
 
 DEVICE u32 shuffle_word(u32 word, int lane_mask) { return metal::simd_shuffle_xor(word, (u16)lane_mask); }
 
+DEVICE u32 word_from(u32 word, int lane) { return metal::simd_shuffle(word, (u16)(lane & 31)); }
+
 DEVICE void sync_threadgroup() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device); }
 
 DEVICE void sync_simdgroup() { metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device); }

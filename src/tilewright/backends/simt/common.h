@@ -69,10 +69,19 @@ template <class T> DEVICE T shift_left(T x, T by) { return (u64)by < 8 * sizeof(
 
 template <class T> DEVICE T shift_right(T x, T by) { return (u64)by < 8 * sizeof(T) ? x >> by : x < 0 ? (T)-1 : 0; }
 
+// Both values are computed first. A compiler may turn `?:` into branches, which cost more than they skip.
+template <class T> DEVICE T choose(bool condition, T x, T y) { return condition ? x : y; }
+
 // What the lane whose number differs in `lane_mask` holds.
 template <class T> DEVICE T shuffle(T x, int lane_mask) {
   const u64 bits = bits_of(x), low = shuffle_word((u32)bits, lane_mask);
   return from_bits<T>(sizeof(T) == 8 ? low | (u64)shuffle_word((u32)(bits >> 32), lane_mask) << 32 : low);
+}
+
+// What the lane of this number, modulo 32, holds.
+template <class T> DEVICE T shuffle_from(T x, int lane) {
+  const u64 bits = bits_of(x), low = word_from((u32)bits, lane);
+  return from_bits<T>(sizeof(T) == 8 ? low | (u64)word_from((u32)(bits >> 32), lane) << 32 : low);
 }
 
 template <class To, class From> DEVICE To bit_cast(From x) { union { From from; To to; } both = {x}; return both.to; }

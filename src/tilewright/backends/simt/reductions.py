@@ -6,10 +6,10 @@ import math
 
 from tilewright import ir
 from tilewright.backends.expressions import bare, elementwise, guarded, literal, times, total
-from tilewright.backends.simt.role import Role, Rule, along, split_at_warps
+from tilewright.backends.simt.role import Role, Rule, along
 from tilewright.backends.simt.tiles import flat_index
 from tilewright.ir import scalars
-from tilewright.passes.layout.register_layouts import WARP, Mode, weighted
+from tilewright.passes.layout.register_layouts import WARP, Mode, split_at_warps, weighted
 
 _MAX_FOLDED_ALONE = 8  # partial results that a thread reads by itself; lanes share a longer list
 

@@ -15,22 +15,11 @@ from tilewright.backends.simt.remat import Rematerializer
 from tilewright.backends.writer import Writer
 from tilewright.passes.layout.cluster_tiles import all_warps
 from tilewright.passes.layout.plan import LaunchPlan
-from tilewright.passes.layout.register_layouts import Layout, Mode, weighted
-from tilewright.passes.target import WARP
+from tilewright.passes.layout.register_layouts import Layout, Mode, split_at_warps, weighted
 
 Reader = Callable[[str], str]  # from a register's number to its element
 Rule = Callable[["Role", ir.Op], None]
 Rules = Mapping[str, Callable[[Any, ir.Op], None]]  # a dialect's take its own kind of role
-
-
-def split_at_warps(layout: Layout) -> tuple[list[Mode], list[Mode]]:
-    """A layout's thread modes as those of the lane's number, and those of the warp's."""
-    lanes, warps = [], []
-    for weight, mode in weighted(layout.threads):
-        within = min(max(WARP // weight, 1), mode.size)
-        lanes += [mode._replace(size=within)] * (within > 1)
-        warps += [Mode(mode.size // within, mode.axis, mode.stride * within)] * (within < mode.size)
-    return lanes, warps
 
 
 def along(number: str, modes: Sequence[Mode], axis: int | None) -> str:

@@ -106,7 +106,8 @@ class _Barriers:
                 pending = frozenset().union(*(self._block(inner, pending) for inner in op.blocks))
             elif op.blocks:
                 pending = self._loop(op, pending)
-            elif op in self._scratch and blocks_of(self._role) > 1:  # its event orders nothing else
+            elif op in self._scratch and op.name == "reduce" and blocks_of(self._role) > 1:
+                # Its event orders nothing else.
                 pending |= {self._touch(self._scratch[op], "read")}
             elif op in self._scratch:  # it has a barrier of its own, between its writes and its reads
                 pending = frozenset({self._touch(self._scratch[op], "read")})

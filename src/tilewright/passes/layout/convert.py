@@ -1,4 +1,4 @@
-"""Where two layouts meet that keep an element in different threads, the tile goes through shared memory."""
+"""Where two layouts meet that keep an element in different threads, the tile goes through a scratch array."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ from tilewright.passes.layout.queries import (
     warps_along,
 )
 from tilewright.passes.layout.register_layouts import Layout
+from tilewright.passes.layout.scan_levels import partial_offsets
 
 _WORTH_TRANSPOSING = 16  # elements along each of the two axes
+_WORTH_KEEPING = 4  # registers, for a converted tile that may be needed again
 
 
 def insert_conversions(plan: LaunchPlan) -> None:
@@ -37,16 +39,17 @@ class _Conversions:
         self._layouts, self._users = plan.layouts, ir.users_of(role.body)
         self._b, self._is_one_block = ir.Builder(), blocks_of(role) == 1
         self._visiting = role
+        self._converted: dict[tuple[ir.Value, Layout], ir.Value] = {}  # small tiles, in the current block
 
     def block(self, block: ir.Block, owner: ir.Op | None = None) -> None:
-        ops: list[ir.Op] = []
+        ops, outer, self._converted = list[ir.Op](), self._converted, {}
         for op in block.ops:
             ops += self._collect(op.location, partial(self._visit, op))
         if owner and owner.results:
             self._visiting = owner
             location = next((x.op.location for x in block.yields if x.op), None)
             ops += self._collect(location, partial(self._match, block.yields, owner.results))
-        block.ops = ops
+        block.ops, self._converted = ops, outer
 
     def _collect(self, location: ir.Location | None, action: Callable[[], None]) -> Iterator[ir.Op]:
         outer, self._b = self._b, ir.Builder()
@@ -60,7 +63,7 @@ class _Conversions:
             values[i] = self._in(values[i], self._layouts[target]) if target.is_tile else values[i]
 
     def _transfer(self, dtype: ir.DType, shape: ir.Shape) -> ir.Value:
-        array = self._b.shared(dtype, shape, "transfer")
+        array = self._b.scratch(dtype, shape, "transfer")
         self._plan.transfers[array] = self._visiting
         return array
 
@@ -85,17 +88,25 @@ class _Conversions:
             or layout.source_registers(self._layouts[x], x.shape)
         ):
             return x
+        layout = layout.project(x.shape)
+        if (x, layout) in self._converted:
+            return self._converted[x, layout]
         converted = ir.Value(x.type, name=x.name)
-        self._layouts[converted] = layout.project(x.shape)
+        self._layouts[converted] = layout
         self._fetch(self._stash(x, self._layouts[x]), converted)
+        if layout.count <= _WORTH_KEEPING:
+            self._converted[x, layout] = converted
         return converted
 
     def _computed_in(self, op: ir.Op, layout: Layout) -> None:
         """Adds `op` with its result in `layout`, and converts that to the layout that it was given."""
-        result, op.results[0] = op.result, ir.Value(op.result.type, op.result.facts)
-        op.result.op, self._layouts[op.result] = op, layout
         self._b.root.ops.append(op)
-        self._fetch(self._stash(op.result, layout), result)
+        self._convert_result(op, 0, layout)
+
+    def _convert_result(self, op: ir.Op, i: int, layout: Layout) -> None:
+        result, computed = op.results[i], ir.Value(op.results[i].type, op.results[i].facts)
+        op.results[i], computed.op, self._layouts[computed] = computed, op, layout
+        self._fetch(self._stash(computed, layout), result)
 
     def _use(self, op: ir.Op, layout: Layout) -> None:
         for i, x in enumerate(op.operands):
@@ -129,6 +140,8 @@ class _Conversions:
             pass
         elif op.name in (*MOVES, "reduce") and op.operands[0] not in self._plan.rematerialized:
             return self._move(op)
+        elif op.name in ("scan", "fold"):
+            return self._scan(op)
         elif op.name == "exchange":
             return self._exchange(op)
         elif op.name not in MOVES:
@@ -189,6 +202,16 @@ class _Conversions:
             self._b.store(_row_major(array, op.operands[0].shape), op.operands[0])
             self._layouts[self._b.root.ops[-1]] = source
             self._fetch(_row_major(array, op.result.shape), op.result)
+
+    def _scan(self, op: ir.Op) -> None:
+        layout = self._layouts[op] = self._layouts[op.results[0] if op.name == "scan" else op.operands[1]]
+        self._use(op, layout)
+        if nbytes := partial_offsets(op, layout)[1]:
+            self._plan.scratch[op] = self._b.shared(ir.dtypes.uint8, (nbytes,), "partial")
+        self._b.root.ops.append(op)
+        for i, result in enumerate(op.results):
+            if self._layouts[result] != layout.project(result.shape):
+                self._convert_result(op, i, layout.project(result.shape))
 
     def _exchange(self, op: ir.Op) -> None:
         b, layout, axis = self._b, self._layouts[op.result], op.attrs["axis"]

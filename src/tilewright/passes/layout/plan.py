@@ -10,6 +10,7 @@ from tilewright.passes.layout.register_layouts import WARPGROUP, Layout
 from tilewright.passes.target import Chip
 
 if TYPE_CHECKING:
+    from tilewright.passes.layout.routes import Route
     from tilewright.passes.layout.shared_layouts import SharedLayout
     from tilewright.passes.layout.tma_boxes import Boxes
 
@@ -46,6 +47,7 @@ class LaunchPlan:
     rematerialized: set[ir.Value] = field(default_factory=set)  # cheap functions of the index, with no layout
     packed: set[ir.Value] = field(default_factory=set)  # 16-bit tiles that are held two to a register
     half2: set[ir.Value] = field(default_factory=set)  # and those that are computed two at a time if possible
+    routes: dict[ir.Op, Route] = field(default_factory=dict)  # of each gather from a tile that has a layout
 
     scratch: dict[ir.Op, ir.Value] = field(default_factory=dict)  # for what warps tell each other
     transfers: dict[ir.Value, ir.Op] = field(default_factory=dict)  # arrays that convert, and for what

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from tilewright import ir
 
 WARP = 32
 WARPGROUP = 4  # warps that issue one wgmma together
+_MAX_GROWTH = 4  # of an axis, for a layout to be worth keeping
 
 
 class Mode(NamedTuple):
@@ -77,6 +78,10 @@ class Layout:
         return math.prod(mode.size for mode in self.registers)
 
     @property
+    def thread_count(self) -> int:
+        return math.prod(mode.size for mode in self.threads)
+
+    @property
     def is_replicated(self) -> bool:
         return any(mode.axis is None for mode in self.threads)
 
@@ -140,6 +145,44 @@ class Layout:
                 return None
         return Layout(self.threads, tuple(registers))
 
+    def one_register_along(self, axis: int) -> Layout:
+        """The layout of what is left if each thread keeps one of its elements along `axis`."""
+        line = [m for m in self.threads if m.axis == axis]
+        strides = {m: math.prod(x.size for x in line if x.stride < m.stride) for m in line}
+        threads = tuple(m._replace(stride=strides.get(m, m.stride)) for m in self.threads)
+        return Layout(threads, tuple(m for m in self.registers if m.axis != axis))
+
+    def fitted(self, axes: dict[int, tuple[int, int]], shape: ir.Shape) -> Layout | None:
+        """A layout in which a shifted, strided or longer tile keeps its elements near where this has them.
+
+        `axes` gives, for this layout's axes, the one of `shape` that runs along it and with what step.
+        None if the threads would share the tile badly.
+        """
+
+        def moved(mode: Mode, is_register: bool) -> list[Mode]:
+            axis, step = axes.get(mode.axis, (None, 1)) if mode.axis is not None else (None, 1)
+            skipped = math.gcd(max(step // max(mode.stride, 1), 1), mode.size)
+            size, stride = mode.size // skipped, mode.stride * skipped // step
+            if axis is None or stride >= shape[axis]:
+                return [] if is_register else [Mode(mode.size, None)]
+            if is_register:
+                return [Mode(min(size, -(-shape[axis] // max(stride, 1))), axis, stride)]
+            return [Mode(skipped, None), Mode(size, axis, stride)]
+
+        threads = [new for mode in self.threads for new in moved(mode, False)]
+        registers = [new for mode in self.registers for new in moved(mode, True)]
+        for axis, size in enumerate(shape):
+            reach = 1
+            for mode in sorted((m for m in threads + registers if m.axis == axis), key=lambda m: m.stride):
+                if mode.size > 1 and mode.stride != reach:
+                    return None
+                reach *= mode.size
+            if size > _MAX_GROWTH * reach:
+                return None
+            registers.append(Mode(-(-size // reach), axis, reach))
+        layout = Layout(tuple(threads), tuple(registers))
+        return layout if layout.count <= max(self.count, 2 * math.prod(shape) / self.thread_count) else None
+
     def source_registers(
         self, source: Layout, shape: ir.Shape, starts: Sequence[int] = ()
     ) -> list[int] | None:
@@ -177,6 +220,16 @@ def _recut(mode: Mode, old: ir.Shape, new: ir.Shape) -> list[Mode] | None:
             pieces.append(Mode(taken, axis, flat // unit))
             size, flat = size // taken, flat * taken
     return pieces
+
+
+def split_at_warps(layout: Layout) -> tuple[list[Mode], list[Mode]]:
+    """A layout's thread modes as those of the lane's number, and those of the warp's."""
+    lanes, warps = [], []
+    for weight, mode in weighted(layout.threads):
+        within = min(max(WARP // weight, 1), mode.size)
+        lanes += [mode._replace(size=within)] * (within > 1)
+        warps += [Mode(mode.size // within, mode.axis, mode.stride * within)] * (within < mode.size)
+    return lanes, warps
 
 
 def by_thread(shape: ir.Shape, axis: int) -> Layout:
@@ -218,3 +271,46 @@ def blocked(shape: ir.Shape, order: Sequence[int], vector: int, warps: int) -> L
     threads += [spread(factor, [*order[1:], order[0]]) for factor in _prime_factors(warps)]
     registers = [Mode(vector, order[0], 1), *(Mode(repeats(axis), axis, reach[axis]) for axis in order)]
     return Layout(tuple(threads), tuple(registers))
+
+
+def in_lines(
+    shape: ir.Shape, axis: int, warps: int, inner: int | None = None, vector: int = 1, width: int = 1
+) -> Layout:
+    """A layout that spreads each line along `axis` over few threads, and gives each a run of neighbours.
+
+    `inner` is the contiguous axis, if the tile goes to memory. `width` lanes lie along it first.
+    """
+    others = sorted(
+        (a for a, size in enumerate(shape) if size > 1 and a != axis), key=lambda a: (a != inner, -a)
+    )
+    while vector > 1 and (inner is None or vector > shape[inner] or vector * WARP * warps > math.prod(shape)):
+        vector //= 2
+    left = [-(-size // vector) if a == inner else size for a, size in enumerate(shape)]
+
+    def place(factor: int, axes: Sequence[int]) -> tuple[int, int | None]:
+        tidy = (a for a in axes if -(-left[a] // factor) * factor <= 1.13 * left[a])
+        chosen = next(tidy, next((a for a in axes[::-1] if left[a] > 1), None))
+        if chosen is not None:
+            left[chosen] = -(-left[chosen] // factor)
+        return factor, chosen
+
+    lanes = [
+        place(2, [inner]) for _ in range(width.bit_length() - 1) if inner is not None and left[inner] > 1
+    ]
+    across = [place(factor, [*others[::-1], axis]) for factor in _prime_factors(warps)]
+    lanes += [place(2, [*others, axis]) for _ in range(5 - len(lanes))]
+    lanes.sort(key=lambda lane: (lane[1] != inner, lane[1] == axis))
+
+    reach = [vector if a == inner else 1 for a in range(len(shape))]
+
+    def modes(parts: Iterable[tuple[int, int | None]]) -> Iterator[Mode]:
+        for size, a in parts:
+            yield Mode(size, a, 0 if a is None else reach[a])
+            if a is not None:
+                reach[a] *= size
+
+    runs = list(modes([(left[axis], axis)] * (axis != inner)))
+    threads = list(modes(lanes))
+    runs += modes([(left[axis], axis)] * (axis == inner))
+    threads += modes(across)
+    return Layout(tuple(threads), (Mode(vector, inner, 1), *runs, *modes((left[a], a) for a in others)))

@@ -61,4 +61,8 @@ def _lifetimes(role: ir.Op, scratch: dict[ir.Op, ir.Value]) -> dict[ir.Value, tu
     for array, following in itertools.pairwise(reductions):
         if array.type.nbytes <= _SMALL_BYTES:
             lives[array] = lives[array][0], len(ops) if blocks_of(role) > 1 else lives[following][1]
+    # The same goes for small arrays of any other kind.
+    small = [array for array in lives if array.type.nbytes <= _SMALL_BYTES]
+    for array, following in itertools.pairwise(small):
+        lives[array] = lives[array][0], max(lives[array][1], lives[following][0])
     return lives

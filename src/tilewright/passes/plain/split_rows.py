@@ -21,7 +21,7 @@ Dim = tuple[ir.Value, int]  # an axis of a tile or a view
 _MAX_BYTES = 1 << 17  # half of a block's registers; beside a larger tile, others spill
 _COMFORTABLE_BYTES = 1 << 16  # of a tile that leaves room for several blocks on an SM
 _NEVER_SPLIT = ("shared", "print", "breakpoint", "notify", "wait_until", "dot")
-_ALONG_AN_AXIS = ("reduce", "scan", "sort")
+_ALONG_AN_AXIS = ("reduce", "scan", "fold", "sort")
 _ALIGNED = ELEMENTWISE | {"mask", "iota", "undefined", "view", "load", "store", "atomic", *_ALONG_AN_AXIS}
 
 
