@@ -11,6 +11,7 @@ import torch
 
 import metal_shim
 import tilewright as tw
+from tilewright.language.nesting import flattened, is_nested, mapped
 
 NAMES = ("sim", "sim:sm_90a", "sim:sm_80", "shim", "shim:sm_80", "cpu", "metal-shim", "cuda", "cuda:sm_80")
 _KEPT_ALIGNMENT = 256
@@ -92,7 +93,9 @@ def mirrored(values, device):
     Yields a function from a value to its twin, which keeps strides, alignment and overlaps. What lies
     around a view travels too, so a stray write shows.
     """
-    storages = [x.untyped_storage() for x in values if isinstance(x, torch.Tensor)]
+    storages = [
+        x.untyped_storage() for x in flattened([("", values)]).values() if isinstance(x, torch.Tensor)
+    ]
     ranges = []
     for low, high in sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages if s.nbytes()):
         if ranges and low < ranges[-1][1]:
@@ -107,6 +110,8 @@ def mirrored(values, device):
         pairs.append((here, there.copy_(here)))
 
     def move(x):
+        if is_nested(x):
+            return mapped(lambda _, item: move(item), "", x)
         if not isinstance(x, torch.Tensor):
             return x
         if not x.numel():

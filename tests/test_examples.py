@@ -95,6 +95,7 @@ MISTAKES = {
     "advanced/gemm_eltwise.py": ("acc + residual", "acc.astype(tw.bfloat16) + residual"),
     "advanced/multi_proj.py": ("project(x, wv, v)", "project(x, wk, v)"),
     "advanced/topk.py": ("n.start + places", "places"),
+    "applied/adamw.py": ("1 - beta2**step", "1 - beta1**step"),
     "applied/conv2d.py": ("filters[k, r, s, c]", "filters[k, s, r, c]"),
     "applied/cross_entropy.py": ("row_sum * tw.exp(row_max - new_max)", "row_sum"),
     "applied/dropout.py": ("m.indices()[:, None] * N + n.indices()", "m.indices()[:, None] + n.indices()"),

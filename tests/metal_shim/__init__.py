@@ -13,6 +13,7 @@ import torch
 
 import tilewright as tw
 from metal_shim.shaders import Library, MpsTensor
+from tilewright.language.nesting import is_nested, mapped
 
 _ABSENT = (
     "is an explicit kernel",
@@ -41,6 +42,8 @@ class allocating(torch.overrides.TorchFunctionMode):
 
 def to_mps(x):
     """The same memory. Its storage must start on a 16-byte boundary, as a Metal buffer does."""
+    if is_nested(x):
+        return mapped(lambda _, item: to_mps(item), "", x)
     if not isinstance(x, torch.Tensor):
         return x
     assert x.untyped_storage().data_ptr() % 16 == 0

@@ -26,7 +26,10 @@ class Case:
     buffers: list
 
     def _bound(self, view):
-        return [view(x) if isinstance(x, memory.Tensor) else x for x in self.arguments.values()]
+        def bound(x):
+            return list(map(bound, x)) if type(x) is list else view(x) if isinstance(x, memory.Tensor) else x
+
+        return bound(list(self.arguments.values()))
 
     @cached_property
     def expected(self):

@@ -1,9 +1,14 @@
 """Kernels of one kind each, for the parts of the compiler that a general random kernel seldom reaches."""
 
 import functools
+import textwrap
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+
+import numpy as np
 
 from random_kernels import dot_loops, exclusive, scalars, statements, streaming, views
+from random_kernels.memory import Tensor
 from random_kernels.program import MOST_ELEMENTS, Axis, Program, Variable, elements, fixed, listed
 from random_kernels.tiles import tile
 
@@ -122,6 +127,46 @@ def _nest(p):
         (dot_loops.dot_loop if has_dots else p.pick(*plain))(p, spans, points)
 
 
+class _OverLists(Program):
+    """Its kernel runs for each item of its arguments, which are lists."""
+
+    def finish(self):
+        head, _, body = super().finish().partition(f"def kernel({', '.join(self.arguments)}):\n")
+        names, count = list(self.arguments), self.pick(4, 4, 5, 7)
+        moves = {i: self._copies(i, count) for i in range(len(self.buffers))}
+        for name in names:
+            x = self.arguments.pop(name)
+            items = [replace(x, buffer=i) for i in moves[x.buffer]] if isinstance(x, Tensor) else [x] * count
+            if name.startswith("limit"):
+                items = [self.pick(x, x, self.random.randint(0, x)) for _ in range(count)]
+            self.arguments[f"{name}s"] = items
+        lists = ", ".join(self.arguments)
+        loop = f"    for {listed(names)} in zip({lists}):\n"
+        return f"{head}def kernel({lists}):\n{loop}{textwrap.indent(body, '    ')}"
+
+    def _copies(self, buffer, count):
+        """The buffer of each step. Steps may share one, and then have to run in order if they write it."""
+        tensors = [x for x in self.arguments.values() if isinstance(x, Tensor) and x.buffer == buffer]
+        found = [buffer]
+        for step in range(1, count) if self.chance(0.85) else ():
+            found.append(len(self.buffers))
+            self.buffers.append(flat := self.buffers[buffer].copy())
+            for x in tensors[:1]:
+                x.of(flat)[...] = np.roll(x.of(flat), step, 0)
+        return (found * count)[:count]
+
+
+def _lists(seed, attempt):
+    p = _OverLists(seed, attempt)
+    has_dots = p.chance(0.2)
+    spans = _dot_spans(p) if has_dots else _spans(p, p.pick(1, 2), 512)
+    p.arguments |= {f"limit{i}": axis.length for i, axis in enumerate(spans)}
+    with _parallel(p, spans, [f"min({axis.size}, limit{i})" for i, axis in enumerate(spans)]):
+        plain = [statements.store, statements.update, statements.shared_atomic]
+        (dot_loops.dot_loop if has_dots else p.pick(*plain))(p, spans, [])
+    return p
+
+
 def _written_by(write):
     def write_kernel(seed, attempt):
         write(p := Program(seed, attempt))
@@ -145,4 +190,5 @@ FAMILIES = {
     "tile-shifts": _streams([streaming.shifted_tile], (1,), 64),
     "copies": _streams([streaming.copy], (1, 2, 3, 3), MOST_ELEMENTS),
     "nests": _written_by(_nest),
+    "lists": _lists,
 }

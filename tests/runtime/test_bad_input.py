@@ -39,7 +39,7 @@ def misaligned():
         (lambda: torch._neg_view(torch.ones(8)), "resolve_neg"),
         (freed, "'x' has elements but no memory"),
         (misaligned, "address of 'x'"),
-        (lambda: [1.0] * 8, "'x' must be an array, a number or None, not a list"),
+        (lambda: [1.0] * 8, "'x' is declared as Tensor, but got a list"),
         (lambda: 3.0, "'x' is declared as Tensor, but got 3.0"),
     ],
 )

@@ -7,8 +7,9 @@ cached beside the machine code; nothing of the author's but numbers gets into it
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import ir
@@ -45,6 +46,22 @@ class Plan:
             raise ir.ArgumentError(f"the loops around this kernel's launches make more than {MAX_LAUNCHES:,}")
         self.launches.append(tuple.__new__(Launch, fields))  # a third of the time of Launch(*fields)
 
+    def join(self, count: int, room: int, varying: Sequence[bool]) -> None:
+        """Makes the last `count` launches into as few as have `room` for them.
+
+        A joined launch takes each varying scalar for all of its steps in turn, and then where each step's
+        blocks end. The last step fills what room is left, with no blocks.
+        """
+        steps, self.launches[-count:] = self.launches[-count:], []
+        for first in range(0, count, room):
+            own = steps[first : first + room]
+            ends = list(itertools.accumulate(max(step.blocks, 0) for step in own))
+            own, ends = own + own[-1:] * (room - len(own)), ends + ends[-1:] * (room - len(own))
+            columns = zip(varying, zip(*(step.scalars for step in own), strict=True), strict=True)
+            scalars = [x for varies, column in columns for x in (column if varies else column[:1])]
+            maps = [x for column in zip(*(step.maps for step in own), strict=True) for x in column]
+            self.launch(own[0].function, ends[-1], scalars + ends, maps)
+
     def workspace(self, itemsize: int, *sizes: int) -> None:
         self.workspaces.append(self.workspace_bytes)
         self.workspace_bytes += round_up(itemsize * math.prod(sizes), _WORKSPACE_ALIGNMENT)
@@ -79,11 +96,27 @@ def workspaces_of(kernel: ir.Kernel) -> list[ir.Value]:
     return [op.result for op in kernel.body.ops if op.name == "tensor" and op.attrs["index"] is None]
 
 
-def pointer_places(kernel: ir.Kernel, spare: int = 0) -> dict[ir.Value, int]:
+class Places:
     """Each tensor's index among a call's addresses: the arguments, the workspaces, and `spare` others."""
-    workspaces = workspaces_of(kernel)
-    places = {op.result: op.attrs["index"] for op in kernel.body.ops if op.name == "tensor"}
-    return places | {x: i - len(workspaces) - spare for i, x in enumerate(workspaces)}
+
+    def __init__(self, kernel: ir.Kernel, spare: int = 0) -> None:
+        workspaces = workspaces_of(kernel)
+        self._workspaces = {x: i - len(workspaces) - spare for i, x in enumerate(workspaces)}
+
+    def of(self, tensor: ir.Value, step: int = 0) -> int:
+        index: int | tuple[int, ...] | None = tensor.definition.attrs["index"]
+        return self._workspaces[tensor] if index is None else index if isinstance(index, int) else index[step]
+
+
+def picked(launch: ir.Op) -> tuple[int, ir.Value]:
+    """In how many steps a launch or a `parallel` takes other tensors, and the value that counts them.
+
+    A back end describes its function once for each step, since a description says where the tensors are.
+    """
+    for op in (tensor.definition for tensor in ir.tensors_touched([launch])):
+        if isinstance(op.attrs["index"], tuple):
+            return len(op.attrs["index"]), op.operands[-1]
+    return 1, ir.Const(0)
 
 
 class Values:
@@ -152,11 +185,17 @@ class Values:
 
 
 class HostWriter(Values):
-    """Writes the host program. `describe` gives the arguments of `Plan.launch` for a device operation."""
+    """Writes the host program.
 
-    def __init__(self, describe: Callable[[ir.Op, HostWriter], str]) -> None:
+    `describe` gives the arguments of `Plan.launch` for a device operation, and `joins` holds those of
+    `Plan.join` for some loops.
+    """
+
+    def __init__(
+        self, describe: Callable[[ir.Op, HostWriter], str], joins: Mapping[ir.Op, str] | None = None
+    ) -> None:
         super().__init__()
-        self._describe = describe
+        self._describe, self._joins = describe, joins or {}
         self._out = Writer()
 
     def write(self, kernel: ir.Kernel) -> str:
@@ -176,7 +215,7 @@ class HostWriter(Values):
     def _operation(self, op: ir.Op) -> None:
         line, xs = self._out.line, [self[x] for x in op.operands]
         match op.name:
-            case "require":
+            case "require" | "pick":
                 pass
             case "tensor":
                 if op.attrs["index"] is None:
@@ -192,8 +231,16 @@ class HostWriter(Values):
             case "for":
                 variable, *carried = op.body.args
                 self._assign(carried, op.operands[3:])
-                line(f"for {self[variable]} in range({', '.join(xs[:3])}):")
+                # Listing the choices at each step would take time in the square of their number.
+                picks = [x for x in op.body.ops if x.name == "pick"]
+                targets = ", ".join([self[variable], *(self[x.result] for x in picks)])
+                sources = ", ".join(
+                    [f"range({', '.join(xs[:3])})", *(self.listed(x.operands[1:]) for x in picks)]
+                )
+                line(f"for {targets} in {f'zip({sources})' if picks else sources}:")
                 self._block(op.body, carried)
+                if op in self._joins:
+                    line(f"plan.join({self._joins[op]})")
                 self._assign(op.results, carried)
             case "while":
                 state = [ir.Value(op.operands[0].type), *op.body.args]

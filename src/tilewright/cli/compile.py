@@ -16,7 +16,7 @@ import typer
 
 import tilewright as tw
 from tilewright import ir
-from tilewright.cli.descriptions import TensorDescription, assignments
+from tilewright.cli.descriptions import TensorDescription, assignments, made
 from tilewright.cli.guesses import guesses
 from tilewright.runtime import targets
 from tilewright.runtime.jit import specialise
@@ -108,10 +108,7 @@ def _build(kernel: tw.Kernel, given: dict[str, Any], constants: dict[str, Any], 
     check_names(declared, given, constants)
     refusals = []
     for guess in guesses(function, given):
-        values = {
-            name: x.make() if isinstance(x, TensorDescription) else x
-            for name, x in (given | guess | constants).items()
-        }
+        values = made(given | guess | constants, TensorDescription.make)
         leading = [values.pop(name, p.default) for name, p in declared.items() if p.kind is p.POSITIONAL_ONLY]
         try:
             built = specialise(kernel, leading, values, target)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tilewright as tw
 from tilewright.ir.dtypes import DTYPES
+from tilewright.language.nesting import flattened, mapped
 
 _SHORT = {"bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "bool": "bool"}
 SHORT_NAMES = {dtype: _SHORT.get(name, f"{name[0]}{8 * dtype.itemsize}") for name, dtype in DTYPES.items()}
@@ -25,7 +26,7 @@ class TensorDescription:
     strides: tuple[int, ...] | None = None
     transposed: bool = False
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{SHORT_NAMES[self.dtype]}[{','.join(map(str, self.sizes))}]"
 
     def make(self) -> Any:
@@ -40,6 +41,19 @@ class TensorDescription:
             return x.mT if self.transposed else x
         except RuntimeError as error:
             raise tw.ArgumentError(f"there can be no such tensor as {self}: {error}") from None
+
+
+def tensors_in(values: Mapping[str, Any]) -> list[TensorDescription]:
+    return [x for x in flattened(values.items()).values() if isinstance(x, TensorDescription)]
+
+
+def made(values: Mapping[str, Any], make: Callable[[TensorDescription], Any]) -> dict[str, Any]:
+    """The values, with a tensor for each description."""
+
+    def item(name: str, x: Any) -> Any:
+        return make(x) if isinstance(x, TensorDescription) else x
+
+    return {name: mapped(item, name, x) for name, x in values.items()}
 
 
 def assignments(option: str, texts: Sequence[str]) -> dict[str, Any]:
@@ -82,6 +96,11 @@ def _value(text: str, bare_words: bool) -> Any:
             )
         steps = None if strides is None else _integers(strides)
         return TensorDescription(_DTYPES[dtype], _integers(sizes), steps, bool(transposed))
+    if text.startswith(("[", "(")) and _TENSOR.search(dense := text.replace(" ", "")):
+        quoted = _value(_TENSOR.sub(lambda match: repr(match[0].replace("[", "<")), dense), bare_words)
+        return mapped(
+            lambda _, x: _value(x.replace("<", "["), False) if isinstance(x, str) else x, "", quoted
+        )
     if text in ("inf", "-inf", "nan"):
         return float(text)
     try:

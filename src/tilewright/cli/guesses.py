@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tilewright as tw
-from tilewright.cli.descriptions import TensorDescription
+from tilewright.cli.descriptions import TensorDescription, tensors_in
 
-_SIZE, _BATCH = 4096, 8
+_SIZE, _BATCH, _ITEMS = 4096, 8, 4
 _SCALARS = {"int": _SIZE, "float": 1.0, "bool": True}
 _MAX_GUESSES = 200
 
@@ -22,8 +22,9 @@ def guesses(function: Callable[..., Any], given: Mapping[str, Any]) -> Iterator[
 
     Tensors take their dtype and sizes from those that were given, and their rank from how they are indexed.
     """
-    tensors = [x for x in given.values() if isinstance(x, TensorDescription)]
+    tensors = tensors_in(given)
     dtype = tensors[0].dtype if tensors else tw.bfloat16
+    count = next((len(x) for x in given.values() if isinstance(x, list | tuple)), _ITEMS)
     choices: dict[str, list[Any]] = {}
     for name, p in inspect.signature(function).parameters.items():
         if name in given or p.default is not p.empty or p.kind > p.POSITIONAL_OR_KEYWORD:
@@ -33,6 +34,8 @@ def guesses(function: Callable[..., Any], given: Mapping[str, Any]) -> Iterator[
         else:
             ranks = dict.fromkeys([_indexed_rank(function, name), 1, 2, 3])
             choices[name] = [TensorDescription(dtype, s) for rank in ranks for s in _shapes(rank, tensors)]
+            if str(declared).lower().startswith(("list", "tuple", "sequence")):
+                choices[name] = [[x] * count for x in choices[name]]
     options = list(choices.values())
     picks = (pick for total in range(sum(map(len, options)) + 1) for pick in _picks(options, total))
     return (dict(zip(choices, pick, strict=True)) for pick in itertools.islice(picks, _MAX_GUESSES))

@@ -14,7 +14,7 @@ import typer
 
 import tilewright as tw
 from tilewright.cli import compile
-from tilewright.cli.descriptions import TensorDescription, assignments, choices
+from tilewright.cli.descriptions import TensorDescription, assignments, choices, made, tensors_in
 from tilewright.cli.options import (
     BAD_INPUT,
     FAILED,
@@ -140,8 +140,7 @@ def _with_data(given: dict[str, Any], device: str) -> dict[str, Any]:
     """Floats are normal random numbers. Integers are small enough to index any axis of over one element."""
     import torch
 
-    tensors = {name: x.make() for name, x in given.items() if isinstance(x, TensorDescription)}
-    limit = min([128, *(n for x in tensors.values() for n in x.shape if n > 1)])
+    limit = min([128, *(n for x in tensors_in(given) for n in x.sizes if n > 1)])
     generator = torch.Generator(device).manual_seed(0)
 
     def filled(x: torch.Tensor) -> torch.Tensor:
@@ -154,7 +153,7 @@ def _with_data(given: dict[str, Any], device: str) -> dict[str, Any]:
             )
         return data.to(x.dtype).as_strided(x.shape, x.stride())
 
-    return given | {name: filled(x) for name, x in tensors.items()}
+    return made(given, lambda x: filled(x.make()))
 
 
 def _gemms(

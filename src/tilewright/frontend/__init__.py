@@ -15,11 +15,12 @@ from tilewright.frontend.source import Helper, inlining
 from tilewright.frontend.statements import Statements
 from tilewright.frontend.values import for_kernel
 from tilewright.ir.auto import USUAL_SIZE, Site
+from tilewright.language import nesting
 from tilewright.language.arrays import Tensor, scalar
 from tilewright.language.auto import OpenSizes
 from tilewright.language.context import Context
 
-__all__ = ["Captures", "Helper", "ScalarKind", "TensorKind", "build"]
+__all__ = ["Captures", "Helper", "Kind", "ScalarKind", "TensorKind", "build"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +42,12 @@ class ScalarKind:
     facts: ir.Facts | None = None
 
 
+Kind = TensorKind | ScalarKind | tuple[Any, ...] | None  # a tuple holds more of these
+
+
 def build(
     function: Helper,
-    kinds: Mapping[str, TensorKind | ScalarKind | None],
+    kinds: Mapping[str, Kind],
     constants: Mapping[str, Any],
     parameters: Sequence[ir.Number],
     options: ir.Options,
@@ -69,7 +73,7 @@ def build(
 
 def _build(
     function: Helper,
-    kinds: Mapping[str, TensorKind | ScalarKind | None],
+    kinds: Mapping[str, Kind],
     constants: Mapping[str, Any],
     context: Context,
     options: ir.Options,
@@ -83,17 +87,17 @@ def _build(
     def indices(facts: Sequence[ir.Facts], name: str) -> list[ir.Value]:
         return [context.parameter(next(slots), ir.dtypes.int64, f, f"{name}{i}") for i, f in enumerate(facts)]
 
+    def argument(name: str, kind: TensorKind | ScalarKind | None) -> Any:
+        if not isinstance(kind, TensorKind):
+            return kind and scalar(context.parameter(next(slots), kind.dtype, kind.facts, name))
+        operands = indices(kind.sizes, f"{name}_size") + indices(kind.strides, f"{name}_stride")
+        attrs = {"index": next(tensors), "alignment": kind.alignment, "group": kind.group}
+        base = context.b.add("tensor", operands, [ir.Type("tensor", kind.dtype)], **attrs).result
+        base.name = name
+        return Tensor._of(base)
+
     with context.active():
-        for name, kind in kinds.items():
-            if isinstance(kind, TensorKind):
-                operands = indices(kind.sizes, f"{name}_size") + indices(kind.strides, f"{name}_stride")
-                attrs = {"index": next(tensors), "alignment": kind.alignment, "group": kind.group}
-                base = context.b.add("tensor", operands, [ir.Type("tensor", kind.dtype)], **attrs).result
-                base.name, arguments[name] = name, Tensor._of(base)
-            else:
-                arguments[name] = kind and scalar(
-                    context.parameter(next(slots), kind.dtype, kind.facts, name)
-                )
+        arguments |= {name: nesting.mapped(argument, name, kind) for name, kind in kinds.items()}
         context.b.location = location
         body = Statements(closure, session, None)
         with recording(session.reads), inlining(body.call):

@@ -177,6 +177,7 @@ class Expressions:
         holder, key = self.visit(node.value), self.visit(node.slice)
         if hint := hints.for_operands(holder):
             fail("a span cannot be indexed", hint=hint)
+        hints.check_item(holder, key)
         return evaluate(operator.getitem, holder, key)
 
     def BinOp(self, node: ast.BinOp) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright import ir
-from tilewright.language.arrays import Array, describe
+from tilewright.language.arrays import Array, Tensor, describe
 from tilewright.language.context import builder, fail
 from tilewright.language.events import Event, Events, Ring
 from tilewright.language.launches import Scope
@@ -118,6 +118,16 @@ def check_attribute(holder: Any, name: str) -> None:
                 f"{describe(holder)} has no attribute '{name}'",
                 hint=(for_function(name) if kind is Array else "") or hint,
             )
+
+
+def check_item(holder: Any, key: Any) -> None:
+    is_tensors = isinstance(holder, tuple | list) and any(isinstance(x, Tensor) for x in holder)
+    if is_tensors and isinstance(key, Array | Span):
+        fail(
+            f"a tuple or list of tensors takes a constant index, not {describe(key)}",
+            hint="Loop over it around tw.parallel, with zip or enumerate: for x, y in zip(xs, ys). "
+            "Its independent steps share a launch.",
+        )
 
 
 def python_error(error: Exception, hint: str = "") -> ir.CompileError:

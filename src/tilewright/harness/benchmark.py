@@ -23,7 +23,7 @@ def time_case(
 ) -> dict[str, Timing]:
     kernel = case.kernel.on(platform)
     names = list(case.arguments)
-    given = [names.index(name) for name in inputs]
+    given = [names.index(name) for name in case.nested(inputs)]
     peers = case.peers or {"torch": lambda *values: case.golden(*(values[i] for i in given))}
     implementations: dict[str, Callable[..., object]] = {
         "tilewright": lambda *values: kernel(**dict(zip(names, values, strict=True)), **case.constants),
@@ -33,7 +33,7 @@ def time_case(
         implementations = {name: _waited_for(call) for name, call in implementations.items()}
 
     def fresh(name: str) -> Any:
-        spec = case.arguments[name]
+        spec = case.flat[name]
         if isinstance(spec, Input):
             return inputs[name].to(device, copy=True)
         return (
@@ -44,7 +44,7 @@ def time_case(
 
     is_cuda = device.type == "cuda"
     with torch.cuda.device(device) if is_cuda else contextlib.nullcontext():
-        input_sets = rotating(lambda: [fresh(name) for name in names])
+        input_sets = rotating(lambda: list(case.nested({name: fresh(name) for name in case.flat}).values()))
         try:
             if is_cuda:
                 input_sets = input_sets[: min(_affordable_sets(x, input_sets[0]) for x in peers.values())]
@@ -84,14 +84,14 @@ def report(measured: Sequence[tuple[Case, Mapping[str, Timing]]], device: torch.
 
 
 def _bytes_moved(case: Case) -> int:
-    tensors = [x for x in case.arguments.values() if isinstance(x, TensorSpec)]
+    tensors = [x for x in case.flat.values() if isinstance(x, TensorSpec)]
     return sum(x.nbytes * (isinstance(x, Input) + isinstance(x, Output)) for x in tensors)
 
 
 def _shapes(case: Case) -> str:
     return ", ".join(
         f"{name} {'x'.join(map(str, x.shape))} {str(x.dtype).removeprefix('torch.')}"
-        for name, x in case.arguments.items()
+        for name, x in case.flat.items()
         if isinstance(x, TensorSpec)
     )
 

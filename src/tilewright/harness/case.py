@@ -6,12 +6,14 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from tilewright.harness.comparators import Comparator, TopK
 from tilewright.ir import ArgumentError
+from tilewright.language import nesting
 from tilewright.language.signatures import signature_of
 from tilewright.runtime.jit import Kernel
 
@@ -58,12 +60,13 @@ class InOut(Input, Output):
 class Case:
     """One call of a kernel, and what it should compute.
 
-    `arguments` maps the kernel's parameters to specs, numbers or None. `golden` takes all but the
-    `Output`s in that order, with floating tensors as float64 on the CPU, and returns the outputs in order.
+    `arguments` maps the kernel's parameters to specs, numbers or None, or to lists of those. `golden` takes
+    all but the `Output`s in that order, with floating tensors as float64 on the CPU, and returns the outputs
+    in order.
     """
 
     kernel: Kernel
-    arguments: Mapping[str, TensorSpec | float | None]
+    arguments: Mapping[str, Any]
     golden: Callable[..., Any]
     _: KW_ONLY
     constants: Mapping[str, Any] = field(default_factory=dict)
@@ -80,13 +83,16 @@ class Case:
         object.__setattr__(self, "name", self.name or vars(self.kernel)["__name__"])
         if not isinstance(self.arguments, Mapping):
             raise ArgumentError(f"{self.name}: the arguments must be a dict from parameter names to specs")
-        for name, x in self.arguments.items():
+        for name, x in self.flat.items():
             if not (x is None or isinstance(x, Input | Output | int | float)):
                 raise ArgumentError(
                     f"{self.name}: '{name}' must be an Input, Output, InOut, number or None, "
                     f"not {type(x).__name__}",
                     hint="To pass given values, use Input(x.shape, x.dtype, init=x).",
                 )
+        for name, x in self.arguments.items():
+            if len({item in self.given for item in nesting.flattened([(name, x)])}) > 1:
+                raise ArgumentError(f"{self.name}: '{name}' must hold only Outputs, or none")
             if name in self.constants:
                 raise ArgumentError(f"{self.name}: '{name}' is both an argument and a constant")
         if "tilewright" in self.peers or not all(map(callable, self.peers.values())):
@@ -98,14 +104,30 @@ class Case:
                 f"{self.name}: no argument is an Output or InOut, so nothing would be checked"
             )
         for top in (spec.compare for spec in self.outputs.values() if isinstance(spec.compare, TopK)):
-            if isinstance(top.scores, str) and not isinstance(self.arguments.get(top.scores), Input):
+            if isinstance(top.scores, str) and not isinstance(self.flat.get(top.scores), Input):
                 raise ArgumentError(f"{self.name}: TopK ranks '{top.scores}', which is not an input")
             if top.values is not None and top.values not in self.outputs:
                 raise ArgumentError(f"{self.name}: TopK's values '{top.values}' are not an output")
 
+    @cached_property
+    def flat(self) -> dict[str, TensorSpec | float | None]:
+        """The arguments, with each item of a list under a name such as `grads[2]`."""
+        return nesting.flattened(self.arguments.items())
+
+    def nested(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Values for some of `flat`, by parameter and in the lists that those take."""
+        whole = [
+            name
+            for name, x in self.arguments.items()
+            if nesting.flattened([(name, x)]).keys() <= values.keys()
+        ]
+        return {
+            name: nesting.mapped(lambda item, _: values[item], name, self.arguments[name]) for name in whole
+        }
+
     @property
     def outputs(self) -> dict[str, Output]:
-        return {name: x for name, x in self.arguments.items() if isinstance(x, Output)}
+        return {name: x for name, x in self.flat.items() if isinstance(x, Output)}
 
     @property
     def peers(self) -> Mapping[str, Callable[..., Any]]:
@@ -113,13 +135,11 @@ class Case:
             return {}
         return self.peer if isinstance(self.peer, Mapping) else {"torch": self.peer}
 
-    @property
+    @cached_property
     def given(self) -> dict[str, Input | float | None]:
         """The arguments that have a value before the call."""
         return {
-            name: x
-            for name, x in self.arguments.items()
-            if isinstance(x, Input) or not isinstance(x, TensorSpec)
+            name: x for name, x in self.flat.items() if isinstance(x, Input) or not isinstance(x, TensorSpec)
         }
 
 
@@ -142,8 +162,8 @@ def widened(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def golden_outputs(case: Case, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     _check_signature(case)
-    returned = case.golden(*widened(inputs).values())
-    values = list(returned) if isinstance(returned, tuple | list) else [returned]
+    returned = case.golden(*case.nested(widened(inputs)).values())
+    values = list(nesting.flattened([("", returned)]).values())
     if len(values) != len(case.outputs):
         raise ArgumentError(
             f"{case.name}: the golden function must return a tensor for each of {', '.join(case.outputs)}, "
@@ -161,13 +181,14 @@ def golden_outputs(case: Case, inputs: Mapping[str, Any]) -> dict[str, torch.Ten
 
 
 def _check_signature(case: Case) -> None:
+    names = case.nested(case.given)
     try:
-        signature_of(case.golden).bind(*case.given)
+        signature_of(case.golden).bind(*names)
     except ValueError:  # torch's own functions have no signature
         return
     except TypeError as error:
         raise ArgumentError(
-            f"{case.name}: the golden function is called with ({', '.join(case.given)}): {error}"
+            f"{case.name}: the golden function is called with ({', '.join(names)}): {error}"
         ) from None
 
 

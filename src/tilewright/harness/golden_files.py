@@ -28,7 +28,7 @@ def path_of(case: Case, directory: Path) -> Path:
 
 
 def dependencies_of(case: Case) -> dict[str, str]:
-    initialisers = {name: x.init for name, x in case.arguments.items() if isinstance(x, Input)}
+    initialisers = {name: x.init for name, x in case.flat.items() if isinstance(x, Input)}
     return dependencies({"golden": case.golden} | {f"{name}.init": x for name, x in initialisers.items()})
 
 
@@ -91,10 +91,10 @@ def _identity(case: Case) -> dict[str, str]:
     """All that decides the data. The kernel, its constants and the comparators do not."""
     identity = {
         "the seed": str(case.seed),
-        "the order of arguments": " ".join(case.arguments),
+        "the order of arguments": " ".join(case.flat),
         "the golden function": digest(case.golden),
     }
-    for name, x in case.arguments.items():
+    for name, x in case.flat.items():
         identity[f"argument '{name}'"] = repr(x)
         if isinstance(x, TensorSpec):
             role = "in" * isinstance(x, Input) + "out" * isinstance(x, Output)

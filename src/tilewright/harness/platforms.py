@@ -44,10 +44,10 @@ def build(case: Case, platform: str) -> str:
     kind, architecture = split(platform)
     arguments = {
         name: torch.empty(tuple(x.shape), dtype=x.dtype, device="meta") if isinstance(x, TensorSpec) else x
-        for name, x in case.arguments.items()
+        for name, x in case.flat.items()
     }
     target = (architecture or "sm_90a") if kind in ("cuda", "sim") else platform
-    kernel = specialise(case.kernel, (), {**arguments, **case.constants}, target)
+    kernel = specialise(case.kernel, (), {**case.nested(arguments), **case.constants}, target)
     if kind == "sim":
         if architecture:
             passes.lower(kernel, passes.architecture(architecture))

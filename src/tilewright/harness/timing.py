@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tilewright.language.nesting import flattened
 from tilewright.torch_internals import gpu_sleep
 
 Inputs = Sequence[Any]
@@ -44,7 +45,7 @@ def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
     Sets under a sixty-fourth of the cache fall short of that, because their number is capped.
     """
     first = make()
-    tensors = [x for x in first if isinstance(x, torch.Tensor) and x.is_cuda]
+    tensors = [x for x in flattened([("", first)]).values() if isinstance(x, torch.Tensor) and x.is_cuda]
     if not tensors:
         return [first]
     cache = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size

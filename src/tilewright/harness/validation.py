@@ -58,12 +58,11 @@ def validate(
         name: Guarded(
             spec, inputs[name] if name in inputs else poisoned(case.outputs[name], expected[name]), place
         )
-        for name, spec in case.arguments.items()
+        for name, spec in case.flat.items()
         if isinstance(spec, TensorSpec)
     }
-    case.kernel.on(platform)(
-        **{**inputs, **{name: x.tensor for name, x in guarded.items()}, **case.constants}
-    )
+    arguments = case.nested({**inputs, **{name: x.tensor for name, x in guarded.items()}})
+    case.kernel.on(platform)(**arguments, **case.constants)
 
     failures, tensors, errors = [], {}, {}
     for name, x in guarded.items():

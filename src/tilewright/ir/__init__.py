@@ -36,7 +36,7 @@ from tilewright.ir.rewrite import (
     users_of,
 )
 from tilewright.ir.verify import MalformedIR, unawaited_reads, verify
-from tilewright.ir.views import Axis, View, sizes_of, strides_of
+from tilewright.ir.views import Axis, View, arguments_behind, sizes_of, strides_of
 
 __all__ = [
     "INDEX",
@@ -73,6 +73,7 @@ __all__ = [
     "Value",
     "View",
     "accesses",
+    "arguments_behind",
     "as_value",
     "carried",
     "constant",

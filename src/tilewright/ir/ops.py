@@ -146,11 +146,18 @@ OPS: dict[str, OpInfo] = {
     ),
     "tensor": OpInfo(
         "pure",
-        "*sizes, *strides",
+        "*sizes, *strides, [step]",
         """The launch's tensor number `index`, whose address is a multiple of `alignment` bytes. Strides
         count elements. Tensors of different groups do not overlap where either is written. With index
-        None it is workspace: contiguous, unwritten memory that lasts for one call of the kernel.""",
-        {"index": int | None, "alignment": int, "group": int},
+        None it is workspace: contiguous, unwritten memory that lasts for one call of the kernel. With a
+        `step`, `index` is a tuple, which has the number for each step of the host's loop around it.""",
+        {"index": int | tuple | None, "alignment": int, "group": int},
+        places=Place.HOST,
+    ),
+    "pick": OpInfo(
+        "pure",
+        "step, *choices",
+        "The scalar for this step of the host's loop around it. It counts as known before launch if they do.",
         places=Place.HOST,
     ),
     "require": OpInfo(
@@ -325,6 +332,7 @@ OPS: dict[str, OpInfo] = {
         "The block takes each value of the range.",
         options={
             "independent": Option(bool, Level.PLAIN, "It is an axis of a `tw.parallel` inside another."),
+            "batched": Option(bool, Level.PLAIN, "The launches of its steps may all run at once."),
             "unroll": _lowered(bool, "If false, the C++ compiler may not unroll it."),
         },
         places=Place.FLOW,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -102,4 +102,11 @@ def sizes_of(array: Value) -> list[Value]:
 
 def strides_of(tensor: Value) -> list[Value]:
     operands = tensor.definition.operands
-    return operands[len(operands) // 2 :]
+    rank = len(operands) // 2
+    return operands[rank : 2 * rank]
+
+
+def arguments_behind(tensors: Iterable[Value]) -> set[int]:
+    """The numbers, among a call's tensors, of those that these tensors may be."""
+    indices = [tensor.definition.attrs["index"] for tensor in tensors]
+    return {i for index in indices for i in (index if isinstance(index, tuple) else [index]) if i is not None}

@@ -30,7 +30,7 @@ def add_marks(kernel: ir.Kernel, level: int, records_at: int | None = None) -> l
     """Changes `kernel` in place. Its marks write to the call's tensor number `records_at`, if any."""
     marker = _Marker(level)
     if records_at is not None:
-        group = min((op.attrs["group"] for op in kernel.body.ops if op.name == "tensor"), default=0) - 1
+        group = min((op.attrs["group"] for op in kernel.body.walk() if op.name == "tensor"), default=0) - 1
         type = ir.Type("tensor", ir.dtypes.int64)
         op = ir.Builder().add("tensor", [], [type], index=records_at, alignment=16, group=group)
         op.result.name, op.result.block = "records", kernel.body
@@ -46,8 +46,9 @@ def add_marks(kernel: ir.Kernel, level: int, records_at: int | None = None) -> l
 
 def tensor_count(kernel: ir.Kernel) -> int:
     """How many of a call's tensors reach to the last one that the kernel uses."""
-    indices = [op.attrs["index"] for op in kernel.body.ops if op.name == "tensor"]
-    return max((index + 1 for index in indices if index is not None), default=0)
+    return 1 + max(
+        ir.arguments_behind(op.result for op in kernel.body.walk() if op.name == "tensor"), default=-1
+    )
 
 
 class _Marker:

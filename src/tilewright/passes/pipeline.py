@@ -55,6 +55,7 @@ from tilewright.passes.plain.loop_collapse import collapse_loops
 from tilewright.passes.plain.mask_elision import elide_masks
 from tilewright.passes.plain.nested_parallel import merge_nested_parallel
 from tilewright.passes.plain.outline import outline
+from tilewright.passes.plain.reroll import reroll
 from tilewright.passes.plain.serialize import serialize_ordered
 from tilewright.passes.plain.simplify import simplify, strip_checks
 from tilewright.passes.plain.sink_reductions import sink_reductions
@@ -155,6 +156,11 @@ def _serialize_ordered(state: Lowered) -> None:
     state.remarks = [*state.remarks, *remarks]
 
 
+def _reroll(state: Lowered) -> None:
+    state.kernel, remarks = reroll(state.kernel)
+    state.remarks = [*state.remarks, *remarks]
+
+
 def _choose_cores(state: Lowered) -> None:
     cores = state.chip.tensor_cores
     cores = cores if cores.is_exact else FmaCores.of(state.kernel) or cores
@@ -231,6 +237,7 @@ PASSES = [
     Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),
     Pass("serialize_ordered", _serialize_ordered, _metal, needs=Has.OUTLINED),
+    Pass("reroll", _reroll, _all, needs=Has.OUTLINED),
     Pass("demote_float64", rewrite(demote_float64), _metal, needs=Has.OUTLINED),
     Pass("split_dots", rewrite_for_chip(split_dots), _metal, needs=Has.SIMPLIFIED | Has.OUTLINED),
     Pass("split_rows", _split_rows, _gpus, needs=Has.OUTLINED),

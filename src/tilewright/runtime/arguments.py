@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import sys
+from collections.abc import Iterable, Mapping
 from types import MethodType, WrapperDescriptorType
 from typing import Any
 
@@ -18,7 +19,7 @@ from tilewright.runtime import dlpack
 from tilewright.runtime.tensor_spec import TensorSpec, spec_of
 
 torch_types: set[type] = set()  # tensor classes that a call has brought, so that torch need not be imported
-_SCALAR_TYPES = frozenset({"int", "float", "bool"})
+SCALAR_TYPES = frozenset({"int", "float", "bool"})
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,7 +62,7 @@ def read(name: str, declared: str, x: Any) -> Argument:
         return _scalar(name, declared, x.item() if isinstance(x, np.generic) else x)
     else:
         array = _from_any(name, x)
-    if declared in _SCALAR_TYPES:
+    if declared in SCALAR_TYPES:
         raise TypeError(f"'{name}' is declared as {declared}, but got a tensor of shape {array.shape}")
     if array.pointer % array.spec.dtype.itemsize:
         raise TypeError(f"the address of '{name}' is not a multiple of its element size")
@@ -91,9 +92,12 @@ def _from_any(name: str, x: Any) -> Array:
         spec = spec_of(dtype, x.shape, tuple(stride // x.itemsize for stride in x.strides))
         return Array(name, x.__array_interface__["data"][0], spec, "cpu", x.flags.writeable)
     if not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
+        advice = "put a parameter after * to make it a compile-time constant"
+        if isinstance(x, Iterable) and not isinstance(x, str | bytes):
+            advice = f"pass list({name}{'.values()' * isinstance(x, Mapping)}), or {advice}"
         raise TypeError(
-            f"'{name}' must be an array, a number or None, not a {type(x).__name__}; "
-            "put a parameter after * to make it a compile-time constant"
+            f"'{name}' must be an array, a number, None, or a tuple or list of those, "
+            f"not a {type(x).__name__}; {advice}"
         )
     try:
         loan = dlpack.borrow(x)

@@ -15,7 +15,7 @@ from tilewright.passes import Chip
 from tilewright.passes.auto.chooser import Choice
 from tilewright.pickling import FunctionLike, Recipe
 from tilewright.runtime import aliasing, executors, hooks, side_effects, targets
-from tilewright.runtime.aliasing import AliasedPairs, AliasRange
+from tilewright.runtime.aliasing import AliasedPairs
 from tilewright.runtime.arguments import Array, torch_types
 from tilewright.runtime.call_cache import MISS, CallCache
 from tilewright.runtime.launch import Launch
@@ -56,7 +56,7 @@ class Kernel(FunctionLike):
         if cache.lookup(bucket := cache.bucket(values), values) is not MISS:
             return cache.prefer_only_repeats()
         launch = self._resolve(given, constants)
-        if launch.is_cacheable and not torch_types.isdisjoint(map(type, given)):
+        if launch.is_cacheable and not torch_types.isdisjoint(map(type, launch.call.given)):
             from tilewright.runtime.call_cache.kernel_entry import entry_for  # it imports torch
 
             if (entry := entry_for(launch, values)) and entry(values) is not MISS:
@@ -68,7 +68,7 @@ class Kernel(FunctionLike):
         call = self._read(given, constants)
         executor = self._executor(call.arrays)
         parameters = [executor.sm_count, *call.slots]
-        return Launch(given, call, executor, parameters, *self._select(call, parameters, executor.chip))
+        return Launch(call.given, call, executor, parameters, *self._select(call, parameters, executor.chip))
 
     def on(self, target: str) -> Kernel:
         """The same kernel, run on a named target: "sim", "sim:sm_90a", "cuda", ..."""
@@ -119,9 +119,9 @@ class Kernel(FunctionLike):
 
     def _select(
         self, call: Call, parameters: list[ir.Number], chip: Chip
-    ) -> tuple[Specialization, list[AliasRange], AliasedPairs]:
+    ) -> tuple[Specialization, AliasedPairs]:
         """The specialisation for a call. Which of its arrays overlap is part of it."""
-        specialization = self._specializations.select(self._signature.names, call, parameters, chip)
+        specialization = self._specializations.select(call, parameters, chip)
         for i in specialization.written:
             array = call.arrays[i]
             if not array.writable:
@@ -131,20 +131,20 @@ class Kernel(FunctionLike):
                     f"the kernel writes '{array.name}', which repeats elements "
                     f"(shape {array.shape}, strides {array.strides})"
                 )
-        ranges = aliasing.alias_ranges(call.arrays, specialization.pairs_at_risk)
-        aliased = aliasing.aliased_pairs(ranges, call.pointers)
+        aliased = aliasing.aliased_pairs(
+            call.pointers, [x.reach for x in call.arrays], specialization.written
+        )
         if aliased:  # meta tensors have no addresses, so they only seem to overlap
             aliased = tuple(pair for pair in aliased if all(call.arrays[i].device != "meta" for i in pair))
-            specialization = self._specializations.select(
-                self._signature.names, call, parameters, chip, aliased
-            )
-        return specialization, ranges, aliased
+            specialization = self._specializations.select(call, parameters, chip, aliased)
+        return specialization, aliased
 
     def _executor(self, arrays: Sequence[Array]) -> executors.Executor:
         device = arrays[0].device if arrays else None
         for array in arrays:
             if array.device != device:
-                places = ", ".join(f"'{array.name}' is on {array.device}" for array in arrays)
+                shown = arrays if len(arrays) <= 16 else [arrays[0], array]
+                places = ", ".join(f"'{x.name}' is on {x.device}" for x in shown)
                 raise self._error(f"the tensors are on different devices: {places}")
         try:
             return targets.executor(self._target, device)
@@ -166,7 +166,7 @@ def specialise(
 ) -> ir.Kernel:
     """The IR of a kernel for arguments like these. `tw.auto` chooses for a target of `Kernel.compile`."""
     call = kernel._read(*kernel._complete(args, kwargs))
-    specialization, _, _ = kernel._select(
+    specialization, _ = kernel._select(
         call, [targets.NOMINAL_SM_COUNT, *call.slots], targets.chip_named(target)
     )
     return specialization.kernel
@@ -175,7 +175,7 @@ def specialise(
 def auto_space(kernel: Kernel, call: Call, sm_count: int, chip: Chip) -> list[Choice]:
     """What `tw.auto` could choose for a call, with the likeliest first; nothing if the kernel has none."""
     parameters = [sm_count, *call.slots]
-    probe = kernel._specializations.as_written(kernel._signature.names, call, parameters)
+    probe = kernel._specializations.as_written(call, parameters)
     return probe.on(chip).space(probe.on(chip).measure(parameters)) if isinstance(probe, Probe) else []
 
 

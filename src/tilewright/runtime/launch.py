@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.backends.launching import Launcher
-from tilewright.runtime import side_effects
+from tilewright.runtime import aliasing, side_effects
 from tilewright.runtime.aliasing import AliasedPairs, AliasRange
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.executors import Executor, Program
@@ -18,16 +18,19 @@ from tilewright.runtime.specialization import Specialization
 
 @dataclass
 class Launch:
-    given: Sequence[Any]  # the run-time arguments, as they were passed
+    given: Sequence[Any]  # the run-time arguments, as they were passed, but with tuples and lists flattened
     call: Call
     executor: Executor
     parameters: list[ir.Number]
     specialization: Specialization
-    alias_ranges: list[AliasRange]
     aliased: AliasedPairs
     # The autotuner's choice may hold only for now, or only while each size stays between two bounds.
     is_cacheable: bool = True
     size_bounds: Callable[[int], tuple[int, int]] | None = None
+
+    @property
+    def alias_ranges(self) -> list[AliasRange]:
+        return aliasing.alias_ranges(self.call.arrays, self.specialization.written)
 
     @property
     def program(self) -> Program:

@@ -50,9 +50,11 @@ def torch_tracer() -> str | None:
 
 
 def refuse_tracers(values: Sequence[Any], location: Callable[[], ir.Location]) -> None:
+    items = [x for value in values for x in (value if isinstance(value, tuple | list) else [value])]
+
     def has(module: str, name: str) -> bool:
         kind = getattr(sys.modules.get(module), name, ())
-        return any(isinstance(x, kind) for x in values)
+        return any(isinstance(x, kind) for x in items)
 
     if tracer := torch_tracer() or (has("torch.fx", "Proxy") and "torch.fx"):
         raise ir.ArgumentError(f"{tracer} cannot record a kernel", location(), hint=USE_CUSTOM_OP)

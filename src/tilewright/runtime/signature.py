@@ -2,24 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright.ir.facts import SMALL
+from tilewright.language import nesting
 from tilewright.language.signatures import signature_of, type_name
 from tilewright.runtime import arguments
-from tilewright.runtime.arguments import Argument, Array
+from tilewright.runtime.arguments import Array
 from tilewright.runtime.tensor_spec import VECTOR_BYTES
 
 
 class Call:
-    """The arguments of one call. Calls with equal `traits` are of one kind, and can share their code."""
+    """The arguments of one call. Calls with equal `traits` are of one kind, and can share their code.
 
-    __slots__ = ("arguments", "arrays", "constants", "pointers", "slots", "traits")
+    `names`, `given` and `arguments` have an entry for each item of a tuple or list, and `outlines` then says
+    how the parameters hold them.
+    """
 
-    def __init__(self, given: list[Argument], constants: dict[str, Any]) -> None:
-        arrays, pointers = [], []
-        traits: list[Any] = []
+    __slots__ = (
+        "arguments",
+        "arrays",
+        "constants",
+        "given",
+        "names",
+        "outlines",
+        "pointers",
+        "slots",
+        "traits",
+    )
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        types: Iterable[str],
+        raw: Sequence[Any],
+        constants: dict[str, Any],
+        outlines: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.names, self.given, self.outlines = names, raw, outlines
+        given, arrays, pointers = list(map(arguments.read, names, types, raw)), [], []
+        # The classes of named tuples count, which == does not tell apart.
+        traits: list[Any] = [arguments.frozen(tuple(outlines.values()))] if outlines else []
         slots: list[int | float] = []
         for x in given:
             if isinstance(x, Array):
@@ -77,4 +101,15 @@ class Signature:
         for name, x in constants.items():
             if type(x) is not int:
                 arguments.check_constant(name, x)
-        return Call(list(map(arguments.read, self.names, self.types, args)), constants)
+        if not any(map(nesting.is_nested, args)):
+            return Call(self.names, self.types, args, constants)
+        named, declared = (
+            dict(zip(self.names, args, strict=True)),
+            dict(zip(self.names, self.types, strict=True)),
+        )
+        for name, x in named.items():
+            if nesting.is_nested(x) and declared[name] in ("Tensor", *arguments.SCALAR_TYPES):
+                raise TypeError(f"'{name}' is declared as {declared[name]}, but got a {type(x).__name__}")
+        items, outlines = nesting.flattened(named.items()), {n: nesting.outline(x) for n, x in named.items()}
+        types = (declared.get(name, "") for name in items)
+        return Call(list(items), types, list(items.values()), constants, outlines)

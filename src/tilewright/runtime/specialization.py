@@ -12,6 +12,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.auto import Site
 from tilewright.ir.facts import SMALL
 from tilewright.ir.host import admits
+from tilewright.language import nesting
 from tilewright.passes import Chip
 from tilewright.passes.auto.chooser import Choice, Chooser
 from tilewright.runtime import aliasing, executors
@@ -30,12 +31,11 @@ Built = tuple[ir.Kernel, frontend.Captures]
 class Specialization:
     """One specialisation of a kernel, and what has been built from it."""
 
-    def __init__(self, kernel: ir.Kernel, captures: frontend.Captures, array_count: int) -> None:
+    def __init__(self, kernel: ir.Kernel, captures: frontend.Captures) -> None:
         self.kernel = kernel
         self.captures = captures
         self.serves = requirements_guard(kernel)
         self.written = executors.written_arguments(kernel)
-        self.pairs_at_risk = aliasing.pairs_at_risk(array_count, self.written)
         self._programs: dict[tuple[executors.Executor, bool], executors.Program] = {}
 
     def program(self, executor: executors.Executor) -> executors.Program:
@@ -50,19 +50,17 @@ class Specialization:
 class Probe(Specialization):
     """Of a kernel with `tw.auto`. It never runs: it chooses, for each call, the specialisation that does."""
 
-    def __init__(self, kernel: ir.Kernel, captures: frontend.Captures, array_count: int) -> None:
-        super().__init__(kernel, captures, array_count)
+    def __init__(self, kernel: ir.Kernel, captures: frontend.Captures) -> None:
+        super().__init__(kernel, captures)
         self.on = functools.cache(lambda chip: CallChooser(kernel, chip))
 
 
 class Chosen(Specialization):
     """The one that a probe chose. It `serves` only the calls for which the probe would choose it again."""
 
-    def __init__(
-        self, built: Built, array_count: int, probe: Probe, chooser: CallChooser, choice: Choice | None
-    ) -> None:
+    def __init__(self, built: Built, probe: Probe, chooser: CallChooser, choice: Choice | None) -> None:
         """With no `choice` it was forced on the probe, and holds for any call."""
-        super().__init__(*built, array_count)
+        super().__init__(*built)
         self._guards, self._choose, self._choice = (probe.serves, self.serves), chooser.choose, choice
         self.measure = measure = chooser.measure
         self.serves = lambda parameters: self.admits(parameters) and self.is_chosen(measure(parameters))
@@ -99,14 +97,13 @@ class Specializations:
 
     def select(
         self,
-        names: Sequence[str],
         call: Call,
         parameters: Sequence[ir.Number],
         chip: Chip,
         aliased: AliasedPairs = (),
     ) -> Specialization:
         """The one for a call whose `aliased` arrays overlap. Raises if the call fails an assert."""
-        probe = self.as_written(names, call, parameters, aliased)
+        probe = self.as_written(call, parameters, aliased)
         if not isinstance(probe, Probe):
             return probe
         chooser = probe.on(chip)
@@ -115,35 +112,37 @@ class Specializations:
             raise ir.CompileError("tw.auto has no such choice for these arguments", self.location())
 
         def build() -> Specialization:
-            builds = [self._build(names, call, parameters, aliased, x) for x in chooser.sizes(choice)]
+            builds = [self._build(call, parameters, aliased, x) for x in chooser.sizes(choice)]
             kernel, tests = chooser.finish(choice, *(x for x, _ in builds)), [x.changed for _, x in builds]
             changed = tests[0] if len(tests) == 1 else lambda: tests[0]() or tests[1]()
             built = kernel, frontend.Captures(changed)
-            return Chosen(built, len(call.arrays), probe, chooser, None if self.forced else choice)
+            return Chosen(built, probe, chooser, None if self.forced else choice)
 
         return self._find((chooser, choice), parameters, build)
 
     def as_written(
-        self, names: Sequence[str], call: Call, parameters: Sequence[ir.Number], aliased: AliasedPairs = ()
+        self, call: Call, parameters: Sequence[ir.Number], aliased: AliasedPairs = ()
     ) -> Specialization:
         """A probe, if the kernel has `tw.auto`."""
 
         def build() -> Specialization:
-            kernel, captures = self._build(names, call, parameters, aliased)
-            return (Probe if kernel.auto else Specialization)(kernel, captures, len(call.arrays))
+            kernel, captures = self._build(call, parameters, aliased)
+            return (Probe if kernel.auto else Specialization)(kernel, captures)
 
         return self._find((call.traits, aliased), parameters, build)
 
     def _build(
         self,
-        names: Sequence[str],
         call: Call,
         parameters: Sequence[ir.Number],
         aliased: AliasedPairs,
         sizes: Mapping[Site, int] | None = None,
     ) -> Built:
         groups = aliasing.groups(len(call.arrays), aliased)
-        kinds = {name: _kind(x, groups) for name, x in zip(names, call.arguments, strict=True)}
+        kinds = {name: _kind(x, groups) for name, x in zip(call.names, call.arguments, strict=True)}
+        if call.outlines:
+            items = kinds
+            kinds = {n: nesting.mapped(lambda name, _: items[name], n, x) for n, x in call.outlines.items()}
         return frontend.build(self.function, kinds, call.constants, parameters, self.options, sizes)
 
     def _find(
@@ -192,7 +191,7 @@ def requirements_guard(kernel: ir.Kernel) -> Callable[[Sequence[ir.Number]], boo
     return host.function("\n    ".join([*lines, "return True"]))
 
 
-def _kind(x: Argument, groups: list[int]) -> frontend.TensorKind | frontend.ScalarKind | None:
+def _kind(x: Argument, groups: list[int]) -> frontend.Kind:
     """What the kernel may assume of an argument. An array takes its group off the front of `groups`."""
     if isinstance(x, Array):
         return x.spec.kind(not x.pointer % VECTOR_BYTES, groups.pop(0))

@@ -83,10 +83,12 @@ class Arguments:
 
     def __init__(self, kernel: ir.Kernel, tensors: Sequence[Tile]) -> None:
         self._tensors = tensors
-        self._arrays: dict[ir.Op, Array] = {}
+        self._arrays: dict[tuple[ir.Op, int | None], Array] = {}
         self._shadows: dict[int, Shadow] = {}
-        uses = Counter(op.attrs["index"] for op in kernel.body.walk() if op.name == "tensor")
-        written = {x.definition.attrs["index"] for x in ir.tensors_touched(kernel.body.ops, written=True)}
+        uses = Counter(
+            i for op in kernel.body.walk() if op.name == "tensor" for i in ir.arguments_behind(op.results)
+        )
+        written = ir.arguments_behind(ir.tensors_touched(kernel.body.ops, written=True))
         for group in _overlapping(tensors):
             if not written.isdisjoint(group):
                 first = tensors[group[0]]
@@ -95,20 +97,22 @@ class Arguments:
                 self._shadows.update(dict.fromkeys(group, shadow))
 
     def array(self, op: ir.Op, layout: Sequence[int]) -> Array:
-        """`layout` holds the operation's sizes, then its strides."""
-        if op not in self._arrays:
-            index, rank = op.attrs["index"], len(layout) // 2
+        """`layout` holds the operation's sizes, then its strides, and then its step if it has one."""
+        index, rank = op.attrs["index"], len(layout) // 2
+        key = op, layout[-1] if isinstance(index, tuple) else None
+        if key not in self._arrays:
+            index = index if key[1] is None else index[key[1]]
             shape = tuple(max(size, 0) for size in layout[:rank])
             if index is None:
-                self._arrays[op] = Array.unwritten(op.result, shape)
+                self._arrays[key] = Array.unwritten(op.result, shape)
             else:
                 tensor = self._tensors[index]
-                strides = [stride * tensor.itemsize for stride in layout[rank:]]
+                strides = [stride * tensor.itemsize for stride in layout[rank : 2 * rank]]
                 bits = as_strided(tensor.view(f"u{tensor.itemsize}"), shape, strides)
-                self._arrays[op] = Array(
+                self._arrays[key] = Array(
                     op.result, bits.view(op.result.dtype.numpy), self._shadows.get(index)
                 )
-        return self._arrays[op]
+        return self._arrays[key]
 
 
 def may_repeat(data: Tile) -> bool:

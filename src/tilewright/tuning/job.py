@@ -14,6 +14,7 @@ from tilewright import ir
 from tilewright.backends import cpu
 from tilewright.harness.comparators import DEFAULT_NOISE
 from tilewright.ir.signals import has_signals
+from tilewright.language.nesting import parameter_of
 from tilewright.runtime import executors, records
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.jit import Kernel
@@ -39,7 +40,7 @@ class Job:
 def built(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], executor: executors.Executor) -> Built:
     call = kernel._read(*kernel._complete(args, kwargs))
     parameters = [executor.sm_count, *call.slots]
-    specialization, _, _ = kernel._select(call, parameters, executor.chip)
+    specialization, _ = kernel._select(call, parameters, executor.chip)
     if has_signals(specialization.kernel.body.ops):
         raise kernel._error("a kernel that uses tw.notify or tw.wait cannot be tuned: it would run alone")
     bases = [
@@ -48,7 +49,7 @@ def built(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], executor:
         for view, writes in ir.accesses(op)
         if not writes or op.name == "atomic"
     ]
-    read = {base.definition.attrs["index"] for base in bases if base.type.kind == "tensor"} - {None}
+    read = ir.arguments_behind(base for base in bases if base.type.kind == "tensor")
     return Built(specialization.kernel, parameters, specialization.written, sorted(read))
 
 
@@ -83,8 +84,8 @@ def set_up(job: Job, model: Built, folder: Path) -> Setup:
 
 def _tolerance(x: Array, settings: Settings) -> float | None:
     stated = settings.tolerance
-    if isinstance(stated, Mapping) and x.name in stated:
-        return stated[x.name]
+    if isinstance(stated, Mapping) and parameter_of(x.name) in stated:
+        return stated[parameter_of(x.name)]
     if isinstance(stated, int | float):
         return stated
     # A kernel with 16-bit results may round on the way too, as attention does its weights.

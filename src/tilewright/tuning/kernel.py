@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 from tilewright import ir
+from tilewright.language import nesting
 from tilewright.pickling import Recipe
 from tilewright.runtime import call_cache, executors, records, side_effects
 from tilewright.runtime.executors.cuda import Cuda
@@ -184,7 +185,7 @@ class Tuned(Kernel):
 
     def _shape_class(self, call: Call, constants: dict[str, Any]) -> str:
         passed = {name: x for name, x in constants.items() if x is not _OPEN}
-        return shape_classes.shape_class(self._signature.names, call.arguments, passed)
+        return shape_classes.shape_class(call.names, call.arguments, passed)
 
     def _search_space(self, given: Sequence[Any], constants: dict[str, Any]) -> _SearchSpace:
         call, defaults = self._read(given, constants), self._defaults()
@@ -233,10 +234,10 @@ class Tuned(Kernel):
             passed = {n: x for n, x in call.constants.items() if n not in self._tuned}
 
             def with_copies(copies: dict[str, Any]) -> object:
-                return reference(*map(copies.get, names, given), **passed)
+                return reference(*map(functools.partial(nesting.mapped, copies.get), names, given), **passed)
 
             settings = dataclasses.replace(settings, reference=with_copies)
-        originals = dict(zip(names, given, strict=True))
+        originals = dict(zip(call.names, call.given, strict=True))
         work = job.Job(
             search_space.key, search_space.executor, self._target, call.arrays, originals, builders, settings
         )

@@ -61,9 +61,9 @@ def emit(kernel: ir.Kernel, instructions: InstructionSet) -> Module:
         )
     lowered = passes.lower(kernel, CPU)
     kernel = lowered.kernel
-    unit, places, stem = Unit(instructions), host.pointer_places(kernel), function_name(kernel)
+    unit, places, stem = Unit(instructions), host.Places(kernel), function_name(kernel)
     loops = [op for op in kernel.body.walk() if op.name == "parallel"]
-    out, bodies, scalars = Writer(), [], []
+    out, bodies, scalars, firsts = Writer(), list[Body](), [], {}
     for number, loop in enumerate(loops):
         f, name = Function(loop, unit), f"{stem}_{number}"
         _iteration(f, loop)
@@ -74,13 +74,16 @@ def emit(kernel: ir.Kernel, instructions: InstructionSet) -> Module:
         codes = "".join(
             "d" if x.dtype.is_float else "Q" if x.dtype.kind == "uint" else "q" for x in scalars[-1]
         )
-        waits = f.spins and has_order([loop])
-        bodies.append(Body(name, [places[x] for x in tensors], codes, scratch_bytes, _work(loop.body), waits))
+        firsts[loop], work, waits = len(bodies), _work(loop.body), f.spins and has_order([loop])
+        for step in range(host.picked(loop)[0]):
+            pointers = [places.of(x, step) for x in tensors]
+            bodies.append(Body(name, pointers, codes, scratch_bytes, work, waits))
 
     def describe(loop: ir.Op, values: host.HostWriter) -> str:
         ranges = zip(loop.operands, loop.attrs["steps"], strict=True)
         count = " * ".join(f"max(-(-{values[size]} // {step}), 0)" for size, step in ranges)
-        return f"{loops.index(loop)}, {count}, {values.listed(scalars[loops.index(loop)])}, []"
+        body = f"{firsts[loop]} + {values[host.picked(loop)[1]]}"
+        return f"{body}, {count}, {values.listed(scalars[loops.index(loop)])}, []"
 
     source = "\n\n".join([header("job.h").strip(), *unit.helpers.needed_by(out.text()), out.text()])
     return Module(

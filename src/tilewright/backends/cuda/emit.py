@@ -35,8 +35,8 @@ from tilewright.passes.target import WARP
 
 
 def _block_index(role: Role, op: ir.Op) -> None:
-    spread = spread_in(role.launch)
-    tiles.define_scalar(role, op.result, f"blockIdx.x / {spread}" if spread > 1 else "blockIdx.x")
+    spread, index = spread_in(role.launch), role.arguments.block_index
+    tiles.define_scalar(role, op.result, f"{index} / {spread}" if spread > 1 else index)
 
 
 RULES: dict[str, Rule] = {
@@ -48,29 +48,38 @@ RULES: dict[str, Rule] = {
 
 def emit(lowered: Lowered) -> Module:
     kernel = lowered.kernel
-    pointers = host.pointer_places(kernel, spare=1)  # the report buffer comes last
-    unit, stem = Unit(pointers, lowered.chip), function_name(kernel)
+    places = host.Places(kernel, spare=1)  # the report buffer comes last
+    unit, stem = Unit(places, lowered.chip), function_name(kernel)
+    batches = {
+        launches[0]: loop
+        for loop in kernel.body.walk()
+        if "batched" in loop.attrs and len(launches := [op for op in loop.body.ops if op.blocks]) == 1
+    }
     writers = {
-        launch: _FunctionWriter(f"{stem}{f'_{i}' * (i > 0)}", plan, unit)
+        launch: _FunctionWriter(f"{stem}{f'_{i}' * (i > 0)}", plan, unit, batches.get(launch))
         for i, (launch, plan) in enumerate(lowered.plans.items())
     }
     code = "\n".join(writer.write() for writer in writers.values())
+    functions, firsts = list[Function](), {}
+    for launch, writer in writers.items():
+        firsts[launch] = len(functions)
+        functions += map(writer.function, range(0, writer.arguments.steps, writer.arguments.room))
 
     def describe(launch: ir.Op, values: host.HostWriter) -> str:
-        arguments = writers[launch].arguments.for_host(values)
+        arguments = writers[launch].arguments
         blocks = times(values[launch.operands[0]], spread_in(launch))
-        return f"{list(writers).index(launch)}, {blocks}, {arguments}"
+        return f"{arguments.function_number(firsts[launch], values)}, {blocks}, {arguments.for_host(values)}"
 
     source = "\n\n".join([*unit.helpers.needed_by(code), code])
-    functions = [writer.function() for writer in writers.values()]
-    program = host.HostWriter(describe).write(kernel)
+    joins = {loop: writers[launch].arguments.join for launch, loop in batches.items() if launch in writers}
+    program = host.HostWriter(describe, joins).write(kernel)
     return Module(lowered.chip.name, source, functions, program, unit.sites, kernel.location)
 
 
 class _FunctionWriter:
-    def __init__(self, name: str, plan: LaunchPlan, unit: Unit) -> None:
+    def __init__(self, name: str, plan: LaunchPlan, unit: Unit, batch: ir.Op | None) -> None:
         self._name, self._plan, self._attrs = name, plan, plan.launch.attrs
-        self.arguments = Arguments(plan.launch, unit)
+        self.arguments = Arguments(plan.launch, unit, batch)
         cores = plan.chip.tensor_cores
         rules = RULES | (fma if cores.is_exact else wgmma if cores.is_asynchronous else mma_sync).RULES
         rules |= debugging.guards(RULES) if plan.debug else {}
@@ -83,7 +92,7 @@ class _FunctionWriter:
         self._events = [op.result for op in plan.launch.body.ops if op.name == "events"]
         self._uses_setmaxnreg = bool(growing_roles(plan.launch))
 
-    def function(self) -> Function:
+    def function(self, first_step: int) -> Function:
         asked = sum(WARP * role.attrs["warps"] * (role.attrs["registers"] or 0) for role in self._plan.roles)
         min_registers = -(-asked // self._threads) if self._uses_setmaxnreg else 0
         return Function(
@@ -91,8 +100,8 @@ class _FunctionWriter:
             self._threads,
             self._hardware_cluster,
             max(self._plan.shared_bytes, self._attrs.get("reserved_bytes", 0)),
-            self.arguments.maps,
-            self.arguments.pointers,
+            self.arguments.maps(first_step),
+            self.arguments.pointers(first_step),
             self.arguments.scalar_codes,
             self._attrs.get("reserved_registers") or min_registers,
             "pdl" in self._attrs,

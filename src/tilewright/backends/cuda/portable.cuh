@@ -184,3 +184,11 @@ template <int N, class T> DEVICE void leave_undefined(T (&sums)[N]) {
   for (int i = 0; i < N; i++) sums[i] = 0;
 #endif
 }
+
+// The step of a batch that a block belongs to, by bisection. The blocks of step i end at ends[i].
+template <int STEPS> DEVICE int step_of(const i64 *ends, u32 block) {
+  int step = 0;
+#pragma unroll
+  for (int left = STEPS; left > 1; left -= left / 2) step += (u32)ends[step + left / 2 - 1] <= block ? left / 2 : 0;
+  return step;
+}

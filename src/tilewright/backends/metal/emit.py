@@ -51,26 +51,28 @@ def standard_helpers() -> Helpers:
 
 def emit(lowered: Lowered) -> Module:
     kernel, helpers = lowered.kernel, standard_helpers()
-    places, stem = host.pointer_places(kernel), function_name(kernel)
+    places, stem = host.Places(kernel), function_name(kernel)
     roles = {launch: Role(plan, helpers, RULES) for launch, plan in lowered.plans.items()}
-    functions, texts = [], []
+    functions, texts, firsts = list[Function](), [], {}
     for i, role in enumerate(roles.values()):
         control.write_ops(
             role, [*(op for op in role.launch.body.ops if op is not role.op), *role.op.body.ops]
         )
-        functions.append(_describe(role, f"{stem}{f'_{i}' * (i > 0)}", places))
+        firsts[role.launch], name = len(functions), f"{stem}{f'_{i}' * (i > 0)}"
+        functions += [_describe(role, name, places, step) for step in range(host.picked(role.launch)[0])]
         texts.append(_write(role, functions[-1]))
 
     def describe(launch: ir.Op, values: host.HostWriter) -> str:
         scalars = values.listed(roles[launch].arguments.scalars)
-        return f"{list(roles).index(launch)}, {values[launch.operands[0]]}, {scalars}, []"
+        function = f"{firsts[launch]} + {values[host.picked(launch)[1]]}"
+        return f"{function}, {values[launch.operands[0]]}, {scalars}, []"
 
     code = "\n".join(texts)
     source = "\n\n".join([_PREAMBLE, *helpers.needed_by(code), code])
     return Module(source, functions, host.HostWriter(describe).write(kernel))
 
 
-def _describe(role: Role, name: str, places: dict[ir.Value, int]) -> Function:
+def _describe(role: Role, name: str, places: host.Places, step: int) -> Function:
     tensors, scalars = role.arguments.tensors, role.arguments.scalars
     for what, count, most in (
         ("tensors", len(tensors), _MAX_TENSORS),
@@ -81,7 +83,7 @@ def _describe(role: Role, name: str, places: dict[ir.Value, int]) -> Function:
             raise ir.CompileError(message, role.launch.location)
     codes = "".join("f" if x.dtype.is_float else "i" for x in scalars)
     scratch_bytes = round_up(role.plan.shared_bytes, 16)
-    return Function(name, WARP * role.warps, scratch_bytes, [places[x] for x in tensors], codes)
+    return Function(name, WARP * role.warps, scratch_bytes, [places.of(x, step) for x in tensors], codes)
 
 
 def _write(role: Role, function: Function) -> str:

@@ -30,7 +30,7 @@ def adamw_kernel(
     *,
     block: int = 2048,
 ) -> None:
-    """A launch for each tensor, since a kernel takes no list of them."""
+    """A launch for each tensor."""
     for i in tw.parallel(p.shape[0], block):
         mean, square = b1 * m[i] + (1 - b1) * g[i], b2 * v[i] + (1 - b2) * g[i] * g[i]
         new_m[i], new_v[i] = mean, square

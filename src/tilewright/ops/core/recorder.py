@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tilewright import torch_internals
 from tilewright.backends.launching import CacheableProgram
+from tilewright.language import nesting
 from tilewright.ops.core.replay_writer import Place, ReplayWriter
 from tilewright.ops.core.tensors import SCALAR_TYPES, Geometry, geometry_of, tensors_in
 from tilewright.runtime import hooks, jit
@@ -169,7 +170,8 @@ class Recorder(TorchFunctionMode):
                 and self._is_on_own_stream()
             )
             if self._is_replayable:
-                launch.given = *args, *launch.given[len(args) :]
+                items = nesting.flattened((str(i), x) for i, x in enumerate(args)).values()
+                launch.given = *items, *launch.given[len(items) :]
                 # The library's kernels read no globals that could change.
                 is_library = kernel.__module__.startswith("tilewright.")
                 self.writer.launch(launch, list(map(self.place, tensors)), may_go_stale=not is_library)

@@ -6,6 +6,7 @@ axis of any tile shows which sizes it follows.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -103,9 +104,16 @@ def workloads(probe: ir.Kernel) -> tuple[list[Workload], ir.Block]:
     dims, measures = _Dims(list(probe.auto.sizes.values())), _Measures()
     grids = [op for op in outline(simplify(probe)).body.walk() if op.name in ("parallel", "launch")]
     found, taken = [], set[int]()
+    copies: dict[object, list[ir.Op]] = {}  # a loop over a list of tensors leaves one for each
     for grid in (op for op in grids if op.name == "parallel"):
+        copies.setdefault((grid.location, grid.attrs["steps"]), []).append(grid)
+    for grid, *others in copies.values():
         work = Workload(grid, probe.options, dims, is_alone=len(grids) == 1)
+        for sizes in zip(*(op.operands for op in (grid, *others)), strict=True) if others else ():
+            measures.take_greatest(sizes, dims)
         _Reader(work, measures).read(probe)
+        if others:  # they fill the chip together
+            work.accumulation = work.shared_loop = None
         shapes = [work.shape(x) for x in grid.defined() if x.is_tile]
         used = [*(loop.step for loop in work.grid + work.loops), *(dim for shape in shapes for dim in shape)]
         work.sizes = sorted({size for dim in used for size in dim.sizes} - taken)
@@ -147,6 +155,12 @@ class _Measures:
         if value not in self._known:
             self._known[value] = self._typical(ir.as_value(value), dims)
         return self._known[value]
+
+    def take_greatest(self, values: Sequence[ir.Value], dims: dict[int, Dim]) -> None:
+        """Lets the first value stand for the greatest."""
+        found = [x for value in values if (x := self.typical(value, dims))]
+        if found and not isinstance(values[0], ir.Const):
+            self._known[values[0]] = functools.reduce(functools.partial(self.b.apply, "max"), found)
 
     def _typical(self, value: ir.Value, dims: dict[int, Dim]) -> ir.Value | None:
         def scaled(n: int) -> int:

@@ -27,11 +27,12 @@ class EntryWriter:
         self.scope: dict[str, Any] = {"MISS": MISS, "frozen": frozen}
         self.tensors: dict[str, torch.Tensor] = {}  # each under the first name that it has
         self._guards = [executors.debug_guard(self.name)]
+        firsts: dict[int, str] = {}
         for i, x in enumerate(values):
-            if first := next((name for name, tensor in self.tensors.items() if tensor is x), None):
-                self.guard(f"x{i} is {first}")
+            if id(x) in firsts:
+                self.guard(f"x{i} is {firsts[id(x)]}")
             elif isinstance(x, torch.Tensor):
-                self.tensors[f"x{i}"] = x
+                self.tensors[f"x{i}"], firsts[id(x)] = x, f"x{i}"
 
     def name(self, value: Any) -> str:
         """An expression for any object."""

@@ -10,7 +10,8 @@ import torch
 from tilewright import torch_internals
 from tilewright.backends.launching import CacheableProgram, recent_launches
 from tilewright.ir.facts import SMALL
-from tilewright.runtime import side_effects
+from tilewright.language.nesting import is_nested
+from tilewright.runtime import aliasing, side_effects
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.call_cache import Entry, Values
 from tilewright.runtime.call_cache.codegen import EntryWriter, items, require
@@ -18,6 +19,7 @@ from tilewright.runtime.launch import Launch
 from tilewright.runtime.tensor_spec import UNIT, VECTOR_BYTES, TensorSpec
 
 MAX_PREPARED = 256  # combinations of sizes and scalars, for one entry
+_MAX_PAIRED = 32  # arrays; for more, sorting their addresses is quicker than testing each pair
 
 # Every kernel call asks, and now that torch is imported it can ask torch directly.
 side_effects.is_dynamo_compiling = torch.compiler.is_dynamo_compiling
@@ -63,7 +65,28 @@ def entry_for(launch: Launch, values: Values) -> Entry | None:
     program, plain = launch.program, (int, float, bool, type(None))
     if not all(isinstance(x, torch.Tensor) or type(x) in plain for x in launch.given):
         return None
-    return _KernelWriter(launch, values).write(program) if isinstance(program, CacheableProgram) else None
+    if not isinstance(program, CacheableProgram):
+        return None
+    entry = _KernelWriter(launch, (*launch.given, *values[len(values) - len(launch.call.constants) :])).write(
+        program
+    )
+    return _flattening(entry, values, len(launch.call.outlines)) if launch.call.outlines else entry
+
+
+def _flattening(entry: Entry, values: Values, count: int) -> Entry:
+    """Hands `entry` the items of the tuples and lists among the first `count` values."""
+    writer = EntryWriter((None,) * len(values))
+
+    def spread(text: str, x: Any) -> list[str]:
+        if not is_nested(x):
+            return [text]
+        writer.guard(f"type({text}) is {writer.name(type(x))}", f"len({text}) == {len(x)}")
+        if not any(map(is_nested, x)):
+            return [f"*{text}"]
+        return [part for i, item in enumerate(x) for part in spread(f"{text}[{i}]", item)]
+
+    parts = [part for i, x in enumerate(values) for part in spread(f"x{i}", x if i < count else None)]
+    return writer.finish([f"return {writer.name(entry)}({items(parts)})"])
 
 
 class _KernelWriter(EntryWriter):
@@ -87,9 +110,7 @@ class _KernelWriter(EntryWriter):
                 self._array(f"x{i}", argument)
             else:
                 self._scalar(f"x{i}", raw, argument)
-        for i, j, _, _ in launch.alias_ranges:
-            is_apart = (i, j) not in launch.aliased
-            self._address_guards.append(f"{'not' if is_apart else ''} -end{j} < p{j} - p{i} < end{i}")
+        self._guard_overlaps()
         written = [self._arrays[i] for i in specialization.written]
         if any(self.values[int(name[1:])].requires_grad for name in written):
             self.guard(f"not {self.name(torch.is_grad_enabled)}()")
@@ -130,6 +151,20 @@ class _KernelWriter(EntryWriter):
             before_writing=self.before_writing(written),
         )
         return self.finish(source.splitlines())
+
+    def _guard_overlaps(self) -> None:
+        launch, arrays = self._launch, self._launch.call.arrays
+        if len(arrays) <= _MAX_PAIRED:
+            for i, j, _, _ in launch.alias_ranges:
+                is_apart = (i, j) not in launch.aliased
+                self._address_guards.append(f"{'not' if is_apart else ''} -end{j} < p{j} - p{i} < end{i}")
+            return
+        pointers = items(f"p{i}" for i in range(len(arrays)))
+        reaches = items(f"(0, end{i})" if x.reach[1] else "(0, 0)" for i, x in enumerate(arrays))
+        find, written = self.name(aliasing.aliased_pairs), self.name(set(launch.specialization.written))
+        self._address_guards.append(
+            f"{find}({pointers}, {reaches}, {written}) == {self.name(launch.aliased)}"
+        )
 
     def _scalar(self, x: str, raw: Any, converted: Any) -> None:
         self.guard(f"type({x}) is {self.name(type(raw))}")

@@ -62,5 +62,4 @@ def debug_guard(name: Callable[[object], str]) -> str:
 
 def written_arguments(kernel: ir.Kernel) -> list[int]:
     """The places, among a call's arrays, of those that the kernel writes."""
-    tensors = ir.tensors_touched(kernel.body.ops, written=True)
-    return sorted({tensor.definition.attrs["index"] for tensor in tensors} - {None})
+    return sorted(ir.arguments_behind(ir.tensors_touched(kernel.body.ops, written=True)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Container, Sequence
 from typing import Any
@@ -15,7 +16,6 @@ from tilewright.ops.core.symbolic.caching import holds
 from tilewright.ops.core.symbolic.shape_env import ShapeEnv
 from tilewright.ops.core.symbolic.sizes import Size, has_sizes, pinned, simplified, spelled
 from tilewright.ops.core.tensors import Geometry
-from tilewright.runtime import aliasing
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.call_cache import Values
 from tilewright.runtime.call_cache.codegen import items, require
@@ -145,5 +145,6 @@ def _with_symbolic_sizes(launch: Launch, places: Sequence[Place]) -> Launch | No
         arrays[i].spec.repeats_elements() for i in specialization.written
     ):
         return None
-    alias_ranges = aliasing.alias_ranges(arrays, specialization.pairs_at_risk)
-    return dataclasses.replace(launch, parameters=parameters, alias_ranges=alias_ranges)
+    call = copy.copy(launch.call)
+    call.arrays = arrays
+    return dataclasses.replace(launch, call=call, parameters=parameters)
