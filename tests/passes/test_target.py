@@ -12,7 +12,9 @@ from tilewright.runtime.executors import cuda
 
 
 def gpu(architecture, sm_count, shared_bytes):
-    return SimpleNamespace(architecture=architecture, sm_count=sm_count, shared_bytes=shared_bytes)
+    return SimpleNamespace(
+        architecture=architecture, sm_count=sm_count, shared_bytes=shared_bytes, bandwidth=2.0
+    )
 
 
 def test_a_device_gives_its_own_numbers(monkeypatch):

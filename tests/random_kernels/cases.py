@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import shim
-from random_kernels import bounded, dtypes, memory, numpy_language
+from random_kernels import auto_tiles, bounded, dtypes, memory, numpy_language
 from random_kernels.families import FAMILIES
 
 
@@ -81,7 +81,7 @@ class Case:
         """The target "nvrtc" only compiles, which needs no GPU."""
         if target.startswith("shim"):
             shim.install()
-        with self.kernel() as kernel:
+        with self.kernel() as kernel, auto_tiles.any_tiling(self.source):
             if target.startswith("nvrtc"):
                 self.call_with_numpy(partial(kernel.compile, target=target.partition(":")[2] or "sm_90a"))
             elif target == "metal-shim":

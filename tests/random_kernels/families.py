@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from random_kernels import dot_loops, exclusive, scalars, statements, streaming, views
+from random_kernels import auto_tiles, dot_loops, exclusive, scalars, statements, streaming, views
 from random_kernels.memory import Tensor
 from random_kernels.program import MOST_ELEMENTS, Axis, Program, Variable, elements, fixed, listed
 from random_kernels.tiles import tile
@@ -189,6 +189,7 @@ FAMILIES = {
     "shifts": _streams([streaming.shifted_loads], (1, 2, 2), MOST_ELEMENTS),
     "tile-shifts": _streams([streaming.shifted_tile], (1,), 64),
     "copies": _streams([streaming.copy], (1, 2, 3, 3), MOST_ELEMENTS),
+    "auto": _written_by(lambda p: auto_tiles.accumulating(p, [_point(p, 1, 2, 3)] * p.chance(0.4))),
     "nests": _written_by(_nest),
     "lists": _lists,
 }

@@ -11,6 +11,7 @@ import philox
 from random_kernels import bounded, dtypes
 from random_kernels.bounded import Array, Span, boxed
 
+auto = 40  # any size gives the same result
 inf, matmul = math.inf, bounded.matmul
 maximum = functools.partial(bounded.binary, "maximum")
 minimum = functools.partial(bounded.binary, "minimum")

@@ -27,6 +27,7 @@ class Chip:
     shared_bytes: int = 0  # the most that one block can have
     tensor_cores: TensorCores = NoTensorCores()  # noqa: RUF009
     max_stages: int = 0  # of a ring that the scheduler makes; 0 if there are no asynchronous copies
+    bandwidth: float = 0.0  # of memory, in TB/s; only heuristics read it
 
     @property
     def is_hopper(self) -> bool:
@@ -46,12 +47,12 @@ class Chip:
 
 CPU = Chip("cpu", "cpu")
 METAL = Chip("metal", "metal", shared_bytes=32 * _KB, tensor_cores=SimdgroupMatrices())
-# The numbers of SMs are those of the A100, the A10, the L40S and the H100 SXM.
+# The numbers of SMs and the bandwidths are those of the A100, the A10, the L40S and the H100 SXM.
 ARCHITECTURES = {
-    "sm_80": Chip("sm_80", "cuda", 108, 163 * _KB, TensorCores(), max_stages=4),
-    "sm_86": Chip("sm_86", "cuda", 72, 99 * _KB, TensorCores(), max_stages=4),
-    "sm_89": Chip("sm_89", "cuda", 142, 99 * _KB, TensorCores(has_float8=True), max_stages=4),
-    "sm_90a": Chip("sm_90a", "cuda", 132, 227 * _KB, WarpgroupCores(), max_stages=6),
+    "sm_80": Chip("sm_80", "cuda", 108, 163 * _KB, TensorCores(), max_stages=4, bandwidth=2.0),
+    "sm_86": Chip("sm_86", "cuda", 72, 99 * _KB, TensorCores(), max_stages=4, bandwidth=0.6),
+    "sm_89": Chip("sm_89", "cuda", 142, 99 * _KB, TensorCores(has_float8=True), max_stages=4, bandwidth=0.9),
+    "sm_90a": Chip("sm_90a", "cuda", 132, 227 * _KB, WarpgroupCores(), max_stages=6, bandwidth=3.4),
 }
 
 

@@ -55,6 +55,11 @@ def test_only_few_tiles_of_a_loop_that_accumulates_are_split():
     assert "split" not in choices(decaying, *gemm_like(512, 512, 32768))
 
 
+def test_rows_that_straddle_cache_lines_are_fetched_by_a_cluster():
+    assert "cluster=2" in choices(matmul, *gemm_like(4000, 4008, 4104))
+    assert "cluster" not in choices(matmul, *gemm_like(4096, 4096, 4096))
+
+
 def test_a_few_rows_go_to_the_tensor_cores_as_columns():
     assert "transposes" in choices(matmul, *gemm_like(16, 8192, 8192))
 

@@ -24,6 +24,7 @@ from tilewright.ir.integers import merge_overlaps
 
 # The driver's constants, from cuda.h.
 _NUM_SMS, _MAJOR, _MINOR, _MAX_SHARED_BYTES = 16, 75, 76, 97
+_MEMORY_CLOCK, _BUS_WIDTH = 36, 37
 _DYNAMIC_SHARED_LIMIT, _SHARED_PERCENTAGE = 8, 9
 _PORTABLE_AND_MAPPED = 3
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned types of each size: only adding floats needs another
@@ -99,6 +100,8 @@ class Device:
             _number("cuDeviceGetAttribute", attribute, handle)
             for attribute in (_MAJOR, _MINOR, _NUM_SMS, _MAX_SHARED_BYTES)
         )
+        kilohertz, bits = (_number("cuDeviceGetAttribute", x, handle) for x in (_MEMORY_CLOCK, _BUS_WIDTH))
+        self.bandwidth = round(2 * kilohertz * bits / 8e9, 1)  # TB/s, at two transfers a cycle
         self.capability = major, minor
         self.is_only_one = _number("cuDeviceGetCount") == 1
         if not torch.cuda.is_available():

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.ir.ops import OPS
+from tilewright.ir.ordering import has_order
+from tilewright.ir.signals import has_signals
 
 # For each operation that folds into an accumulator: the fold, and the operands that the accumulator can be.
 _FOLDS = {
@@ -32,7 +34,8 @@ def accumulation(grid: ir.Op) -> Accumulation | None:
     before, after = ([x for op in part for x in op.walk()] for part in (ops[:end], ops[end:]))
     if any(op.name == "shared" or (OPS[op.name].effect == "write" and op.name != "check") for op in before):
         return None
-    if any(op.name in ("dot", "notify", "wait_until") for op in after) or loop.operands[2].facts.low < 1:
+    is_ordered = has_order(after) or has_signals(after)  # its tiles may wait for each other
+    if is_ordered or any(op.name == "dot" for op in after) or loop.operands[2].facts.low < 1:
         return None
     partial = _following(loop)
     steering = [

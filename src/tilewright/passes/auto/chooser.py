@@ -42,8 +42,10 @@ def _rounded_rows(rows: int) -> int:
 
 
 _ROWS = sorted({_rounded_rows(rows) for rows in [*range(1, 16), *range(16, _MAX_ROWS + 1, 16)]})
-# Each doubling of the rows counts alike, but for the first few.
-_WEIGHTS = np.diff(np.log(np.array([0, *_ROWS]) + 16))[:, None]
+# Each doubling of the rows counts alike, but for the first few. Round numbers are met far more often.
+_WEIGHTS = np.diff(np.log(np.array([0, *_ROWS]) + 16)) + [0.6 * ((n & -n) / n) ** 2 for n in _ROWS] * (
+    np.minimum(np.array(_ROWS) / 16, 1)
+)
 
 
 class LoopChooser:
@@ -83,12 +85,15 @@ class LoopChooser:
         times = self.estimates(self._with_rows(np.array(_ROWS, float)[:, None], others))
         times = np.broadcast_to(np.minimum(times, 1e30), (len(_ROWS), len(self.table.tilings)))
         losses = np.minimum(times / times.min(1, keepdims=True) - 1, 1e3)
-        losses = _WEIGHTS * losses * (1 + 20 * losses)  # one large loss is worse than many small ones
+        losses = (
+            _WEIGHTS[:, None] * losses * (1 + 20 * losses)
+        )  # one large loss is worse than many small ones
         menu: list[int] = []
-        least = np.full((len(_ROWS), 1), np.inf)
-        while len(menu) < MAX_BUILDS and least.sum() > 1e-3:
+        # The first picks are compromises, so each is made again once the others are there.
+        for _ in range(2 * MAX_BUILDS):
+            menu = menu[1 - MAX_BUILDS :]
+            least = losses[:, menu].min(1, keepdims=True, initial=np.inf)
             menu.append(int(np.minimum(losses, least).sum(0).argmin()))
-            least = np.minimum(least, losses[:, menu[-1:]])
         return {n: self.table.tilings[menu[i]] for n, i in zip(_ROWS, times[:, menu].argmin(1), strict=True)}
 
 

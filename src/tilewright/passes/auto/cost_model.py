@@ -14,43 +14,53 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.passes.auto.tiling import Array, Counts, Table
-from tilewright.passes.auto.workload import LINE, Access, Dot, Loop
+from tilewright.passes.auto.workload import LINE, Access, Dot
 from tilewright.passes.target import MAX_REGISTERS, WARP
 
-_PANEL = 64  # elements in a line of a stage or a subtile
 _MAX_STAGES = 8
 _SPARE_REGISTERS = 48
 
 
 class Costs(NamedTuple):
-    launch: float = 2.26
-    cluster: float = 0.939
-    second_pass: float = 0.808
-    partial_sum: float = 1.51e-06  # each that is written, and read again
-    multiply: float = 1.98e-05  # one sum, along one line
-    min_columns: float = 71.5  # an MMA with fewer takes as long as with this many
-    step: float = 0.0135
-    tile_start: float = 0.125
-    fetch: float = 0.000967  # one line, by one SM
-    cache: float = 9.19e-06  # one line, out of the cache that all SMs share
-    on_32: float = 1.57  # how much dearer a line is whose row starts on a multiple of only that many bytes
-    on_16: float = 2.87
-    narrow: float = 2.15  # the same for columns that make no whole panels, and so come in half lines
-    felt: float = 0.27  # the share of such surcharges that an SM pays even when the cache is idle
-    memory: float = 3.38e-07  # one byte
-    finish: float = 4.85e-05  # one result, rounded and stored
-    narrow_finish: float = 1.09  # how much dearer that is in subtiles of half a panel
-    unhidden: float = 0.71  # the share of that which remains when the next tile's MMAs run beside it
-    idle: float = 0.224  # the share of an idle SM's time that the others gain, in power and cache
+    launch: float = 1.94
+    cluster: float = 0.672
+    second_pass: float = 0.573
+    partial_load: float = 0.61  # each time that it loads parts
+    partial_sum: float = 8.98e-07  # each that is written, and read again
+    multiply: float = 1.87e-05  # one sum, along one line
+    min_columns: float = 50.2  # an MMA with fewer takes as long as with this many
+    step: float = 0.0115
+    tile_start: float = 0.167
+    fetch: float = 0.000912  # one line, by one SM
+    cache: float = 6.31e-06  # one line, out of the cache that all SMs share
+    on_32: float = 1.53  # how much dearer a line is whose row starts on a multiple of only that many bytes
+    on_16: float = 3.43
+    half_line: float = 2.15  # the same where a tile's rows come in halves of lines
+    quarter_line: float = 4.0
+    felt: float = 0.283  # the share of such surcharges that an SM pays even when the cache is idle
+    uneven_memory: float = 0.14  # the surcharges where the blocks lie unevenly over the chip
+    uneven_cache: float = 0.391
+    multicast: float = 1.42  # a cluster divides the cost of what it shares by this power of its size
+    latency: float = 1.15  # from a stage's release until it is full again
+    line: float = 0.00317  # what the MMAs of one line cost beside their sums
+    fill: float = 4.35e-06  # one byte of the first stage
+    memory: float = 1.19e-06  # one byte, at 1 TB/s
+    finish: float = 4.54e-05  # one result, rounded and stored
+    half_finish: float = 0.197  # the surcharge on that in subtiles of half a line
+    quarter_finish: float = 0.893
+    transposed_finish: float = 1.72  # how much dearer it is if the dot was transposed
+    partial_finish: float = 0.000104  # one sum of a split, stored in the workspace
+    idle: float = 0.245  # the share of an idle SM's time that the others gain, in power and cache
 
 
 COSTS = Costs()
+_ROUND_TRIP = 0.2
 _INSTRUCTION = 1 / (128 * 1700)  # for one element: an SM has 128 lanes, at about 1.7 GHz
 
 
 def _sides(table: Table, dot: Dot) -> tuple[Array, Array]:
     """The rows and the columns that the tensor cores see."""
-    is_transposed, m, n = table.column(lambda x: x.is_transposed), table.length(dot.m), table.length(dot.n)
+    is_transposed, m, n = table.is_transposed, table.length(dot.m), table.length(dot.n)
     return np.where(is_transposed, n, m), np.where(is_transposed, m, n)
 
 
@@ -77,6 +87,9 @@ def stages(table: Table) -> Array:
 def fits(table: Table) -> Array:
     chip, work, warps = table.chip, table.work, _warps(table)
     held = np.max([sum(table.elements(shape) * n for shape, n in dot.held) for dot in work.dots], axis=0)
+    # Beside a tile of scores, about half of it again is live while a maths function goes through it.
+    scores = [table.elements(x.shape) for x in work.arithmetic if x.loops and x.weight > 1]
+    held = held + 2 * np.max([0 * held, *scores], axis=0)
     budget = np.where(chip.is_hopper & (warps > 4), np.where(warps > 8, 160, 232), MAX_REGISTERS)
     if not all(chip.tensor_cores.takes(dot.op.operands[0].dtype) for dot in work.dots):
         budget = budget / 2  # a loop of outer products holds its operands too
@@ -85,51 +98,77 @@ def fits(table: Table) -> Array:
 
 
 def with_wgmma(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> Array:
-    """A step takes as long as the slowest of the tensor cores, TMA and the cache."""
+    """A tile takes as long as the slowest of the tensor cores, TMA and the cache."""
     work, num_sms, counts = table.work, table.chip.num_sms, table.counts(measures)
-    blocks, cluster = counts.tiles * counts.parts, table.column(lambda x: x.options.cluster or 1)
-    waves = np.ceil(blocks / num_sms)
+    blocks, cluster = counts.tiles * counts.parts, table.cluster
+    # A cluster lies along the axis whose tiles share the most, and its blocks past the edge are empty.
+    shares, padded = _multicast(table), blocks
+    for axis, share in zip(work.grid, shares, strict=True):
+        padded = padded * np.ceil(counts.steps[axis] / share) * share / counts.steps[axis]
+    waves = np.ceil(padded / num_sms)
 
-    fetch = cache = nbytes = finish = multiply = steps = zero = np.zeros(len(table.tilings))
-    largest = np.max([zero, *map(table.nbytes, _staged(table))], axis=0)
+    fetch = cache = nbytes = finish = multiply = steps = np.zeros(len(table.tilings))
     for x in work.accesses:
         size, alignment = table.nbytes(x), measures[x.alignment]
-        filled = math.prod(
-            _filled(table, axis, measures, counts) for axis in work.grid if axis in x.moves_with
-        )
+        axes = [axis for axis in work.grid if axis in x.moves_with]
+        filled = math.prod(measures[y.length] / (counts.steps[y] * table.length(y.step)) for y in axes)
         nbytes = nbytes + size * filled * math.prod(counts.steps[loop] for loop in x.moves_with)
-        is_narrow = x.unit_axis is not None and table.length(x.shape[x.unit_axis]) * x.itemsize % LINE > 0
+        width = LINE if x.unit_axis is None else table.length(x.shape[x.unit_axis]) * x.itemsize
         if not (x.feeds_dot or x.loops):
-            weight: Array = 2 if not x.is_store else 13 if not x.suits_tma else 1 if alignment >= 32 else 2
-            finish = finish + costs.finish * size / 2 * weight * np.where(is_narrow, costs.narrow_finish, 1)
+            weight: Array = np.where(alignment >= 32, 1, 2) if x.suits_tma else 13
+            weight = weight if x.is_store else 2
+            narrow = _by_width(width, 1 + costs.half_finish, 1 + costs.quarter_finish)
+            finish = finish + costs.finish * size / 2 * weight * narrow
             continue
-        weight = 1 if alignment >= 64 else costs.on_32 if alignment == 32 else costs.on_16
-        weight = weight * np.where(is_narrow, costs.narrow, 1) * (1 if x.suits_tma else 4)
-        share, lines = np.where(size == largest, cluster, 1), size / LINE * counts.repeats(x.loops)
-        # Copies stop at a tensor's edge, but in a wave the fullest tile sets the pace.
-        fetch = fetch + costs.fetch * lines * (1 + (weight - 1) * costs.felt / share) * np.minimum(
-            2 * filled, 1
-        )
-        cache = cache + costs.cache * lines * filled * weight / share * blocks / waves
+        weight = np.where(alignment >= 64, 1, np.where(alignment == 32, costs.on_32, costs.on_16))
+        weight = weight * _by_width(width, costs.half_line, costs.quarter_line) * (1 if x.suits_tma else 4)
+        share = math.prod(n for axis, n in zip(work.grid, shares, strict=True) if axis not in axes)
+        lines = size / LINE * counts.repeats(x.loops)
+        fetch = fetch + costs.fetch * lines * (1 + (weight - 1) * costs.felt * share**-costs.multicast)
+        cache = cache + costs.cache * lines * filled * weight * share**-costs.multicast * blocks / waves
 
     for dot in work.dots:
         tall, wide = _sides(table, dot)
-        sums = np.ceil(tall / 64) * 64 * _slowest(wide, costs.min_columns)
-        multiply = multiply + (
-            costs.multiply * sums * table.length(dot.k) * dot.itemsize / LINE * counts.repeats(dot.loops)
-        )
-        steps = steps + counts.repeats(dot.loops)
+        sums = np.ceil(tall / 64) * 64 * _slowest(3, wide, costs.min_columns)
+        lines = table.length(dot.k) * dot.itemsize / LINE * counts.repeats(dot.loops)
+        multiply, steps = multiply + costs.multiply * sums * lines, steps + counts.repeats(dot.loops)
+        multiply = multiply + costs.line * lines
     for y in work.arithmetic:
         time = _INSTRUCTION * y.weight * table.elements(y.shape) * counts.repeats(y.loops)
         multiply, finish = (multiply + time, finish) if y.loops else (multiply, finish + time)
-    tile = costs.tile_start + costs.step * steps + _slowest(multiply, fetch, cache)
-    finish = np.where(table.is_split, 2 * costs.finish * _accumulated(table), finish)
+    # The warps wait for the MMAs at each step that goes on to reduce their result, or apply a function to it.
+    if chains := [y.loops for y in work.arithmetic if y.loops and y.weight > 1]:
+        multiply = multiply + _ROUND_TRIP * counts.repeats(chains[-1])
+    # With over half of the SMs but not all, some GPCs get more blocks than their share of the bandwidth.
+    active = np.ceil(padded / waves)
+    uneven = np.where(active > num_sms / 2, num_sms / active - 1, 0)
+    cache = cache * (1 + costs.uneven_cache * uneven)
+    # A step cannot be shorter than its share of a trip to memory.
+    trips = costs.latency * steps / np.maximum(stages(table), 1)
+    tile = costs.tile_start + costs.step * steps + _slowest(3, multiply, fetch, cache, trips)
+    finish = finish * np.where(table.is_transposed, costs.transposed_finish, 1)
+    finish = np.where(table.is_split, costs.partial_finish * accumulated(table), finish)
 
     busy_waves = waves - costs.idle * (waves - blocks / num_sms)
     if any(loop.is_uneven for loop in work.loops):  # the longest tile takes twice as long as the middle one
-        busy_waves = _slowest(blocks / num_sms, 2.0)
-    busy = _slowest(busy_waves * tile + (waves - 1) * costs.unhidden * finish, costs.memory * nbytes) + finish
-    return costs.launch + costs.cluster * (cluster > 1) + busy + _second_pass(table, counts, costs)
+        busy_waves = _slowest(2, blocks / num_sms, 2.0)
+    memory = costs.memory * nbytes / table.chip.bandwidth * (1 + costs.uneven_memory * uneven)
+    busy = _slowest(2, busy_waves * tile + (waves - 1) * finish, memory) + finish
+    fill = costs.fill * sum(map(table.nbytes, _staged(table)))
+    return costs.launch + fill + costs.cluster * (cluster > 1) + busy + _second_pass(table, counts, costs)
+
+
+def _multicast(table: Table) -> list[Array]:
+    """For each axis of the grid, how many neighbouring tiles along it make a cluster."""
+    zero, cluster = np.zeros(len(table.tilings)), table.cluster
+    staged, grid = _staged(table), table.work.grid
+    shared = [sum((table.nbytes(x) for x in staged if axis not in x.moves_with), zero) for axis in grid]
+    return [np.where(np.argmax(shared, axis=0) == i, cluster, 1) for i in range(len(grid))]
+
+
+def _by_width(nbytes: Array, half: float, quarter: float) -> Array:
+    """A tile whose rows are no whole lines moves in boxes of half or a quarter of one."""
+    return np.where(nbytes % LINE == 0, 1, np.where(nbytes % (LINE // 2) == 0, half, quarter))
 
 
 def with_mma_sync(table: Table, measures: Sequence[Array]) -> Array:
@@ -145,12 +184,7 @@ def with_mma_sync(table: Table, measures: Sequence[Array]) -> Array:
     )
 
 
-def _filled(table: Table, axis: Loop, measures: Sequence[Array], counts: Counts) -> Array:
-    """The share of the tiles along an axis that lies inside the tensor."""
-    return measures[axis.length] / (counts.steps[axis] * table.length(axis.step))
-
-
-def _accumulated(table: Table) -> Array:
+def accumulated(table: Table) -> Array:
     work = table.work
     return (
         sum(table.elements(work.shape(x)) for x in work.accumulation.loop.results) if work.accumulation else 0
@@ -158,11 +192,16 @@ def _accumulated(table: Table) -> Array:
 
 
 def _second_pass(table: Table, counts: Counts, costs: Costs) -> Array:
-    time = costs.second_pass + costs.partial_sum * counts.parts * counts.tiles * _accumulated(table)
+    loads = np.ceil(counts.parts / table.column(lambda x: x.split.at_once if x.split else 1))
+    sums = counts.parts * counts.tiles * accumulated(table)
+    time = costs.second_pass + costs.partial_load * loads + costs.partial_sum * sums
     return np.where(table.is_split, np.where(counts.parts > 1, time, np.inf), 0)
 
 
-def _slowest(*times: Array) -> Array:
-    """A little more than the longest, since things that overlap also get in each other's way."""
-    cubes = (time * time * time for time in times)
-    return np.cbrt(np.sqrt(functools.reduce(np.add, (x * x for x in cubes))))
+def _slowest(sharpness: int, *times: Array) -> Array:
+    """A little more than the longest, since things that overlap also get in each other's way.
+
+    It is the norm of order `2**sharpness`, which takes only squares and square roots.
+    """
+    total = sum(functools.reduce(lambda x, _: x * x, range(sharpness), time) for time in times)
+    return functools.reduce(lambda x, _: np.sqrt(x), range(sharpness), total)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.ir.auto import USUAL_SIZE
-from tilewright.ir.integers import round_up
+from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.passes.auto import cost_model
 from tilewright.passes.auto.streams import contiguous_sizes
 from tilewright.passes.auto.tiling import Model, Table, Tiling, pointwise_sizes
@@ -21,24 +21,29 @@ from tilewright.passes.target import Chip
 # Rows, columns, and lines of K in a step. Each that a program meets is compiled apart.
 Shape = tuple[int, int, int]
 _WGMMA = [
-    *((128, n, 1) for n in range(256, 47, -16)),
-    *((256, 128, 1), (256, 96, 1), (256, 64, 1), (192, 192, 1), (192, 128, 1), (192, 96, 1), (192, 64, 1)),
-    *((64, n, 1) for n in (256, 192, 128, 96, 64)),
-    *((64, n, 2) for n in (112, 96, 80, 64, 48, 32, 16)),
-    *((128, 32, 2), (128, 32, 1), (64, 32, 1)),
+    *((128, n, 1) for n in range(256, 63, -16)),
+    *((256, 128, 1), (192, 192, 1), (192, 128, 1), (192, 96, 1), (192, 64, 1)),
+    *((64, n, 1) for n in (256, 192, 160, 128, 96, 64)),
+    *((64, n, 2) for n in (96, 80, 64, 48, 32)),
+    (128, 32, 2),
 ]
-# `wgmma` takes at least 64 rows but as few as 16 columns, so a few rows go faster as columns.
+# `wgmma` takes rows by the 64 and columns by the 16, so a transposed dot pads far fewer rows.
 _TRANSPOSED = [
     *((m, 64, 4) for m in (16, 32)),
-    *((m, 64, 2) for m in (16, 32, 48, 96)),
+    *((m, 64, 2) for m in (16, 32, 48, 80, 96, 112)),
     *((m, 128, 2) for m in (16, 32)),
-    *((m, 128, 1) for m in (80, 96, 160)),
+    *((m, 128, 1) for m in (48, 80, 96, 112, 144, 160, 176, 208)),
+    *((16, 192, 2), (96, 192, 1), (144, 192, 1)),
 ]
-_SPLIT = {(128, 256, 1), (128, 128, 1), (128, 64, 1), (64, 128, 1), (64, 64, 2), (64, 64, 1), (32, 64, 1)}
-_CLUSTERED = {(128, 256, 1), (256, 128, 1), (192, 192, 1), (128, 128, 1)}
+_SPLIT = {
+    *((128, n, 1) for n in (256, 192, 160, 128, 64)),
+    *((m, 128, 1) for m in (208, 160, 96, 64)),
+    *((64, 64, 2), (32, 64, 2), (16, 128, 2), (16, 64, 4)),
+}
+_CLUSTERED = {(128, 256, 1), (256, 128, 1), (192, 192, 1), (128, 160, 1), (128, 128, 1), (64, 128, 1)}
 _MMA_SYNC = [(128, 256, 1), (128, 128, 1), (128, 64, 1), (64, 64, 1), (32, 64, 1), (16, 64, 2), (16, 16, 1)]
 _LEAST_STEPS = 2  # for a block that shares a tile
-_FINISHING_TILE, _PARTS_AT_ONCE = (4, 128), 8
+_FINISHING_WIDTH, _FINISHING_LOAD = 128, 4096  # in elements
 
 
 def model_for(work: Workload, chip: Chip) -> Model | None:
@@ -69,9 +74,9 @@ def _for_wgmma(work: Workload, chip: Chip) -> list[Tiling]:
     found = []
     for shape, is_transposed in _wgmma_shapes(work):
         found.append(tiling := replace(_tiling(work, shape), is_transposed=is_transposed))
-        if shape in _SPLIT or (is_transposed and shape[0] <= 32):
+        if shape in _SPLIT:
             found += _split(work, chip, tiling)
-        if shape in _CLUSTERED and len(work.grid) > 1 and not (is_transposed or work.options.cluster):
+        if shape in _CLUSTERED and not is_transposed and _can_multicast(work):
             found.append(replace(tiling, options=ir.Options(cluster=2)))
     # Small stages hide the latency of memory only if there are more than the scheduler would make.
     stages = cost_model.stages(Table(work, chip, found := _fitting(work, chip, found)))
@@ -97,6 +102,17 @@ def _wgmma_shapes(work: Workload) -> Iterator[tuple[Shape, bool]]:
     yield from ((x, True) for x in (_TRANSPOSED if can_transpose and rights else ()))
 
 
+def _can_multicast(work: Workload) -> bool:
+    """Whether neighbouring tiles surely take the same steps, and fetch by TMA."""
+    ops = list(work.op.walk())
+    views = [ir.View.of(op.operands[0]) for op in ops if op.name == "load"]
+    if work.options.cluster or len(work.grid) < 2 or any(view.is_gather or view.remap for view in views):
+        return False
+    return not any(x.is_uneven for x in work.loops) and not any(
+        op.name in ("if", "check", "print") for op in ops
+    )
+
+
 def _for_mma_sync(work: Workload, chip: Chip) -> list[Tiling]:
     found = []
     for rows, columns, lines in _MMA_SYNC[0 if chip.is_hopper else 1 if chip.backend == "cuda" else 3 :]:
@@ -111,10 +127,14 @@ def _split(work: Workload, chip: Chip, tiling: Tiling) -> list[Tiling]:
         return []
     own, anew = dict(zip(work.sizes, tiling.sizes, strict=True)), pointwise_sizes(work)
     contiguous = contiguous_sizes(replace(work, accesses=[x for x in work.accesses if x.is_store]))
-    last = next((i for i in anew if i in contiguous), anew[-1] if anew else None)
-    sizes = tuple((i, min(_FINISHING_TILE[i == last], round_up(own[i], 128))) for i in anew)
-    at_once = _PARTS_AT_ONCE if len(anew) == 2 else 1
-    return [replace(tiling, split=Split(chip.num_sms, _LEAST_STEPS, at_once, sizes))]
+    last = next((i for i in reversed(anew) if i in contiguous or not contiguous), None)
+    # Short tiles are split into many parts, so their second loop loads more parts of fewer rows.
+    sizes = tuple(
+        (i, _FINISHING_WIDTH if i == last else min(power_of_two(ceil_div(own[i], 32)), 4)) for i in anew
+    )
+    finished = Table(work, chip, [Tiling(tuple((own | dict(sizes)).values()))])
+    at_once = max(int(_FINISHING_LOAD // cost_model.accumulated(finished)[0]), 1)
+    return [replace(tiling, split=Split(chip.num_sms, _LEAST_STEPS, min(power_of_two(at_once), 32), sizes))]
 
 
 def _fitting(work: Workload, chip: Chip, tilings: list[Tiling]) -> list[Tiling]:

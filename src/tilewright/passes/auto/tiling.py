@@ -51,6 +51,8 @@ class Table:
         self.work, self.chip, self.tilings = work, chip, tilings
         self._sizes = dict(zip(work.sizes, np.array([x.sizes for x in tilings], float).T, strict=True))
         self.is_split = self.column(lambda x: x.split is not None) > 0
+        self.is_transposed = self.column(lambda x: x.is_transposed) > 0
+        self.cluster = self.column(lambda x: x.options.cluster or 1)
         self.length = functools.cache(self._length)
 
     def column(self, of: Callable[[Tiling], float]) -> Array:

@@ -190,6 +190,7 @@ class _Reader:
         self._users = ir.users_of(work.op.body)
         self._follows: dict[ir.Value, frozenset[Loop]] = {}
         self._loops: dict[ir.Op, Loop] = {}
+        self._accessed: set[object] = set()
         self._order = {op: i for i, op in enumerate(work.op.walk())}
 
     def read(self, kernel: ir.Kernel) -> None:
@@ -257,7 +258,7 @@ class _Reader:
                 self._block(body, inner)
             self._follows |= dict.fromkeys(op.results, self._sources(op.inputs()))
             if op.name in ("load", "store", "atomic") and not ir.View.of(op.operands[0]).is_shared:
-                work.accesses += [self._access(op, loops)] if op.operands[0].shape else []
+                work.accesses += [self._access(op, loops)] if self._is_new(op) else []
             elif op.name == "dot":
                 (m, n), (k, _) = work.shape(op.result), work.shape(op.operands[1])
                 held = tuple((work.shape(x), x.dtype.itemsize) for x in self._held(op))
@@ -265,6 +266,14 @@ class _Reader:
             elif op.name not in _FREE and (tiles := [x for x in (*op.operands, *op.results) if x.is_tile]):
                 shape = work.shape(max(tiles, key=lambda x: x.type.size))
                 work.arithmetic.append(Arithmetic(shape, loops, _SLOW_WEIGHT if op.name in _SLOW else 1))
+
+    def _is_new(self, access: ir.Op) -> bool:
+        """Loads of the same tile, transposed or not, share one copy."""
+        view = ir.View.of(access.operands[0])
+        key = access.name, view.base, view.starts, tuple(sorted(view.shape))
+        is_new = bool(view.shape) and key not in self._accessed
+        self._accessed.add(key)
+        return is_new
 
     def _alignment(self, view: ir.View, unit: int | None) -> ir.Value:
         b, sizes, strides = self._measures.b, ir.sizes_of(view.base), ir.strides_of(view.base)
@@ -288,16 +297,22 @@ class _Reader:
         # The variable of a loop that the probe takes in one step is a constant.
         sizes = {size for dim in shape for size in dim.sizes}
         spans = {x for x in (*self._work.grid, *loops) if sizes.intersection(x.step.sizes)}
+        moves_with, feeds_dot = (
+            self._sources(view.starts) | spans,
+            not is_store and self._feeds_dot(op.result),
+        )
+        while feeds_dot and loops and loops[-1] not in moves_with:  # see `hoist_invariants`
+            loops = loops[:-1]
         return Access(
             shape,
             itemsize,
             loops,
-            self._sources(view.starts) | spans,
+            moves_with,
             unit,
             self._measure(self._alignment(view, unit)),
             is_store,
             suits_tma=op.name != "atomic" and _suits_tma(view, is_store),
-            feeds_dot=not is_store and self._feeds_dot(op.result),
+            feeds_dot=feeds_dot,
         )
 
     def _feeds_dot(self, value: ir.Value) -> bool:
@@ -330,6 +345,6 @@ class _Reader:
 
 def _suits_tma(view: ir.View, is_written: bool) -> bool:
     found = tma.tensor_map_spec(view, is_written=is_written)
-    refusals = tma.GATHER, tma.NOT_CONTIGUOUS, tma.UNALIGNED_TENSOR, tma.UNALIGNED_ROWS, tma.UNALIGNED_START
+    refusals = tma.NOT_CONTIGUOUS, tma.UNALIGNED_TENSOR, tma.UNALIGNED_ROWS, tma.UNALIGNED_START
     # A load is widened to where TMA can clip it, and gathered rows come by cp.async.
-    return not isinstance(found, Miss) or not (is_written or found in refusals[1:])
+    return not isinstance(found, Miss) or not (is_written or found in refusals or len(view.starts) > 5)

@@ -1,6 +1,6 @@
 """Shares the steps of an accumulating loop among blocks: split-K, for dots and plain sums alike.
 
-The `parallel` loop becomes two. In the first, several blocks take turns along the inner loop of each tile,
+The `parallel` loop becomes two. In the first, several blocks each take a stretch of a tile's inner loop,
 and store what they have folded in a workspace. The second folds those parts in order, so results repeat, and
 does all that followed the inner loop. It comes from another build of the kernel, which has smaller tiles.
 """
@@ -85,7 +85,7 @@ class _Splitter:
             b.apply("max", b.ceil_div(size, step), 1)
             for size, step in zip(self._sizes, self._steps, strict=True)
         ]
-        start, stop, step = first.all(self._loop.operands[:3])
+        start, stop, step = self._range = first.all(self._loop.operands[:3])
         room = b.apply("floordiv", split.blocks, self._product(self._counts))
         most = b.apply("floordiv", b.ceil_div(b.difference(stop, start), step), split.least_steps)
         self._parts = b.apply("max", b.apply("min", room, most), 1)
@@ -151,18 +151,25 @@ class _Splitter:
         b.location = finishing.location
         b.add("parallel", second.all(finishing.operands), [], [body], **finishing.attrs)
 
+    def _stretch(self, part: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+        """The range of one part. Neighbouring steps stay together, since they share pages of memory."""
+        b, (start, stop, step) = self._first.b, self._range
+        steps = b.apply("max", b.ceil_div(b.difference(stop, start), step), 0)
+        each, spare = b.apply("floordiv", steps, self._parts), b.apply("mod", steps, self._parts)
+
+        def first_of(part: ir.Value) -> ir.Value:
+            taken = b.apply("add", b.apply("mul", each, part), b.apply("min", part, spare))
+            return b.apply("add", start, b.apply("mul", b.apply("min", taken, steps), step))
+
+        return first_of(part), b.apply("min", first_of(b.apply("add", part, 1)), stop), step
+
     def _accumulate(self) -> None:
         first, b, grid, loop = self._first, self._first.b, self._grid, self._loop
         part, starts = b.loop_variable(0, self._parts, 1, "part"), first.copy_arguments(grid, grid.body)
         with b.block(part, *starts) as body:
             first.visit_all(grid.body.ops[: grid.body.ops.index(loop)])
             b.location = loop.location
-            start, stop, step = first.all(loop.operands[:3])
-            bounds = (
-                b.apply("add", start, b.apply("mul", part, step)),
-                stop,
-                b.apply("mul", step, self._parts),
-            )
+            bounds = self._stretch(part)
             args = [b.loop_variable(*bounds), *(ir.Value(x.type) for x in loop.results)]
             first.bind(loop.body.args, args)
             with b.block(*args) as steps:

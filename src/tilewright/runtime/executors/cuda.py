@@ -93,7 +93,8 @@ def chip_of(gpu: cuda.Device, architecture: str | None = None) -> passes.Chip:
     """A GPU as code for `architecture` sees it. By default that is the GPU's own."""
     _check_runs(architecture or gpu.architecture, gpu.architecture)
     typical = passes.architecture(architecture or gpu.architecture)
-    return replace(typical, num_sms=gpu.sm_count, shared_bytes=min(typical.shared_bytes, gpu.shared_bytes))
+    shared_bytes, bandwidth = min(typical.shared_bytes, gpu.shared_bytes), gpu.bandwidth or typical.bandwidth
+    return replace(typical, num_sms=gpu.sm_count, shared_bytes=shared_bytes, bandwidth=bandwidth)
 
 
 def _check_runs(architecture: str, chip: str) -> None:
