@@ -388,6 +388,10 @@ OPS: dict[str, OpInfo] = {
         block leaves before its whole cluster has finished.""",
         {"cluster": int, "exit_sync": bool},
         {
+            "for_tiles": _scheduled(
+                frozenset({"few", "many"}),
+                "It is one of two versions of a loop, between which the host chooses.",
+            ),
             "min_blocks": _lowered(int, "How many blocks must fit on an SM; it limits their registers."),
             "pdl": _lowered(bool, "It may start before the kernel ahead of it in the stream has ended."),
             "reserved_registers": _lowered(int, "Each thread takes this many, whether or not it needs them."),

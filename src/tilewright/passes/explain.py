@@ -45,7 +45,7 @@ _TRIPS = {
 def explain(lowered: Lowered) -> Iterator[Remark]:
     source = _Source(lowered.plain)
     yield from lowered.remarks
-    for launch in lowered.plans:
+    for launch in (x for x in lowered.plans if x.attrs.get("for_tiles") != "many"):
         yield from _Launch(lowered, launch, source).remarks()
 
 
@@ -138,6 +138,8 @@ class _Launch:
             how, text = "one role", f"blocks of {_count(roles[0].attrs['warps'], 'warp')}"
         if (cluster := self._launch.attrs["cluster"] * spread_in(self._launch)) > 1:
             text += f", in clusters of {cluster} blocks"
+        if "for_tiles" in self._launch.attrs:
+            text += "; a call with many tiles or few steps runs a version that copies nothing ahead"
         return remark(grid.location, "launch", how, text, self._why(grid, "stages"))
 
     def _loop(self, loop: ir.Op, ops: list[ir.Op]) -> Remark:

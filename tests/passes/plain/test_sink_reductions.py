@@ -4,6 +4,7 @@ import torch
 import tilewright as tw
 from random_kernels import cases
 from remarks import like
+from targets import Target
 from tilewright import passes
 from tilewright.passes.plain import sink_reductions
 from tilewright.runtime import jit
@@ -42,7 +43,7 @@ def columns(x, first, out, steps: int, *, kind: str, form: str = "for", bm: int 
 def exchanges_in_loops(kernel, *arguments, **constants):
     """The barriers and reductions between threads that some loop repeats."""
     lowered = passes.lower(jit.specialise(kernel, arguments, constants), passes.architecture("sm_90a"))
-    (plan,) = lowered.plans.values()
+    plan = next(iter(lowered.plans.values()))  # with rings, if there are two versions
     inside = {op for loop in plan.launch.walk() if loop.name in ("for", "while") for op in loop.walk()}
     return [
         op
@@ -127,3 +128,40 @@ def test_a_large_tile_that_threads_cannot_fold_alone_stays_as_it_is():
 def test_random_reductions_are_right_even_where_they_gain_nothing(seed, monkeypatch):
     monkeypatch.setattr(sink_reductions, "_is_costly", lambda term, layout: True)
     cases.generate(100 + seed, "reductions").check("sim:sm_90a")
+
+
+@tw.jit
+def weighted(x, w, out, *, form: str):
+    for n in tw.parallel(x.shape[1], 32):
+        acc = w[n].copy()
+        for m in tw.tiles(x.shape[0], 128):
+            if form == "scaled":
+                acc += w[m.start // 128] * x[m, n].sum(0)
+            elif form == "means":
+                acc -= x[m, n].mean(0) * w[n]
+            elif form == "decaying":
+                acc = acc * w[n] + x[m, n].sum(0)
+            elif form == "rows":
+                acc = 0.5 * acc + (x[m, n].T.astype(tw.float32) * w[0]).sum(1)
+            elif form == "squared":
+                acc = acc * acc / 64 + x[m, n].sum(0)
+        out[n] = acc
+
+
+@pytest.mark.parametrize("form", ["scaled", "means", "decaying", "rows", "squared"])
+@pytest.mark.parametrize("place", ["sim:sm_90a", "shim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_factors_of_the_terms_and_of_the_running_sum(place, form):
+    generator = torch.Generator().manual_seed(0)
+    x, w = torch.randn(300, 72, generator=generator).bfloat16(), torch.randn(72, generator=generator)
+    out, expected = torch.full((72,), torch.nan), w.double()
+    assert bool(exchanges_in_loops(weighted, x, w, out, form=form)) == (form == "squared")
+    Target(place).run(weighted, x, w, out, form=form)
+    for i, rows in enumerate(x.double().split(128)):
+        expected = {
+            "scaled": expected + w[i] * rows.sum(0),
+            "means": expected - rows.mean(0) * w,
+            "decaying": expected * w + rows.sum(0),
+            "rows": 0.5 * expected + rows.sum(0) * w[0],
+            "squared": expected * expected / 64 + rows.sum(0),
+        }[form]
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=2e-5)

@@ -312,28 +312,9 @@ def gemv(a, x, out):
         out[m] = acc
 
 
-@tw.jit
-def gemv_by_hand(a, x, out):
-    assert a.shape[0] % 16 == 0 and a.shape[1] % 256 == 0
-    with tw.launch(a.shape[0] // 16):
-        stages, ring, m = tw.shared((4, 16, 256), a.dtype), tw.ring(4), tw.block_index() * 16
-        with tw.role("producer", warps=1):
-            for k in tw.tiles(a.shape[1], 256):
-                s = ring.acquire()
-                tw.copy_async(a[m : m + 16, k], stages[s], done=ring.full[s])
-        with tw.role("consumer"):
-            acc = tw.zeros(16)
-            for k in tw.tiles(a.shape[1], 256):
-                s = ring.wait()
-                acc += stages[s] @ x[k]
-                ring.release(s)
-            out[m : m + 16] = acc
-
-
 def test_a_loop_without_a_dot(chip):
-    slow, fast = (remarks_of(kernel, X, X[0], X[0], target=chip) for kernel in (gemv, gemv_by_hand))
-    heeded(slow, fast, "loop", None, "only in a loop with a dot", "tw.copy_async")
-    assert [(one.how, one.stages) for one in about(fast, "load", "a")] == [(ASYNC[chip], 4)]
+    slow, fast = (remarks_of(gemv, a, X[0], X[0], target=chip) for a in (X[:, 1:], X))
+    assert heeded(slow, fast, "loop", None, "multiple of 16 bytes", "starts on 16 bytes") == "pipelined"
 
 
 # Attention

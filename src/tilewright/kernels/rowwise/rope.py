@@ -4,7 +4,7 @@ import tilewright as tw
 from tilewright.kernels.common.rows import bands
 
 
-@tw.jit
+@tw.jit(stages=1)  # the loop over the rest of a row is short
 def rope(
     x: tw.Tensor,
     cos: tw.Tensor,

@@ -33,7 +33,8 @@ def select_copies(plan: LaunchPlan) -> None:
 
 def _select_cp_async(role: ir.Op, plan: LaunchPlan) -> None:
     for copy in (op for op in role.walk() if op.name == "copy_in"):
-        if plan.chip.is_hopper and not sides(copy)[0].is_gather:
+        # Only a copy that the scheduler has meant for the threads is `acquired`.
+        if plan.chip.is_hopper and not (sides(copy)[0].is_gather or "acquired" in copy.attrs):
             continue
         if found := vectors.cp_async(copy, role.attrs["warps"], plan.shared, checks_bounds=plan.debug):
             plan.layouts[copy], plan.cp_async[copy] = found

@@ -38,7 +38,8 @@ class _Fences:
         self._used = _touched(op for op in plan.launch.walk() if op.name in ("copy_in", "copy_out", "mma"))
         self._overwritten = _touched(plan.tma_copies, written=True)
         # cp.async lands after its thread has gone on, so the fence is for whoever waits for it.
-        self._after_cp_async = {copy.operands[2] for copy in plan.cp_async}
+        has_mmas = any(op.name in ("mma", "copy_out") for op in plan.launch.walk())
+        self._after_cp_async = {copy.operands[2] for copy in plan.cp_async if has_mmas}
         self._published: set[ir.Op] = set()
 
     def _at_risk(self, op: ir.Op) -> set[Memory]:

@@ -65,16 +65,18 @@ def preferred_layout(
     view: ir.View, warps: int, itemsize: int | None = None, is_stored: bool = False
 ) -> Layout:
     """The layout in which a role best reads or writes a view."""
-    inner = None if view.is_shared else _densest_axis(view)
+    inner = _densest_axis(view)
     order = sorted(range(len(view.shape)), key=lambda axis: (axis != inner, -axis))
     is_dense = view.is_shared or (inner is not None and _is_aligned(view, inner))
-    if is_stored and inner is not None:
+    if is_stored and inner is not None and not view.is_shared:
         is_dense &= widest(view, inner, {})[0] > 1
     return blocked(view.shape, order, 16 // (itemsize or view.base.dtype.itemsize) if is_dense else 1, warps)
 
 
 def _densest_axis(view: ir.View) -> int | None:
     """The axis along which the view takes neighbours in memory, or elements that are nearly so."""
+    if view.is_shared:  # unless a copy or an MMA needs another, an array's last axis is contiguous
+        return next((i for i, x in enumerate(view.axes) if x.base == len(view.base.shape) - 1), None)
     if (unit := tma.unit_axis(view)) is not None:
         return unit
     near = [view.is_contiguous(base) and abs(step) <= MAX_STEP for base, step in view.axes]

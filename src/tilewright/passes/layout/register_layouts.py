@@ -243,16 +243,16 @@ def _prime_factors(number: int) -> list[int]:
     return [factor, *_prime_factors(number // factor)] if factor else []
 
 
-def blocked(shape: ir.Shape, order: Sequence[int], vector: int, warps: int) -> Layout:
+def blocked(shape: ir.Shape, order: Sequence[int], vector: int, warps: int, least: int = 1) -> Layout:
     """A layout for coalesced access. `order` lists the axes from the contiguous one outwards.
 
     Lanes go along the contiguous axis, and warps across the others first, so that a row's reduction
-    stays inside a warp where it can.
+    stays inside a warp where it can. A small tile gets shorter vectors, down to `least`, to use all threads.
     """
     order = [axis for axis in order if shape[axis] > 1]
     if not order:
         return Layout((Mode(WARP * warps, None),), ())
-    while vector > 1 and (vector > shape[order[0]] or vector * WARP * warps > math.prod(shape)):
+    while vector > shape[order[0]] or (vector > least and vector * WARP * warps > math.prod(shape)):
         vector //= 2
     reach = dict.fromkeys(order, 1) | {order[0]: vector}
 

@@ -39,7 +39,7 @@ def sides(op: ir.Op) -> tuple[ir.View, ir.View]:
 
 
 def tma_copies(launch: ir.Op, layouts: Mapping[ir.Value, SharedLayout]) -> dict[ir.Op, Boxes]:
-    copies = [op for op in launch.walk() if op.name in ("copy_in", "copy_out")]
+    copies = [op for op in launch.walk() if op.name in ("copy_in", "copy_out") and "acquired" not in op.attrs]
     return {op: boxes for op in copies if isinstance(boxes := boxes_of(op, launch, layouts), Boxes)}
 
 

@@ -70,7 +70,7 @@ def copy_layout(tensor: ir.View, warps: int) -> Layout:
         first = blocked(shape, order, vector, warps)
         if (first.run(inner), first.covered(inner)) == (vector, line):
             return Layout(first.threads, (*first.registers, Mode(tensor.shape[inner] // line, inner, line)))
-    return blocked(tensor.shape, order, vector, warps)
+    return blocked(tensor.shape, order, vector, warps, max(_MIN_CP_ASYNC_BYTES // itemsize, 1))
 
 
 def cp_async(

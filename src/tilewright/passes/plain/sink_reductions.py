@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from tilewright import ir
 from tilewright.ir import dtypes, scalars
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.layout.cluster_tiles import spread_of
-from tilewright.passes.layout.queries import index_tiles, layout_for, warps_along
+from tilewright.passes.layout.queries import index_tiles, layout_for
 from tilewright.passes.layout.register_layouts import Layout
 from tilewright.passes.target import Chip
 
@@ -28,10 +29,11 @@ _HAVE_INFINITY = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float6
 
 @dataclass(frozen=True)
 class _Term:
-    """What an update takes in: reductions of one tile, and then reshapes and casts."""
+    """What an update takes in: reductions of one tile, and then reshapes, casts and factors."""
 
     reduces: list[ir.Op]
     after: list[ir.Op]
+    factors: dict[ir.Op, ir.Value]  # each `mul` or `div` of a sum, and its other operand
 
     @property
     def tile(self) -> ir.Value:
@@ -49,6 +51,7 @@ class _Accumulator:
     values: set[ir.Value] = field(default_factory=set)
     uses: Counter[ir.Value] = field(default_factory=Counter)
     updates: dict[ir.Op, _Term] = field(default_factory=dict)
+    decays: dict[ir.Op, ir.Value] = field(default_factory=dict)  # as `_Term.factors`, of the sum so far
     # For each axis of the tile: what a thread holds of it outside the threads' digit, that digit, and inside.
     digits: list[tuple[int, int, int]] = field(default_factory=list)
 
@@ -100,7 +103,7 @@ def _may_repeat(op: ir.Op) -> bool:
 
 def _accumulator(arg: ir.Value, last: ir.Value, users: Users) -> _Accumulator | None:
     """If only updates of one form lead from a loop's argument to what it yields, and nothing else looks."""
-    found, unseen = _Accumulator({arg}), [last]
+    found, unseen, following = _Accumulator({arg}), [last], _following(arg, users)
     while unseen:
         found.uses[value := unseen.pop()] += 1
         if value in found.values:
@@ -115,13 +118,37 @@ def _accumulator(arg: ir.Value, last: ir.Value, users: Users) -> _Accumulator | 
         elif update := _update(op, users):
             unseen.append(update[0])
             found.updates[op] = update[1]
+        elif scaled := _scaled(value, following.__contains__):
+            unseen.append(scaled[0])
+            found.decays[op] = scaled[1]
         else:
             return None
     if not found.updates or any(term.form != found.first.form for term in found.updates.values()):
         return None
-    is_one_kind = len({_KINDS[op.name] for op in found.updates}) == 1
+    is_one_kind = len({_KINDS.get(op.name, "add") for op in (*found.updates, *found.decays)}) == 1
     is_private = all(len(users[x]) == found.uses[x] and x.type == arg.type for x in found.values)
     return found if is_one_kind and is_private else None
+
+
+def _following(value: ir.Value, users: Users) -> set[ir.Value]:
+    """The values that it may be handed on as, by arithmetic and through branches and loops."""
+    found, unseen = set(), [value]
+    while unseen:
+        if (value := unseen.pop()) not in found:
+            found.add(value)
+            for op in users[value]:
+                slots = ir.carried(op) if op.blocks else [(x, [value], None) for x in op.results]
+                unseen += [x for result, flows, arg in slots if value in flows for x in (result, arg) if x]
+    return found
+
+
+def _scaled(x: ir.Value, is_sum: Callable[[ir.Value], bool]) -> tuple[ir.Value, ir.Value] | None:
+    """The float sum of which `x` is a product or a quotient, and the other operand."""
+    if (op := x.made_by("mul", "div")) and x.dtype.is_float:
+        for total, factor in [op.operands] if op.name == "div" else [op.operands, op.operands[::-1]]:
+            if total.type == x.type and is_sum(total):
+                return total, factor
+    return None
 
 
 def _update(op: ir.Op, users: Users) -> tuple[ir.Value, _Term] | None:
@@ -134,16 +161,19 @@ def _update(op: ir.Op, users: Users) -> tuple[ir.Value, _Term] | None:
 
 
 def _term(x: ir.Value, kind: str, users: Users) -> _Term | None:
-    after, reduces = list[ir.Op](), list[ir.Op]()
-    while (op := x.made_by("reshape", "cast")) and len(users[x]) == 1:
-        if op.name == "cast" and not _commutes(op.operands[0].dtype, x.dtype, kind):
-            return None
-        after.insert(0, op)
-        x = op.operands[0]
+    if len(users[x]) > 1:
+        return None
+    if (op := x.made_by("reshape", "cast")) and (term := _term(op.operands[0], kind, users)):
+        is_exact = op.name == "reshape" or _commutes(op.operands[0].dtype, x.dtype, kind)
+        return replace(term, after=[*term.after, op]) if is_exact else None
+    if kind == "add" and (scaled := _scaled(x, lambda y: _term(y, kind, users) is not None)):
+        term = _term(scaled[0], kind, users)
+        return term and replace(term, factors=term.factors | {x.definition: scaled[1]})
+    reduces: list[ir.Op] = []
     while (op := x.made_by("reduce")) and op.attrs["kind"] == kind and len(users[x]) == 1:
         reduces.insert(0, op)
         x = op.operands[0]
-    return _Term(reduces, after) if reduces else None
+    return _Term(reduces, [], {}) if reduces else None
 
 
 def _commutes(old: ir.DType, new: ir.DType, kind: str) -> bool:
@@ -172,12 +202,8 @@ def _likely_layout(tile: ir.Value, grid: ir.Op, warps: int) -> Layout:
 
 
 def _is_costly(term: _Term, layout: Layout) -> bool:
-    """Whether each thread would take several partial results through shared memory, as in a sum of columns.
-
-    In a sum of rows it folds many elements, and then exchanges only one.
-    """
-    is_across_warps = any(warps_along(layout, op.attrs["axis"]) > 1 for op in term.reduces)
-    return is_across_warps and layout.project(term.reduces[-1].result.shape).count > 1
+    """Whether threads would exchange partial results."""
+    return any(mode.axis == op.attrs["axis"] for op in term.reduces for mode in layout.threads)
 
 
 def _share_out(found: _Accumulator, layout: Layout) -> int:
@@ -219,7 +245,11 @@ class _Sinker(ir.Rewriter):
             self._region(op)
         elif op.results and (found := self._owners.get(op.results[0])):
             earlier = next(self[x] for x in op.operands if x in found.values)
-            self.bind(op.results, [self.b.apply(op.name, earlier, self._own_part(found, found.updates[op]))])
+            if op in found.decays:
+                x = self._as_reduced(found, found.decays[op], op.result.shape)
+            else:
+                x = self._own_part(found, found.updates[op])
+            self.bind(op.results, [self.b.apply(op.name, earlier, x)])
         else:
             self.copy(op)
 
@@ -229,14 +259,31 @@ class _Sinker(ir.Rewriter):
         firsts = [operands[i] for i, _ in slots]
         for i, found in slots:
             operands[i] = b.broadcast(_identity(found.kind, found.type.dtype), found.type.shape)
+            if found.decays:  # the first value decays too, so one of the partial sums starts from it
+                operands[i] = self._one_holding(found, op.operands[i], operands[i])
         blocks = [self.copy_block(op, block) for block in op.blocks]
         b.location = op.location
         results = list(
             b.add(op.name, operands, list(map(self._type, op.results)), blocks, **op.attrs).results
         )
         for (i, found), first in zip(slots, firsts, strict=True):
-            results[i] = b.apply(found.kind, first, self._finished(found, results[i]))
+            total = self._finished(found, results[i])
+            results[i] = total if found.decays else b.apply(found.kind, first, total)
         self.bind(op.results, results)
+
+    def _as_reduced(self, found: _Accumulator, x: ir.Value, shape: ir.Shape) -> ir.Value:
+        """An operand that broadcasts to a reshaped reduction of `shape`, with the partial results' axes."""
+        if x.is_scalar:
+            return self[x]
+        if x.type.size == 1:
+            return self.b.reshape(self[x], (1,) * len(found.type.shape))
+        return self.b.reshape(self.b.broadcast(self[x], shape), found.first.reduces[-1].result.shape)
+
+    def _one_holding(self, found: _Accumulator, first: ir.Value, zeros: ir.Value) -> ir.Value:
+        b, x = self.b, self._as_reduced(found, first, first.shape)
+        for op in found.first.reduces:
+            x = b.apply("select", b.apply("eq", b.iota(zeros.shape, op.attrs["axis"]), 0), x, zeros)
+        return x
 
     def _reduce(self, x: ir.Value, axis: int, kind: str) -> ir.Value:
         if x.shape[axis] == 1:
@@ -254,7 +301,10 @@ class _Sinker(ir.Rewriter):
         x = b.reshape(b.cast(x, found.type.dtype), tuple(size for size, _ in digits))
         for axis, (_, is_own) in enumerate(digits):
             x = self._reduce(x, axis, found.kind) if is_own else x
-        return b.reshape(x, found.type.shape)
+        x = b.reshape(x, found.type.shape)
+        for op, factor in term.factors.items():
+            x = b.apply(op.name, x, self._as_reduced(found, factor, op.result.shape))
+        return x
 
     def _finished(self, found: _Accumulator, x: ir.Value) -> ir.Value:
         b = self.b

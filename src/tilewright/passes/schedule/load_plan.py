@@ -21,10 +21,6 @@ from tilewright.passes.schedule.buffers import Axes, Buffer, BufferGroup, Use
 from tilewright.passes.schedule.dependences import DependenceGraph, steering
 
 _BOX_BYTES = 128  # each stage of a vector must start on a multiple of this
-_NO_DOT = Miss(
-    "Loads are copied ahead only in a loop with a dot. Here, only the SM's other blocks hide their latency.",
-    "If the grid has few tiles, make them smaller, or fill a ring with `tw.copy_async` in a `tw.launch`.",
-)
 
 
 class LoadPlan:
@@ -91,8 +87,6 @@ class LoadPlan:
         if loop is self.loop:
             flow = self._flow(load) if dots else set()
             dots = [dot for dot in dots if not flow.isdisjoint(dot.operands[:2])]
-        elif not dots:
-            self.misses.note(loop, "stages", _NO_DOT)
         # Only a matrix that a dot waits for is worth an asynchronous copy.
         if dots and sum(size > 1 for size in load.result.shape) > 1:
             self.misses.note(load, "async", miss)

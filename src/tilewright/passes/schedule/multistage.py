@@ -1,4 +1,4 @@
-"""Multistage software pipelining with cp.async in one role, for chips without warp specialisation.
+"""Multistage software pipelining with cp.async in one role, where a loop has no producer warps.
 
 Each iteration uses its own stage, and runs the producer's slice of a later iteration, which fills the stage
 that the one before it used. Events order all this, so warps drift apart and one's copies hide behind
@@ -19,6 +19,7 @@ from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.producer import Producer, slice_of
 from tilewright.passes.schedule.ring import Ring, RingReader
 
+_MAX_UNROLLED = 3  # copies of the slice in a prologue
 _NO_DIRECTION = Miss("The sign of the loop's step is not known.", "Count upwards, and compute the index.")
 
 
@@ -81,11 +82,22 @@ class MultistagePipeline(RingReader):
         self.mapping |= zip(
             prefetch.variables, self.all(_state(prefetch, prefetch.loop.operands)), strict=True
         )
-        for ahead in range(prefetch.lead):
-            self._fetch(prefetch, prefetch.loop.operands[:1], ahead)
-        return prefetch.variables
+        b, variables, start = self.b, prefetch.variables, prefetch.loop.operands[:1]
+        if prefetch.lead <= _MAX_UNROLLED:
+            for ahead in range(prefetch.lead):
+                self._fetch(prefetch, start, ahead)
+            return variables
+        firsts, args = self.all(variables), [ir.Value(x.type, x.facts) for x in variables]
+        with b.block(b.loop_variable(0, prefetch.lead, 1, "ahead"), *args) as body:
+            self.bind(variables, args)
+            self._fetch(prefetch, start, body.args[0])
+            body.yields = self.all(variables)
+        b.location = prefetch.loop.location
+        loop = b.add("for", [0, prefetch.lead, 1, *firsts], [x.type for x in variables], [body])
+        self.bind(variables, loop.results)
+        return variables
 
-    def _fetch(self, prefetch: _Prefetch, position: list[ir.Value], ahead: int) -> None:
+    def _fetch(self, prefetch: _Prefetch, position: list[ir.Value], ahead: ir.Value | int) -> None:
         """Runs the slice for one more iteration, if there is one. In a `for` it is `ahead` of `position`."""
         b, loop, state = self.b, prefetch.loop, self.all(prefetch.variables)
         future = Producer(self, self.plan.graph, {prefetch.group: self.rings[prefetch.group]})

@@ -25,6 +25,7 @@ from tilewright.passes.schedule.multistage import MultistagePipeline
 from tilewright.passes.schedule.producer import Producer
 from tilewright.passes.schedule.ring import Ring
 from tilewright.passes.schedule.stages import Estimate, choose_schedule, epilogues_of
+from tilewright.passes.schedule.streaming import needs_rings, with_rings
 from tilewright.passes.schedule.taken_steps import visit_only_taken_steps
 from tilewright.passes.schedule.tile_scheduler import MAX_TILES, CausalOrder, causal_axis, snake_order
 from tilewright.passes.target import WARPGROUP, Chip
@@ -61,6 +62,7 @@ class _Scheduler(ir.Rewriter):
         super().__init__()
         self._options, self._chip, self._estimate = kernel.options, chip, estimate
         self._cores, self._misses, self.causal_axes = chip.tensor_cores, misses, causal_axes
+        self._kernel = kernel
         self.schedules: list[Schedule] = []
         self.overlapping: list[ir.Block] = []
         self._sm_count = self.b.add("param", [], [ir.INDEX], slot=0).result
@@ -163,11 +165,35 @@ class _Scheduler(ir.Rewriter):
         """The loops of a launch share its rings."""
         if schedules:
             self.b.location = schedules[0].plan.loop.location
-            (self._warp_specialized if schedules[0].has_producer else self._one_tile_each)(schedules)
+            if schedules[0].has_producer:
+                self._warp_specialized(schedules)
+            elif rings := self._with_rings(schedules):
+                self._streaming(rings, schedules[0])
+                schedules[0] = rings
+            else:
+                self._one_tile_each(schedules)
             self.schedules += schedules
             for schedule in schedules:
                 self._misses.update(schedule.plan.misses)
             schedules.clear()
+
+    def _with_rings(self, schedules: Sequence[Schedule]) -> Schedule | None:
+        is_alone = len(schedules) == 1 and not schedules[0].depths
+        return with_rings(schedules[0], self._kernel, self._chip, self._estimate) if is_alone else None
+
+    def _streaming(self, rings: Schedule, plain: Schedule) -> None:
+        b, tiles = self.b, self._order(plain.plan).count(self.b)
+        is_few = needs_rings(self, rings, tiles, self._sm_count, self._chip)
+        if self._options.stages or isinstance(is_few, ir.Const):
+            self._one_tile_each([plain if ir.is_const(is_few, False) and not self._options.stages else rings])
+            return
+        versions = []
+        for schedule, grid in ((rings, "few"), (plain, "many")):
+            with b.block() as version:
+                self._one_tile_each([schedule])
+            version.ops[-1].attrs["for_tiles"] = grid
+            versions.append(version)
+        b.add("if", [is_few], [], versions)
 
     @contextmanager
     def _region(self, name: str, /, *operands: ir.Value, **attrs: Any) -> Iterator[None]:
