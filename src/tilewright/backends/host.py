@@ -215,7 +215,7 @@ class HostWriter(Values):
     def _operation(self, op: ir.Op) -> None:
         line, xs = self._out.line, [self[x] for x in op.operands]
         match op.name:
-            case "require" | "pick":
+            case "require" | "of_step":
                 pass
             case "tensor":
                 if op.attrs["index"] is None:
@@ -232,7 +232,7 @@ class HostWriter(Values):
                 variable, *carried = op.body.args
                 self._assign(carried, op.operands[3:])
                 # Listing the choices at each step would take time in the square of their number.
-                picks = [x for x in op.body.ops if x.name == "pick"]
+                picks = [x for x in op.body.ops if x.name == "of_step"]
                 targets = ", ".join([self[variable], *(self[x.result] for x in picks)])
                 sources = ", ".join(
                     [f"range({', '.join(xs[:3])})", *(self.listed(x.operands[1:]) for x in picks)]

@@ -121,7 +121,7 @@ class Builder:
         home = self._outermost(values) if liftable else self.current
         op = self._open[home][key] = self.add(name, values, [type], (), home, **attrs)
         op.result.facts = known
-        op.result.host = liftable and all(x.host for x in values[name == "pick" :])
+        op.result.host = liftable and all(x.host for x in values[name == "of_step" :])
         return op.result
 
     def apply(self, name: str, *operands: Operand) -> Value:
@@ -310,7 +310,7 @@ def _facts(name: str, xs: list[Value], type: Type, attrs: dict[str, Any]) -> Fac
         return Facts(0, type.shape[attrs["axis"]] - 1)
     if name in MOVES:
         return xs[0].facts
-    if name == "pick":
+    if name == "of_step":
         return functools.reduce(Facts.union, (x.facts for x in xs[1:]))
     if name in ELEMENTWISE and xs and not xs[-1].dtype.is_float:
         if name == "cast" and type.dtype is dtypes.bool_:

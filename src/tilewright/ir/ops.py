@@ -154,7 +154,7 @@ OPS: dict[str, OpInfo] = {
         {"index": int | tuple | None, "alignment": int, "group": int},
         places=Place.HOST,
     ),
-    "pick": OpInfo(
+    "of_step": OpInfo(
         "pure",
         "step, *choices",
         "The scalar for this step of the host's loop around it. It counts as known before launch if they do.",

@@ -145,7 +145,7 @@ def _atomic(program: Program, op: ir.Op) -> Step:
 RULES: dict[str, Rule] = {
     "param": _param,
     "tensor": _tensor,
-    "pick": lambda program, op: program.call(op, lambda step, *choices: choices[step]),
+    "of_step": lambda program, op: program.call(op, lambda step, *choices: choices[step]),
     "require": nothing,  # the runtime has checked it
     "shared": _shared,
     "view": nothing,  # its users work it out

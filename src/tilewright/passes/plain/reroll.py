@@ -207,7 +207,7 @@ class _Reroller(ir.Rewriter):
         if len(set(choices)) == 1:
             return choices[0]
         if choices[0].is_scalar:
-            return self.b.emit("pick", [step, *choices], choices[0].type)
+            return self.b.emit("of_step", [step, *choices], choices[0].type)
         ops = [x.definition for x in choices]
         layout = [self._pick(step, column) for column in zip(*(op.operands for op in ops), strict=True)]
         attrs = ops[0].attrs | {"index": tuple(op.attrs["index"] for op in ops)}
