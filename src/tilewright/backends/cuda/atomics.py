@@ -35,11 +35,13 @@ def _is_native(role: Role, kind: str, dtype: ir.DType) -> bool:
     return kind != "cas" and (dtype is not ir.dtypes.bfloat16 or role.plan.chip.is_hopper)
 
 
-def _update(role: Role, kind: str, dtype: ir.DType, at: str, operand: str, order: str = "") -> str:
+def _update(
+    role: Role, kind: str, dtype: ir.DType, at: str, operand: str, order: str = "", shared: bool = False
+) -> str:
     """An expression for what the element held. It acquires only if it is native."""
     type = C_TYPES[dtype]
     if _is_native(role, kind, dtype):
-        helper = role.unit.helpers.atomic(kind, dtype, acquires=order.startswith("acq"))
+        helper = role.unit.helpers.atomic(kind, dtype, shared=shared, acquires=order.startswith("acq"))
         return f"bit_cast<{type}>({helper}({at}, bits_of({operand})))"
     a, b = (f"widen_{type}({x})" if dtype.is_narrow_float else x for x in ("held", operand))
     wide = "float" if dtype.is_narrow_float else type
@@ -89,7 +91,7 @@ def _atomic(role: Role, op: ir.Op) -> None:
             return f"bit_cast<{access.type}>(atomic_cas({word}, bits_of({expected}), bits_of({operand})))"
         if is_float_add:
             return f"fetch_add_float<{role.unit.helpers.vector_add('atom', dtype, 1)}>({at}, {operand})"
-        return _update(role, kind, dtype, at, operand, op.attrs.get("order", ""))
+        return _update(role, kind, dtype, at, operand, op.attrs.get("order", ""), access.view.is_shared)
 
     fence = guarded(role.is_first_holder(access.layout), "fence_device();")
     if releases(op):

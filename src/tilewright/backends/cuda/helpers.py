@@ -119,7 +119,7 @@ class Helpers(helpers.Helpers):
         signature = f"{c_type} *d, const u32 *a, const u32 *b" + ", u32 positions" * is_sparse
         return self.define(name, _function("void", name, signature, _asm(instruction, outputs, inputs)))
 
-    def atomic(self, kind: str, dtype: ir.DType, *, acquires: bool = False) -> str:
+    def atomic(self, kind: str, dtype: ir.DType, *, shared: bool = False, acquires: bool = False) -> str:
         """`Word (void *at, Word value)`: one `atom` on an element's bits, giving those that it held.
 
         The kind "load" only reads them.
@@ -130,13 +130,15 @@ class Helpers(helpers.Helpers):
             suffix = "noftz." * (bits == 16) + (PTX_TYPES[dtype] if dtype.is_float else word)
         else:
             suffix = PTX_TYPES[dtype] if kind in ("min", "max") else f"b{bits}"
-        name = f"atomic_{kind}_{suffix.rpartition('.')[2]}" + "_acquire" * acquires
-        order = f"{'acquire' if acquires else 'relaxed'}.gpu"
+        name = f"atomic_{kind}_{suffix.rpartition('.')[2]}" + "_shared" * shared + "_acquire" * acquires
+        # `ptxas` does not infer the space, and without one it waits for a result that nothing uses.
+        order = f"{'acquire' if acquires else 'relaxed'}.gpu.{'shared' if shared else 'global'}"
+        address = '"r"(shared_address(at))' if shared else '"l"(at)'
         if kind == "load":
             instruction = f"ld.{order}.{suffix} %0, [%1];"
         else:
             instruction = f"atom.{order}.{'exch' if kind == 'exchange' else kind}.{suffix} %0, [%1], %2;"
-        body = _asm(instruction, f'"={constraint}"(old)', f'"l"(at), "{constraint}"(value)')
+        body = _asm(instruction, f'"={constraint}"(old)', f'{address}, "{constraint}"(value)')
         return self.define(
             name, _function(word, name, f"void *at, {word} value", f"{word} old;", body, "return old;")
         )
