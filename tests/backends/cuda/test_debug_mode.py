@@ -229,7 +229,24 @@ def stuck_in_a_ring(target):
     assert torch.equal(out, x.float())
 
 
-@pytest.mark.parametrize("case", [stuck_in_one_role, starved_in_a_ring, stuck_in_a_ring])
+@tw.jit
+def wait_for_count(arrived, seen, count):
+    for i in tw.parallel(seen.shape[0]):
+        tw.atomic_add(arrived[0], 1, order="release")
+        while tw.atomic_add(arrived[0], 0, order="acquire") < min(i + 1, 2) * count:
+            pass
+        seen[i, :] = 1
+
+
+def stuck_on_an_atomic(target):
+    arrived, seen = torch.zeros(1, dtype=torch.int32), torch.zeros(3, 512)
+    text = fails(target, wait_for_count, arrived, seen, 2)
+    assert blames(text, wait_for_count, "while tw.atomic_add", "deadlock: this loop is stuck"), text
+    target.run(wait_for_count, arrived.zero_(), seen.zero_(), 1)
+    assert (seen == 1).all()
+
+
+@pytest.mark.parametrize("case", [stuck_in_one_role, starved_in_a_ring, stuck_in_a_ring, stuck_on_an_atomic])
 def test_a_stuck_wait(target, case):
     if target.device == "cpu":
         return case(target)

@@ -9,7 +9,7 @@ template <class Update> static u64 update_word(void *at, int bytes, Update updat
   const u64 value = update(old);
   memcpy(at, &value, bytes);
   if (memcmp(&old, &value, bytes)) progress = true;
-  else poll("an atomic to see a change");
+  else poll_atomic();
   return old;
 }
 

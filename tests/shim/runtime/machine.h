@@ -141,6 +141,7 @@ inline Range kernel_image;
 constexpr size_t STACK_BYTES = 1 << 20;
 u32 random_below(u32 limit);
 void sleep_until_changed(const u64 &word, const char *what);
+void poll_atomic();
 void poll(const char *what);
 
 // memory.cpp

@@ -14,10 +14,10 @@ switch_stacks:
   ret)");
 
 constexpr int MAX_IDLE_ROUNDS = 100000;
-constexpr u64 IDLE_NANOSECONDS = 100000000;
+constexpr u64 IDLE_NANOSECONDS = 100000000, POLLING_NANOSECONDS = 1000000;
 
 static void *scheduler_stack;
-static bool has_polled;
+static bool has_polled;  // an atomic, in this round
 static u64 random_state, clock_nanoseconds;
 static std::vector<std::unique_ptr<Cluster>> resident;
 
@@ -34,8 +34,13 @@ void sleep_until_changed(const u64 &word, const char *what) {
 }
 
 void poll(const char *what) {
-  has_polled = self->polling = true, self->waits_for = what;
+  self->polling = true, self->waits_for = what;
   suspend();
+}
+
+void poll_atomic() {
+  has_polled = true;
+  poll("an atomic to see a change");
 }
 
 unsigned shim_thread_index() { return self->index; }
@@ -147,8 +152,8 @@ static void run_grid() {
     for (u32 i = warps.size(); i > 1; i--) std::swap(warps[i - 1], warps[random_below(i)]);
     has_polled = progress = false;
     for (Thread *lanes : warps) run_warp(lanes);
-    // A role that polls passes barriers for ever, which must not keep another block's copies from landing.
-    if (has_polled && progress && !land_a_load()) land_thread_copies();
+    // A role that polls passes barriers for ever, which must not keep copies from landing or time from passing.
+    if (has_polled && progress && !land_a_load() && !land_thread_copies()) clock_nanoseconds += POLLING_NANOSECONDS;
     if (progress || land_a_load() || land_thread_copies()) idle_rounds = 0;
     else idle(warps, ++idle_rounds);
   }

@@ -11,7 +11,10 @@ from collections.abc import Mapping
 from tilewright import ir
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import bare
+from tilewright.backends.simt import control
 from tilewright.backends.simt.tiles import flat_index
+from tilewright.ir.ordering import deciding_state
+from tilewright.passes.target import WARP
 
 _MAX_VALUES = 60
 
@@ -43,6 +46,36 @@ def wait(role: Role, op: ir.Op, arguments: str) -> None:
         role.line("gave_up = in_any_lane(gave_up);")
 
 
+def _only_polls(role: Role, loop: ir.Op) -> bool:
+    """Whether a `while` does no work, and only what its atomics find can end it."""
+    atomics = [op for op in loop.walk() if op.name == "atomic"]
+    works = any(
+        op.name in ("copy_in", "copy_out", "store") and ir.tensors_touched([op]) for op in loop.walk()
+    )
+    return (
+        bool(atomics) and all(role.users[op.result] for op in atomics) and not (works or deciding_state(loop))
+    )
+
+
+def _while(role: Role, op: ir.Op) -> None:
+    """A loop that polls gives up as a wait for an event does. Its threads vote, to leave together."""
+    if role.blocks > 1 or not _only_polls(role, op):
+        control.write_while(role, op)
+        return
+    site = role.unit.site(op.location, ["deadlock: this loop is stuck waiting for an atomic to change"], [])
+    report, since, is_late = role.arguments.report(), role.names.fresh("since"), role.names.fresh("is_late")
+    vote = f"has_failed({report}) || nanoseconds() - {since} > 2000000000"
+    if role.warps > 1:
+        vote = f"in_any_thread({vote}, {role.barrier_id}, {WARP * role.warps})"
+    elif not role.is_one_thread:
+        vote = f"in_any_lane({vote})"
+    role.line(f"const u64 {since} = nanoseconds();")
+    role.line(f"bool {is_late} = false;")
+    control.write_while(role, op, f"!({is_late} = {vote})")
+    role.line(f"gave_up |= {is_late};")
+    role.line(f"if ({is_late} && first_failure({report}, {site})) {report}[1] = blockIdx.x;")
+
+
 def guards(rules: Mapping[str, Rule]) -> dict[str, Rule]:
     """Debug mode's rules for what a warp leaves out once it has given up."""
 
@@ -50,7 +83,7 @@ def guards(rules: Mapping[str, Rule]) -> dict[str, Rule]:
         with role.only_if("!gave_up"):
             rules[op.name](role, op)
 
-    return dict.fromkeys(("copy_in", "copy_out", "arrive"), guarded)
+    return dict.fromkeys(("copy_in", "copy_out", "arrive"), guarded) | {"while": _while}
 
 
 def _print(role: Role, op: ir.Op) -> None:

@@ -151,11 +151,19 @@ def _for(role: Role, op: ir.Op) -> None:
         _iteration(role, op)
 
 
-def _while(role: Role, op: ir.Op) -> None:
+def write_while(role: Role, op: ir.Op, *conditions: str) -> None:
+    """It also ends when one of the `conditions` fails."""
     _declare_variables(role, op)
     again = role.names.fresh("again")
-    with role.out.braces(f"for (bool {again} = {role.scalar(op.operands[0])}; {again};)"):
+    with role.out.braces(
+        f"for (bool {again} = {role.scalar(op.operands[0])}; {' && '.join([again, *conditions])};)"
+    ):
         _iteration(role, op, [again])
 
 
-RULES: dict[str, Rule] = {"if": _if, "for": _for, "while": _while, "barrier": lambda role, _: role.sync()}
+RULES: dict[str, Rule] = {
+    "if": _if,
+    "for": _for,
+    "while": write_while,
+    "barrier": lambda role, _: role.sync(),
+}
