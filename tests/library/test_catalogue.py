@@ -54,6 +54,12 @@ def test_the_manual_names_the_kernels_that_need_hopper():
     assert named_under("Kernels that need Hopper") == kernels_of(CALLS) - kernels_of(CALLS.keys() - ON_HOPPER)
 
 
+def test_no_call_waits_for_a_check():
+    assert [
+        name for name, call in CALLS.items() if any("always" in op.attrs for op in call.ir().body.walk())
+    ] == []
+
+
 def test_the_manual_names_the_kernels_with_atomics():
     kinds = {
         (name_of(call.kernel), op.operands[1].dtype.is_float)

@@ -62,6 +62,11 @@ class Builder:
     def is_visible(self, value: Value) -> bool:
         return value.block is None or value.block in self._open
 
+    def is_inside(self, inner: Block | None, outer: Block | None) -> bool:
+        """Of two open blocks, whether one is the other or stands in it."""
+        blocks: list[Block | None] = [*self._open]
+        return outer in blocks and inner in blocks[blocks.index(outer) :]
+
     @contextmanager
     def block(self, *args: Value) -> Iterator[Block]:
         """Opens a new block that takes `args`."""

@@ -358,6 +358,11 @@ OPS: dict[str, OpInfo] = {
         "condition, *values",
         "A run-time assert, for the simulator and debug mode.",
         {"message": tuple},
+        {
+            "always": Option(
+                bool, Level.PLAIN, "GPUs test it outside debug mode too, and the call waits for that."
+            )
+        },
     ),
     "print": OpInfo(
         "write",

@@ -43,6 +43,8 @@ class Context:
         self.ranges: dict[ir.Value, tuple[ir.Value, int]] = {}  # variables of range(0, host limit, step)
         self.ceilings: dict[ir.Value, ir.Value] = {}  # host bounds on the variables of loops that go in order
         self._loops: dict[ir.Value, tuple[ir.Value, ir.Value, int]] = {}  # all whose ranges the host knows
+        self.open_loops: dict[ir.Value, tuple[ir.Value, ir.Value, ir.Value]] = {}  # start, stop and step
+        self.ragged: set[ir.Location | None] = set()  # see `edges.may_fall_short`
         self._entries: list[ir.Value] = []  # for each open loop, the condition that it runs at all
         self._ends: list[dict[ir.Value, ir.Value]] = [{}, {}]  # loop variables' first and last values
         self.in_parallel = False
@@ -88,11 +90,13 @@ class Context:
             if ir.is_const(start, 0) and step.value > 0:
                 self.ranges[variable] = stop, step.value
         self._entries.append(runs)
+        self.open_loops[variable] = start, stop, step
         try:
             with self.given(runs if runs.host else ir.Const(True, ir.dtypes.bool_)):
                 yield
         finally:
             self._entries.pop()
+            del self.open_loops[variable]
 
     @property
     def is_predictable(self) -> bool:
@@ -150,8 +154,11 @@ class Context:
             )
         return max(extent.facts.high, 1)
 
-    def demand(self, condition: ir.Value, *message: str | ir.Value) -> None:
-        """Makes it an error for `condition` to be false here: before launch, if that can be known."""
+    def demand(self, condition: ir.Value, *message: str | ir.Value, always: bool = False) -> None:
+        """Makes it an error for `condition` to be false here: before launch, if that can be known.
+
+        If it cannot, GPUs test it only in debug mode, or `always`.
+        """
         condition = ir.as_value(condition)
         if ir.is_const(condition, True):
             return
@@ -160,7 +167,7 @@ class Context:
             self._require(self.conditions, condition, texts, values)
             self._learn_multiple(condition)
             return
-        self.b.add("check", [condition, *values], message=texts)
+        self.b.add("check", [condition, *values], message=texts, **{"always": True} if always else {})
         # Most such faults show in the first or the last iteration, which the host can try.
         guards = [*self.conditions, *self._entries]
         for ends in self._ends:

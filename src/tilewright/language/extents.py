@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ir
+from tilewright.language import edges
 from tilewright.language.arrays import Tile, describe
 from tilewright.language.context import builder, current, fail
 
 Line = tuple[int, ir.Value]  # an axis: its capacity and its extent
 
 _KEEP_AXES = "Axes are matched from the last. Add one with [:, None], or keep one with keepdims=True."
+_AT_THE_EDGE = (
+    "To accumulate over the spans k of a loop, cut the accumulator too: acc[..., :len(k)] += x[m, k]. "
+    "Otherwise shape tiles by their spans, as in tw.zeros((m, n)), and reduce rows with keepdims=True"
+)
 
 
 def lines_of(tile: Tile) -> list[Line]:
@@ -25,13 +30,17 @@ def agree(a: ir.Value, b: ir.Value) -> ir.Value:
         return a
     if _agree_before_launch(a, b):
         return b if isinstance(a, ir.Const) else a
-    context.demand(build.apply("eq", a, b), *_mismatch(a, b))
+    if edges.may_fall_short(b, a) or edges.may_fall_short(a, b):
+        message = *_mismatch(a, b, " at the edge"), f". {_AT_THE_EDGE}"
+        context.demand(build.apply("eq", a, b), *message, always=True)
+    else:
+        context.demand(build.apply("eq", a, b), *_mismatch(a, b))
     # Where nothing checks, the shorter one at least keeps every access in bounds.
     return build.apply("min", a, b)
 
 
-def _mismatch(a: ir.Value, b: ir.Value) -> list[str | ir.Value]:
-    return ["shapes do not match: one axis has ", a, " elements, the other ", b]
+def _mismatch(a: ir.Value, b: ir.Value, where: str = "") -> list[str | ir.Value]:
+    return [f"shapes do not match{where}: one axis has ", a, " elements, the other ", b]
 
 
 def _tiling(extent: ir.Value) -> tuple[ir.Value, ir.Value, int] | None:
@@ -69,8 +78,7 @@ def _agree_before_launch(a: ir.Value, b: ir.Value) -> bool:
         if not context.establish(
             holds if full else build.apply("or", holds, single),
             *("shapes do not match at the edge: the last tile of ", size, " elements has ", left),
-            f" of {capacity}, and the axis that it meets is not cut with it. Shape tiles by their spans, "
-            "as in tw.zeros((m, n)), and reduce rows with keepdims=True",
+            f" of {capacity}, and the axis that it meets is not cut with it. {_AT_THE_EDGE}",
         ):
             return False
     return True

@@ -95,25 +95,28 @@ def replace_part(tile: Tile, key: Any, x: Operand) -> Tile:
     if (
         view.is_gather
         or bases != whole
-        or not all(_is_whole_axis(view, tile, i) for i in range(len(view.shape)))
+        or not all(_is_in_place(view, tile, i) for i in range(len(view.shape)))
     ):
         scratch = in_scratch(tile)
         b.store(replace(view, base=scratch.base), part)
         return scratch.copy()
-    # A row, a column or an element: each element of the tile stays where it is.
+    # Rows, columns or their first elements: each element of the tile stays where it is.
     is_chosen: ir.Value = ir.Const(True, dtypes.bool_)
     for axis in (axis for axis in range(tile.ndim) if axis not in whole):
         is_chosen = b.apply("and", b.apply("eq", b.iota(shape, axis), view.starts[axis]), is_chosen)
+    for (base, _), size, extent in zip(view.axes, view.shape, view.extents, strict=True):
+        if base is not None and size > 1 and ir.as_value(extent) != tile.extents[base]:
+            is_chosen = b.apply("and", b.apply("lt", b.iota(shape, base), extent), is_chosen)
     part = b.reshape(part, tuple(size if i in whole else 1 for i, size in enumerate(shape)))
     return Tile(b.broadcast(b.apply("select", is_chosen, part, tile.value), shape), tile.extents)
 
 
-def _is_whole_axis(view: ir.View, tile: Tile, i: int) -> bool:
-    """Whether an axis of a view of the tile is all of one of the tile's, or else has exactly one element."""
+def _is_in_place(view: ir.View, tile: Tile, i: int) -> bool:
+    """Whether an axis of a view of the tile lies over one of the tile's, or else has exactly one element."""
     (base, step), size, extent = view.axes[i], view.shape[i], view.extents[i]
     if base is None or size == 1:
         return size == 1 and ir.is_const(extent, 1)
-    return step == 1 and ir.is_const(view.starts[base], 0) and (size, extent) == lines_of(tile)[base]
+    return step == 1 and ir.is_const(view.starts[base], 0) and size == tile.value.shape[base]
 
 
 def in_scratch(tile: Tile) -> Tensor:

@@ -25,6 +25,10 @@ _CUT_SHORT = Miss(
     "An MMA reads an operand from registers as it runs, and the next iteration would reuse those.",
     "Put the operand in shared memory.",
 )
+_RAGGED = Miss(
+    "A whole tile meets one that the end of a loop may clip, and the arguments do not tell whether it does.",
+    "Cut the whole one too, as in acc[..., :len(k)] += x[m, k], or shape it by the span.",
+)
 _NO_NEIGHBOURS = Miss(
     "No thread holds two neighbouring elements, since the tile has the layout of a dot or of another access.",
     "Mend first the other loads and stores of this tile that go element by element, if there are any.",
@@ -116,6 +120,10 @@ class _Launch:
             return self._access(op)
         if op.name == "mma":
             return self._mma(op)
+        if op.name == "check" and "always" in op.attrs:
+            return remark(
+                op.location, "kernel", "checked", "each call waits for the GPU to check this", _RAGGED
+            )
         if op.name == "for" and (dot := self._source.dots.get(op.location)):
             miss = self._cores.refusal(dot, self._roles[op].attrs["warps"])
             text = f"{dot_sizes(dot)}, as a loop of FMAs on operands in shared memory, without tensor cores"

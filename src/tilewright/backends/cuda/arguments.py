@@ -32,9 +32,13 @@ class Unit:
         self.places = places
 
     def site(
-        self, location: ir.Location | None, texts: list[str], items: list[tuple[str, list[int], str]]
+        self,
+        location: ir.Location | None,
+        texts: list[str],
+        items: list[tuple[str, list[int], str]],
+        always: bool = False,
     ) -> int:
-        self.sites.append(Site(location, texts, items))
+        self.sites.append(Site(location, texts, items, always))
         return len(self.sites) - 1
 
 

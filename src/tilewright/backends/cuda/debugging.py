@@ -26,12 +26,13 @@ def _bits(value: ir.Value, text: str) -> str:
 def _check(role: Role, op: ir.Op) -> None:
     condition, *values = op.operands[: 1 + _MAX_VALUES]
     texts, report = list(op.attrs["message"][: len(values) + 1]), role.arguments.report()
-    site = role.unit.site(op.location, texts, [(x.dtype.name, [], "") for x in values])
+    site = role.unit.site(op.location, texts, [(x.dtype.name, [], "") for x in values], "always" in op.attrs)
     with role.only_if(*role.elected, f"!{role.scalar(condition)}", f"first_failure({report}, {site})"):
         role.line(f"{report}[1] = blockIdx.x;")
         for i, value in enumerate(values):
             role.line(f"{report}[{2 + i}] = {_bits(value, role.scalar(value))};")
-    role.line(f"gave_up |= !{role.scalar(condition)};")
+    if role.plan.debug:
+        role.line(f"gave_up |= !{role.scalar(condition)};")
 
 
 def wait(role: Role, op: ir.Op, arguments: str) -> None:

@@ -56,6 +56,7 @@ class Site:
     location: ir.Location | None
     texts: list[str]
     items: list[tuple[str, list[int], str]]  # dtype, shape and format of each value between the texts
+    always: bool = False  # it is a check that runs outside debug mode too
 
 
 @dataclass(frozen=True)

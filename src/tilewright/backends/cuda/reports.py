@@ -39,6 +39,9 @@ def _buffer(device: Device) -> np.ndarray:
 def collected(device: Device, sites: Sequence[Site]) -> Iterator[int]:
     """Yields the buffer's address for some launches, then waits for them and passes on their reports."""
     if device.is_capturing():
+        if all(site.always for site in sites):
+            yield 0  # nobody would read a report, so a check that fails faults, and the next wait raises
+            return
         raise ir.DeviceError("a kernel that prints, or runs in debug mode, cannot be captured in a graph")
     with _lock:
         words = _buffer(device)

@@ -8,7 +8,7 @@ from tilewright import ir
 from tilewright.backends import host
 from tilewright.backends.expressions import bare
 from tilewright.backends.metal import matrices, memory
-from tilewright.backends.metal.module import Function, Module
+from tilewright.backends.metal.module import REPORT_BITS, Function, Module
 from tilewright.backends.metal.role import Role, Rule
 from tilewright.backends.simt import control, reductions, scans, shuffles, tiles
 from tilewright.backends.simt.helpers import FLOAT8, Helpers
@@ -34,10 +34,17 @@ def _block_index(role: Role, op: ir.Op) -> None:
     tiles.define_scalar(role, op.result, "(int)scalars[0] + (int)group")
 
 
+def _check(role: Role, op: ir.Op) -> None:
+    role.checks.append(op)
+    numbers = [str(len(role.checks)), *map(role.scalar, op.operands[1:])]
+    word = " | ".join(f"(i64){number} << {REPORT_BITS * i}" for i, number in enumerate(numbers))
+    role.line(f"if (!{role.scalar(op.operands[0])}) *report = {word};")
+
+
 RULES: dict[str, Rule] = {
     **tiles.RULES, **shuffles.RULES, **scans.RULES,
     **reductions.RULES, **control.RULES, **memory.RULES, **matrices.RULES,
-    "block_index": _block_index, "mma_wait": lambda role, op: None,
+    "block_index": _block_index, "check": _check, "mma_wait": lambda role, op: None,
 }  # fmt: skip
 
 
@@ -52,7 +59,8 @@ def standard_helpers() -> Helpers:
 def emit(lowered: Lowered) -> Module:
     kernel, helpers = lowered.kernel, standard_helpers()
     places, stem = host.Places(kernel), function_name(kernel)
-    roles = {launch: Role(plan, helpers, RULES) for launch, plan in lowered.plans.items()}
+    checks: list[ir.Op] = []
+    roles = {launch: Role(plan, helpers, RULES, checks) for launch, plan in lowered.plans.items()}
     functions, texts, firsts = list[Function](), [], {}
     for i, role in enumerate(roles.values()):
         control.write_ops(
@@ -69,13 +77,16 @@ def emit(lowered: Lowered) -> Module:
 
     code = "\n".join(texts)
     source = "\n\n".join([_PREAMBLE, *helpers.needed_by(code), code])
-    return Module(source, functions, host.HostWriter(describe).write(kernel))
+    places_checked = [(op.location or ir.Location("<unknown>", 0), op.attrs["message"]) for op in checks]
+    sites = [(at.file, at.line, at.text, texts) for at, texts in places_checked]
+    return Module(source, functions, host.HostWriter(describe).write(kernel), sites)
 
 
 def _describe(role: Role, name: str, places: host.Places, step: int) -> Function:
     tensors, scalars = role.arguments.tensors, role.arguments.scalars
+    reports = any(op.name == "check" for op in role.launch.walk())
     for what, count, most in (
-        ("tensors", len(tensors), _MAX_TENSORS),
+        ("tensors", len(tensors), _MAX_TENSORS - reports),
         ("scalars", len(scalars), _MAX_SCALARS),
     ):
         if count > most:
@@ -83,12 +94,15 @@ def _describe(role: Role, name: str, places: host.Places, step: int) -> Function
             raise ir.CompileError(message, role.launch.location)
     codes = "".join("f" if x.dtype.is_float else "i" for x in scalars)
     scratch_bytes = round_up(role.plan.shared_bytes, 16)
-    return Function(name, WARP * role.warps, scratch_bytes, [places.of(x, step) for x in tensors], codes)
+    return Function(
+        name, WARP * role.warps, scratch_bytes, [places.of(x, step) for x in tensors], codes, reports
+    )
 
 
 def _write(role: Role, function: Function) -> str:
     out, given = Writer(), role.arguments
     buffers = [f"{given.pointer_type(x)}{given.tensor(x)}" for x in given.tensors]
+    buffers += ["device i64 *report"] * function.reports
     buffers += [*["device uint4 *scratch"] * function.spills, "constant i64 *scalars"]
     out.line(f"[[max_total_threads_per_threadgroup({function.threads})]]")
     out.line(f"kernel void {function.name}(")

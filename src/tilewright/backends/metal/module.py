@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 
 from tilewright.passes.target import METAL
 
+REPORT_BITS = 21  # for each number in a report; the checks that remain only compare the lengths of axes
+
 
 @dataclass(frozen=True)
 class Function:
@@ -22,6 +24,7 @@ class Function:
     scratch_bytes: int  # for each threadgroup
     tensors: list[int]
     scalars: str
+    reports: bool  # its last tensor is a word, in which a failed check leaves its number and its values
 
     @property
     def spills(self) -> bool:
@@ -36,6 +39,7 @@ class Module:
     source: str
     functions: list[Function]
     host: str
+    checks: list[tuple[str, int, str, list[str]]]  # for each, a file, a line, its text, and a message's texts
 
 
 def pack(module: Module) -> bytes:

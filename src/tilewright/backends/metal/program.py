@@ -11,7 +11,8 @@ import numpy as np
 from tilewright import ir
 from tilewright.backends import host
 from tilewright.backends.metal.device import compile_functions
-from tilewright.backends.metal.module import Function, Module
+from tilewright.backends.metal.module import REPORT_BITS, Function, Module
+from tilewright.ir.host import interleave
 
 _MAX_GROUPS = (1 << 31) - 1
 _MAX_THREADS = 1 << 31  # in one dispatch, whose positions have 32 bits
@@ -28,7 +29,7 @@ class Program:
     """A module, compiled by Metal."""
 
     def __init__(self, module: Module, location: ir.Location | None) -> None:
-        self._functions, self._location = module.functions, location
+        self._functions, self._checks, self._location = module.functions, module.checks, location
         self._shaders = compile_functions(module.source, [function.name for function in module.functions])
         self._host = host.load(module.host)
         self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
@@ -66,10 +67,18 @@ class Program:
             d.groups * f.scratch_bytes for d in dispatches if (f := self._functions[d.function]).spills
         ]
         scratch = allocate(max(spilled)) if spilled else None
+        report = allocate(0).view(torch.int64).zero_() if self._checks else None
         for index, groups, scalars in dispatches:
             function = self._functions[index]
-            given = [*(buffers[i] for i in function.tensors), *[scratch] * function.spills, scalars]
+            given = [*(buffers[i] for i in function.tensors), *[report] * function.reports]
+            given += *[scratch] * function.spills, scalars
             self._shaders[index](*given, threads=groups * function.threads, group_size=function.threads)
+        if report is not None and (word := int(report[0])):
+            number, *values = (word >> REPORT_BITS * i & (1 << REPORT_BITS) - 1 for i in range(3))
+            file, line, text, texts = self._checks[number - 1]
+            raise ir.ExecutionError(
+                interleave(texts, values[: len(texts) - 1]), ir.Location(file, line, text)
+            )
 
 
 def _groups_at_once(function: Function) -> int:

@@ -38,10 +38,10 @@ class Arguments(arguments.Arguments):
 class Role(role.Role):
     arguments: Arguments
 
-    def __init__(self, plan: LaunchPlan, helpers: Helpers, rules: role.Rules) -> None:
+    def __init__(self, plan: LaunchPlan, helpers: Helpers, rules: role.Rules, checks: list[ir.Op]) -> None:
         (op,) = plan.roles
         super().__init__(op, plan, Arguments(plan.launch), rules)
-        self.helpers = helpers
+        self.helpers, self.checks = helpers, checks
         self.shared_space = "device " if plan.shared_bytes > METAL.shared_bytes else "threadgroup "
 
     def sync(self) -> None:

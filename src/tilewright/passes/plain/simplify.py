@@ -87,5 +87,7 @@ def _unit_reshape(view: ir.View, shape: ir.Shape) -> list[int | None] | None:
 
 def strip_checks(kernel: ir.Kernel) -> ir.Kernel:
     """Drops what only the simulator and debug mode act on."""
-    checks = {op for op in kernel.body.walk() if op.name in ("check", "breakpoint")}
+    checks = {
+        op for op in kernel.body.walk() if op.name in ("check", "breakpoint") and "always" not in op.attrs
+    }
     return ir.replace_ops(kernel, checks, lambda rewriter, op: [])

@@ -1,0 +1,87 @@
+"""Tells the axes that a loop's last step may leave short from those that are whole at every step."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tilewright import ir
+from tilewright.ir.builder import collect_terms
+from tilewright.language.context import builder, current
+
+_MAX_DEPTH = 8
+
+
+def may_fall_short(clipped: ir.Value, other: ir.Value) -> bool:
+    """Whether a loop's end may cut one axis, while the other is whole or is carried from an earlier step."""
+    context, op = current(), other.made_by("extent")
+    carried = op.operands[1] if op and ir.is_const(op.operands[0], 0) else other
+    # What a loop carries may well be cut by a span that is the same at each of its steps.
+    is_earlier = _is_carried(carried) and context.b.is_inside(clipped.block, carried.block)
+    # A whole axis that has once met a clipped one is carried when the loop's body is built again.
+    if not (isinstance(other, ir.Const) or is_earlier or context.b.location in context.ragged):
+        return False
+    if is_ragged := _may_be_ragged(clipped):
+        context.ragged.add(context.b.location)
+    return is_ragged
+
+
+def _may_be_ragged(extent: ir.Value) -> bool:
+    """It specialises on the arguments that rule it out."""
+    if (op := extent.made_by("extent")) is None:
+        return False
+    start, capacity = _unwrapped(op.operands[0]), op.attrs["capacity"]
+    stops = [stop for _, stop, _ in current().open_loops.values()]
+    for end in _alternatives(op.operands[1]):
+        length = builder().difference(end, start)
+        if length.made_by("extent"):
+            if _may_be_ragged(length):
+                return True
+        elif (end in stops or any(map(_is_carried, _terms(start)))) and not _divides(capacity, length):
+            return True
+    return False
+
+
+def _unwrapped(bound: ir.Value) -> ir.Value:
+    """A slice's bound as it was written, before a negative one was counted from the end."""
+    op = bound.made_by("select")
+    test = op and op.operands[0].made_by("lt")
+    return op.operands[2] if op and test and test.operands == [op.operands[2], ir.Const(0)] else bound
+
+
+def _is_carried(x: ir.Value) -> bool:
+    return x.op is None and not isinstance(x, ir.Const) and x not in current().open_loops
+
+
+def _terms(x: ir.Value) -> dict[ir.Value, int]:
+    collect_terms(x, 1, terms := dict[ir.Value, int]())
+    return {term: factor for term, factor in terms.items() if factor}
+
+
+def _alternatives(x: ir.Value) -> list[ir.Value]:
+    x = _unwrapped(x)
+    least = x.made_by("min") if not x.host else None
+    return [y for operand in least.operands for y in _alternatives(ir.as_value(operand))] if least else [x]
+
+
+def _divides(n: int, x: ir.Value, depth: int = _MAX_DEPTH) -> bool:
+    context, b = current(), builder()
+    if x.facts.multiple % n == 0:
+        return True
+    if x.host:
+        return context.decide(b.apply("eq", b.apply("mod", x, n), 0))
+    if not depth:
+        return False
+    divides, rest = partial(_divides, n, depth=depth - 1), ir.as_value(0)
+    for term, factor in _terms(x).items():
+        if term.facts.multiple * factor % n == 0:
+            continue
+        if term in context.open_loops:  # it stands for its first value, if each step adds a multiple
+            term, _, step = context.open_loops[term]
+            if not divides(b.apply("mul", step, factor)):
+                return False
+        elif not term.host and (op := term.made_by("min", "max", "extent", "mul")):
+            enough = any if op.name == "mul" else all
+            if op.attrs.get("capacity", 0) % n == 0 and enough(map(divides, op.operands)):
+                continue
+        rest = b.apply("add", rest, b.apply("mul", term, factor))
+    return divides(ir.as_value(rest))
