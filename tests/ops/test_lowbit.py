@@ -91,12 +91,12 @@ def test_large_activations_do_not_erase_their_neighbours(format, dtype, rows, de
     assert (errors.norm(dim=1) < 0.004 * fused(x, weights).norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("large", [slice(32), slice(64, None), slice(0, None, 4)], ids=str)
-def test_the_cpu_notices_many_large_activations(large):
+@pytest.mark.parametrize("large", [slice(32), slice(64, 128), slice(0, None, 2), slice(0, None, 4)], ids=str)
+def test_many_large_activations_are_noticed(large, device):
     x, weights = with_outliers(1, 300, 128)
     x[:, large], weights[:, large] = x[:, large].clip(-1, 1) * 1e4, 0
-    got, expected = ops.lowbit_linear(x, LowBit.quantize(weights.float(), "q2_0")), fused(x, weights)
-    assert (got - expected).norm() < 0.01 * expected.norm()
+    got = ops.lowbit_linear(x.to(device), LowBit.quantize(weights.float().to(device), "q2_0")).cpu()
+    assert (got - fused(x, weights)).norm() < 0.004 * fused(x, weights).norm()
 
 
 def test_bad_input_is_named():

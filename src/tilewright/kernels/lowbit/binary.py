@@ -15,7 +15,9 @@ from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format
 FIRST_HALF = 0x00FF00FF  # the bits of a word that belong to a chunk's first 64 columns
 PAIRS = 4  # of planes in a byte; one thread holds both counts of a pair
 MAX_LEVEL = 2**15 - 1
-MAX_RANGE = 256  # of the threads' greatest magnitudes; beyond it, rounding could cost the least one 0.4%
+# Rounding is too coarse unless this share of the values lies within that range of the greatest. Normal data
+# crosses the line beside a value of about 330 standard deviations, where rounding costs it 0.3%.
+MIN_IN_RANGE, RANGE = 0.75, 1024
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 # Read as a float32, a count is that many times 2 ** -149, so a multiplication converts it for nothing. No
 # float32 is large enough to undo all of that scale, and the caller multiplies the sums by the rest.
@@ -56,19 +58,25 @@ def in_chunks(x: tw.Tensor, chunks: int, count: int, first: int = 0) -> tw.Tile:
 
 
 @tw.inline
-def rounded(values: tw.Tile, warps: int) -> Vector:
+def rounded(values: tw.Tile, warps: int, chunks: int) -> Vector:
+    """`values` is [chunk, column], and zero from `chunks` on."""
     # A thread holds a pair from each half of its warp's chunks.
     magnitudes = tw.abs(values).reshape(-1, warps, 2, 32, 2)
     held = [magnitudes[t, :, i // 2, :, i % 2] for t in range(magnitudes.shape[0]) for i in range(4)]
     for _ in tw.unroll(range((len(held) - 1).bit_length())):
         held = [tw.maximum(held[i], held[min(i + 1, len(held) - 1)]) for i in range(0, len(held), 2)]
     # Magnitudes are in the same order as their bits, NaN last, and a warp finds the greatest integer at once.
-    bits = held[0].view(tw.uint32)
-    greatest, least = bits.max(1).view(tw.float32), (~(~bits).max(1)).view(tw.float32)
+    greatest = held[0].view(tw.uint32).max(1).view(tw.float32)
+    # Counting every value would cost a decode step 6%. The sample has some of each turn, half and parity.
+    turns, least = magnitudes.shape[0], greatest[:, None] * (1 / RANGE)
+    picks = [(i % turns, i // 2 % 2, i % 2) for i in range(max(turns, 4))]
+    first, *rest = [(magnitudes[t, :, i, :, j] >= least).astype(tw.int32) for t, i, j in picks]
+    counted = sum([(t * warps + tw.arange(warps) < chunks).astype(tw.int32) for t, _, _ in picks])
+    is_coarse = sum(rest, first).sum(1).astype(tw.int32) < counted * int(32 * MIN_IN_RANGE)
     steps = tw.fma(greatest, 1 / MAX_LEVEL, 2.0**-126)[:, None]
     levels = _levels(values, steps).view(tw.int32)
     by_bit = levels.reshape(-1, 16, WORDS, 2).transpose(0, 2, 3, 1).reshape(-1, 1, WORDS, 32)
-    return Vector(tw.bit_planes(by_bit, 16), steps, greatest > least * MAX_RANGE)
+    return Vector(tw.bit_planes(by_bit, 16), steps, is_coarse)
 
 
 @tw.inline
@@ -81,7 +89,7 @@ def left_over(vector: Vector, x: tw.Tensor, norm: tw.Tensor | None, chunks: int,
     values = in_chunks(x, chunks, warps, first) * (
         1 if norm is None else in_chunks(norm, chunks, warps, first)
     )
-    return rounded(tw.fma(ROUNDER - _levels(values, vector.steps)[0], vector.steps, values), warps)
+    return rounded(tw.fma(ROUNDER - _levels(values, vector.steps)[0], vector.steps, values), warps, warps)
 
 
 @tw.inline

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.activations import silu
-from tilewright.kernels.lowbit.binary import FIRST_HALF, MAX_RANGE, ROUNDER
+from tilewright.kernels.lowbit.binary import FIRST_HALF, MIN_IN_RANGE, RANGE, ROUNDER
 from tilewright.kernels.lowbit.layout import CHUNK, STRIP, WORDS, Format, check_packed
 
 DIGITS = 3  # each is worth 8 bits, and float32 has 24
@@ -98,9 +98,8 @@ def _round(
     for k in tw.tiles(K, CHUNK):
         values = tw.zeros(CHUNK, tw.float32)
         values[: len(k)] = x[k].astype(tw.float32) * (1.0 if norm is None else norm[k].astype(tw.float32))
-        # Large values may lie side by side or at a stride, so fours of both kinds are tried.
-        apart, together = tw.abs(values).reshape(4, -1).max(0), tw.abs(values).reshape(-1, 4).max(1)
-        needs_last = exact or apart.max() > tw.minimum(apart, together).min() * MAX_RANGE
+        in_range = tw.abs(values) >= tw.abs(values).max() * (1 / RANGE)
+        needs_last = exact or in_range.astype(tw.int32).sum() < len(k) * MIN_IN_RANGE
         is_coarse = is_coarse or bool(needs_last)
         for digit in range(DIGITS):
             # Magnitudes are in the same order as their bits, NaN last.

@@ -47,7 +47,7 @@ def gemv(
         held = [_loaded(*matrix, strip, chunks, padded, warps, form) for matrix in matrices]
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
         values = in_chunks(x[m], chunks, padded)
-        vector = rounded(values if norm is None else values * in_chunks(norm, chunks, padded), warps)
+        vector = rounded(values if norm is None else values * in_chunks(norm, chunks, padded), warps, chunks)
         factor = 1.0 if norm is None else tw.rsqrt((values * values).sum() * (1 / (chunks * CHUNK)) + eps)
         sums = [_dots(vector, weights, form) for weights in held]
         out[m, n] = gated([each * (factor * SUM_SCALE) for each in sums])[: len(n)] + added

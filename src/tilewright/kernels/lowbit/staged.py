@@ -96,7 +96,7 @@ def staged_gemv(
         added = 0.0 if residual is None else residual[m, n].astype(tw.float32)
         if norm is not None and norm_weight is None:
             norm_weight = in_chunks(norm, chunks, padded)
-        vector = rounded(values if norm_weight is None else values * norm_weight, warps)
+        vector = rounded(values if norm_weight is None else values * norm_weight, warps, chunks)
         coarse[:] = vector.is_coarse
         if norm is not None:
             # Warps take the chunks in turn, so this sum needs no barrier.
