@@ -89,6 +89,7 @@ class _Body:
             pages = p.generator.permutation(rows.length // page + 3)
             table = p.tensor(pages.shape, "int32", pages)
             cache = p.tensor((len(pages), page, 2, columns.length), self.dtype)
+            page = p.pick(page, f"{cache}.shape[1]")
             return f"{cache}[{table}[{at} // {page}], {at} % {page}, {p.pick(0, 1)}, {columns.index}]"
         height = p.pick(7, 50, 300)
         places = p.generator.integers(-height * p.chance(0.2), height, rows.length)
@@ -142,7 +143,7 @@ class _Body:
         if p.chance(0.4):
             x = f"{x} - {self.vector(axes)}"
         if p.chance(0.15):
-            x = f"{x} + {self.operand(axes, 0)}"
+            x = f"{x} + {self.operand(axes, 0)}{p.pick('', '.astype(tw.float32)')}"
         x = p.pick("tw.floor({}) % 7 - 3", "tw.floor(tw.clip(({}) * 0.0625, -6, 6))").format(x)
         if all(axis.index[0] == "m" for axis in axes) and p.chance(0.4):
             x = f"tw.where({axes[0].index}.indices()[:, None] >= {axes[1].index}.indices(), {x}, 0)"

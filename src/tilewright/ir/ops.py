@@ -397,7 +397,7 @@ OPS: dict[str, OpInfo] = {
                 frozenset({"few", "many"}),
                 "It is one of two versions of a loop, between which the host chooses.",
             ),
-            "min_blocks": _lowered(int, "How many blocks must fit on an SM; it limits their registers."),
+            "min_blocks": _scheduled(int, "How many blocks must fit on an SM; it limits their registers."),
             "pdl": _lowered(bool, "It may start before the kernel ahead of it in the stream has ended."),
             "reserved_registers": _lowered(int, "Each thread takes this many, whether or not it needs them."),
             "reserved_bytes": _lowered(int, "Each block takes at least this much shared memory."),

@@ -12,12 +12,19 @@ from tilewright.language.extents import masked
 from tilewright.language.indexing import check_writable
 from tilewright.language.launches import open_launch
 from tilewright.language.memory import check_atomic
+from tilewright.language.sizes import learn_row_alignment
 
 
 def _view(x: object, what: str) -> ir.View:
     if not isinstance(x, Tensor):
         fail(f"{what} must be a view of a tensor or shared array, not {describe(x)}")
     return view_of(x)
+
+
+def _gathered(x: object) -> ir.View | None:
+    """Indexing by a tile reads at once. Here that read is dropped, and the copy takes its elements."""
+    view = x.origin if isinstance(x, Tile) else None
+    return view if view and view.is_gather and not view.is_shared else None
 
 
 def _whole_shared(view: ir.View, what: str) -> ir.Value:
@@ -38,13 +45,15 @@ def copy_async(
     """Starts a copy between a tensor and a shared array.
 
     Into shared memory, it fills what lies past the source's edge with zeros, and arrives on `done` when
-    it has landed. With `multicast`, all the blocks of a cluster ask for the same tile and share the work.
+    it has landed. Its source may be rows that a tile of indices gathers, as in `x[rows[m], k]`.
+    With `multicast`, all the blocks of a cluster ask for the same tile and share the work.
     With `once`, the source will not be read again soon, so caches should give it up first.
     Out of shared memory, `copy_wait` tells when the source may be written again. With `add`, it adds to
     the tensor as `atomic_add` does.
     """
     b, scope = builder(), open_launch("tw.copy_async")
-    origin, target = _view(source, "a copy's source"), _view(destination, "a copy's destination")
+    origin = _gathered(source) or _view(source, "a copy's source")
+    target = _view(destination, "a copy's destination")
     if origin.is_shared == target.is_shared:
         fail("an asynchronous copy goes from a tensor to a shared array, or back", hint="Assign instead.")
     if (origin.base.dtype, origin.shape) != (target.base.dtype, target.shape):
@@ -67,6 +76,9 @@ def copy_async(
         fail("only a copy out of shared memory can add", hint="Copy to another array, and add the two.")
     if not isinstance(done, Event):
         fail(f"a copy into shared memory needs an event, as in done=ring.full[s]; not {describe(done)}")
+    learn_row_alignment(origin)
+    if multicast and origin.is_gather:
+        fail("gathered rows cannot be multicast", hint="Let each block copy them for itself.")
     operands = [b.view(origin), _whole_shared(target, "this copy's destination"), done.array, done.index]
     b.add(
         "copy_in",

@@ -8,6 +8,7 @@ from tilewright.language import shapes
 from tilewright.language.arrays import Array, Tile, as_tile
 from tilewright.language.context import builder, current, fail
 from tilewright.language.extents import lines_of, match, meet, trimmed
+from tilewright.language.sizes import learn_row_alignment
 
 _MAX_BATCHES = 16
 
@@ -39,10 +40,19 @@ def matmul(a: Array, b: Array, *, tf32: bool = False) -> Tile:
         return (as_tile(left[:, None]).astype(dtype) * right.astype(dtype)).sum(-2).astype(dtype)
     if left.ndim > 2 or right.ndim > 2:
         return _batched(left, right, tf32)
+    for operand in (left, right):
+        if source := _source_of(operand.value):
+            learn_row_alignment(source)
     operands = [left.value, right.value, extent]
     type = ir.tile_type(dtype, (left.value.shape[0], right.value.shape[1]))
     value = builder().emit("dot", operands, type, tf32=bool(tf32) and left.dtype is dtypes.float32)
     return Tile(value, [left.extents[0], right.extents[1]])
+
+
+def _source_of(x: ir.Value) -> ir.View | None:
+    while op := x.made_by("transpose", "cast", "slice"):
+        x = op.operands[0]
+    return ir.View.of(load.operands[0]) if (load := x.made_by("load")) else None
 
 
 def _with_line(tile: Tile, axis: int, capacity: int, extent: ir.Value) -> Tile:

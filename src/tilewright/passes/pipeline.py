@@ -27,6 +27,7 @@ from tilewright.passes.analysis.resources import (
     usage_of,
 )
 from tilewright.passes.cuda.copies import select_copies
+from tilewright.passes.cuda.divisions import divide_by_reciprocals
 from tilewright.passes.cuda.events import lower_events
 from tilewright.passes.cuda.occupancy import choose_launch_bounds
 from tilewright.passes.cuda.packing import pack_halves
@@ -57,6 +58,7 @@ from tilewright.passes.plain.nested_parallel import merge_nested_parallel
 from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.reroll import reroll
 from tilewright.passes.plain.serialize import serialize_ordered
+from tilewright.passes.plain.share_indices import share_indices
 from tilewright.passes.plain.simplify import simplify, strip_checks
 from tilewright.passes.plain.sink_reductions import sink_reductions
 from tilewright.passes.plain.split_dot import split_dots
@@ -245,6 +247,7 @@ PASSES = [
     Pass("expand_bits", rewrite_for_chip(expand_bits), _all),
     Pass("swap_operands", rewrite_for_chip(swap_operands), _cuda, needs=Has.SIMPLIFIED | Has.OUTLINED),
     Pass("lower_exp", rewrite(lower_exp), _gpus),
+    Pass("share_indices", rewrite(share_indices), _cuda, needs=Has.SIMPLIFIED | Has.OUTLINED),
     Pass("hoist_invariants", rewrite(hoist_invariants), _gpus, needs=Has.SIMPLIFIED | Has.OUTLINED),
     Pass("sink_reductions", rewrite_for_chip(sink_reductions), _gpus, needs=Has.OUTLINED),
     Pass("choose_cores", _choose_cores, _gpus, needs=Has.SIMPLIFIED, gives=Has.CORES),
@@ -254,6 +257,7 @@ PASSES = [
     Pass("skip_zeroing", rewrite(skip_zeroing), _wgmma, needs=Has.EXPLICIT),
     # Explicit to lowered
     Pass("strip_checks", _strip_checks, _gpus, needs=Has.EXPLICIT),
+    Pass("divisions", rewrite(divide_by_reciprocals), _cuda, needs=Has.EXPLICIT),
     Pass("expand_sorts", _expand_sorts, _gpus, needs=Has.EXPLICIT, gives=Has.LOWERED),
     Pass("check_roles", each_launch(check_roles), _gpus, needs=Has.LOWERED),
     Pass("retire_register_operands", each_launch(retire_register_operands), _wgmma, needs=Has.LOWERED),

@@ -44,6 +44,10 @@ class Chip:
         """The shared memory of an SM, from which the driver takes 1 KB for each resident block."""
         return self.shared_bytes + _KB
 
+    def shared_between(self, blocks: int) -> Chip:
+        """The chip as a block sees it, when that many are to fit on an SM."""
+        return replace(self, shared_bytes=self.sm_shared_bytes // blocks - _KB)
+
 
 CPU = Chip("cpu", "cpu")
 METAL = Chip("metal", "metal", shared_bytes=32 * _KB, tensor_cores=SimdgroupMatrices())

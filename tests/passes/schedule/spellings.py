@@ -2,7 +2,7 @@
 
 import importlib.util
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -55,6 +55,9 @@ class Spelling:
     is_scaled: bool  # the sum is scaled at each step, and not after the loop
     extra: str | None  # where another use of the tile stands
     is_gathered: bool = False  # its tensor's rows are shuffled, and a table has their places
+    names_rows: bool = True  # or else each use reads the table again
+    has_bias: bool = False  # a tile is added to the chain's first dot
+    shift: int = 0  # elements added to the stride of its rows, which then lie on 8 or 4 bytes
 
     @staticmethod
     def of(seed):
@@ -62,19 +65,22 @@ class Spelling:
         r = random.Random(seed)
         flags = (r.random() < 0.4 for _ in range(3))
         loop, extra = list(LOOPS)[seed % len(LOOPS)], r.choice([None, "before", "after"])
-        return Spelling(r.random() < 0.5, loop, *flags, extra, r.random() < 0.3)
+        spelling = Spelling(r.random() < 0.5, loop, *flags, extra, r.random() < 0.3)
+        has_bias, shift = spelling.is_chain and r.random() < 0.5, r.choice([0, 0, 0, 4, 2])
+        return replace(spelling, names_rows=r.random() < 0.4, has_bias=has_bias, shift=shift)
 
     def source(self):
         head, tail = LOOPS[self.loop]
         rows, body = "k" if self.is_transposed else ":", []
         if self.is_gathered:
-            rows, body = "rows", [f"rows = table[{rows if self.is_transposed else ':ROWS'}].copy()"]
+            rows = f"table[{rows if self.is_transposed else ':ROWS'}]"
+            if self.names_rows:
+                rows, body = "rows", [f"rows = {rows}.copy()"]
         x = f"x[{rows}, :].T" if self.is_transposed else f"x[{rows}, k]"
         if self.is_copied:
             x, body = "tile", [*body, f"tile = {x}.copy()"]
-        term = (
-            f"tw.clip(w[m, :] @ {x}, -4, 4).astype(x.dtype) @ {x}.T" if self.is_chain else f"a[m, k] @ {x}.T"
-        )
+        scores = f"w[m, :] @ {x}" + " + a[m, k]" * self.has_bias
+        term = f"tw.clip({scores}, -4, 4).astype(x.dtype) @ {x}.T" if self.is_chain else f"a[m, k] @ {x}.T"
         body += [f"acc += 0.5 * ({term})" if self.is_scaled else f"acc += {term}"]
         if self.extra:
             body.insert(
@@ -108,20 +114,20 @@ class Spelling:
         """Small integers, so that every order of the sums is exact. NaN lies past the end of K."""
         generator, steps = torch.Generator().manual_seed(seed), -(-k // STEP)
 
-        def numbers(rows, columns):
-            whole = torch.full((rows + STEP, columns + STEP), torch.nan, dtype=torch.bfloat16)
+        def numbers(rows, columns, shift=0):
+            whole = torch.full((rows + STEP, columns + STEP + shift), torch.nan, dtype=torch.bfloat16)
             return whole[:rows, :columns].copy_(torch.randint(-3, 4, (rows, columns), generator=generator))
 
         order = [0, *(1 + torch.randperm(steps - 1, generator=generator)).tolist(), steps]
         links, keep = torch.zeros(steps, dtype=torch.int32), torch.zeros(2 * k, dtype=torch.int32)
         links[order[:-1]] = torch.tensor(order[1:], dtype=torch.int32)
         keep[torch.randperm(2 * steps + 1, generator=generator)[:steps]] = 1
-        x = numbers(k, ROWS) if self.is_transposed else numbers(ROWS, k)
+        x = numbers(k, ROWS, self.shift) if self.is_transposed else numbers(ROWS, k, self.shift)
         table = torch.randperm(len(x), generator=generator) if self.is_gathered else torch.arange(len(x))
         out = torch.full((150, ROWS), torch.nan)
         return numbers(150, k), numbers(150, ROWS), x, torch.tensor([k]), links, keep, table.int(), out
 
     def expected(self, a, w, x, ends, links, keep, table, out):
         a, w, x = a.double(), w.double(), x[table].double().T if self.is_transposed else x[table].double()
-        left = (w @ x).clip(-4, 4) if self.is_chain else a
+        left = (w @ x + a * self.has_bias).clip(-4, 4) if self.is_chain else a
         return 0.5 * left @ x.T + (x.square().sum(1) if self.extra else 0)

@@ -143,3 +143,54 @@ def test_no_index_is_loaded_for_a_step_that_does_not_run(target):
     target.run(listed_blocks, a, w, lists, experts, torch.tensor([5, 1, 0]), out)
     sums = [(a[lists[0]].double() @ w[1].double()).sum(0), a[2].double() @ w[0, 0].double()]
     assert torch.equal(out.double(), torch.stack([*sums, torch.zeros(64, 48)]))
+
+
+@tw.jit
+def explicit_gather_gemm(x, rows, w, out, *, multicast=False):
+    with tw.launch(blocks=2):
+        sx, sw, ring = tw.shared((3, 64, 64), x.dtype), tw.shared((3, 64, 64), w.dtype), tw.ring(3)
+        with tw.role("producer", warps=4):
+            for m, n in tw.persistent(out.shape, (64, 64)):
+                picked = rows[m].copy()
+                for k in tw.tiles(x.shape[1], 64):
+                    s = ring.acquire()
+                    tw.copy_async(x[picked, k], sx[s], done=ring.full[s], multicast=multicast)
+                    tw.copy_async(w[n, k], sw[s], done=ring.full[s])
+        with tw.role("consumer", warps=4):
+            for m, n in tw.persistent(out.shape, (64, 64)):
+                acc = tw.zeros((m, n))
+                for _ in tw.tiles(x.shape[1], 64):
+                    s = ring.wait()
+                    acc = tw.mma_async(sx[s], sw[s].T, acc)
+                    tw.mma_wait()
+                    ring.release(s)
+                out[m, n] = acc
+
+
+@pytest.mark.parametrize("depth", [264, 266])
+def test_the_explicit_level_gathers_rows(target, depth):
+    (_, rows, _, out), x, w = gemm_arguments(), random(90, depth), random(136, depth, seed=1)
+    target.run(explicit_gather_gemm, x, rows, w, out.tensor)
+    out.check(x[rows].double() @ w.double().T, sums=depth)
+
+
+@pytest.mark.parametrize(("depth", "nbytes", "other"), [(264, 16, "tma"), (268, 8, "cp.async")])
+def test_an_explicit_gather_is_one_cp_async(depth, nbytes, other):
+    x, rows = like(4096, depth), like(4096, dtype=torch.int32)
+    remarks = remarks_of(explicit_gather_gemm, x, rows, x, like(4096, 4096))
+    assert hows(remarks, "load") == {"x": "cp.async", "w": other, "rows": "synchronous"}
+    assert about(remarks, "load", "x")[0].vector_bytes == nbytes
+
+
+def test_a_gather_cannot_be_multicast():
+    *inputs, out = gemm_arguments()
+    with pytest.raises(tw.CompileError, match="gathered rows cannot be multicast"):
+        explicit_gather_gemm.on("sim")(*inputs, out.tensor, multicast=True)
+
+
+def test_one_kernel_does_not_serve_rows_that_are_less_aligned():
+    _, rows, _, out = gemm_arguments()
+    for depth in (68, 66, 65):
+        x, w = random(90, depth), random(136, depth, seed=1)
+        Target("shim").run(gather_gemm, x, rows, w, out.tensor, bm=64, bn=64)
+        out.check(x[rows].double() @ w.double().T, sums=depth)

@@ -25,12 +25,17 @@ def test_loads_stay_pipelined_and_free_of_races(seed, chip, how, tmp_path):
     kernel, arguments = spelling.kernel(tmp_path), spelling.arguments(200)
     remarks = remarks_of(kernel, *arguments, target=chip)
     loads = {name: way for name, way in hows(remarks, "load").items() if name != "table"}
-    other = "w" if spelling.is_chain else "a"
-    assert loads == {other: how, "x": "cp.async" if spelling.is_gathered else how}, spelling.source()
+    expected = {"x": "cp.async" if spelling.is_gathered or spelling.shift else how}
+    expected["w" if spelling.is_chain else "a"] = how
+    if spelling.has_bias:
+        expected["a"] = how
+    assert loads == expected, spelling.source()
     assert [one.how for one in about(remarks, "loop")] == ["pipelined"]
     (schedule,) = lowered(kernel, *arguments, chip=chip).schedules
     fetched = sorted(buffer.view.base.name for buffer in schedule.plan.buffers)
-    assert fetched == [other, "x"], str(schedule)
+    assert fetched == sorted(loads), str(schedule)
+    streamed = [x.view.base.name for group in schedule.depths if group.is_innermost for x in group.buffers]
+    assert "w" not in streamed, str(schedule)
     if chip == "sm_90a":
         (overlap,) = schedule.overlaps.values()
         assert overlap.late if spelling.is_chain else isinstance(overlap, Accumulation), str(schedule)

@@ -1,11 +1,14 @@
 """Rings get the shared memory that the estimate of their loop's scratch arrays leaves."""
 
 import pytest
+import torch
 
 import tilewright as tw
+from data import random
 from passes.lowering import lowered
-from remarks import like
+from remarks import about, hows, like, remarks_of
 from tilewright import passes
+from tilewright.bench.drafts.decoding import paged_decode_kernel
 from tilewright.runtime import jit
 
 X = like(4096, 4096)
@@ -37,3 +40,48 @@ def test_the_estimate_counts_the_tiles_that_are_live_at_once():
     kernel = jit.specialise(two_gemms, [X, X, like(4096, 4096), like(4096, 4096)], {})
     plain, turned = (x.usage.registers for x in passes.estimate(kernel, passes.architecture("sm_80")))
     assert 64 < plain < 128 < turned < 192
+
+
+@tw.jit
+def normed_gemm(x, gain, w, out):
+    for m, n in tw.parallel(out.shape, (64, 64)):
+        acc, squares = tw.zeros((m, n)), tw.zeros((m, 1))
+        for k in tw.tiles(x.shape[1], 64):
+            wide = x[m, k].astype(tw.float32)
+            squares += (wide * wide).sum(1, keepdims=True)
+            acc += (wide * gain[k]).astype(x.dtype) @ w[n, k].T
+        out[m, n] = acc + squares
+
+
+@tw.jit
+def one_dot(a, b, c, out):
+    for m in tw.parallel(a.shape[0], 64):
+        out[m, :] = a[m, :] @ b + c[m, :].astype(tw.float32)
+
+
+def test_each_matrix_beside_an_mma_gets_a_ring_and_none_a_conversion():
+    narrow = like(4096, 64)
+    for kernel, *arguments in (normed_gemm, X, X[0], X, X), (one_dot, narrow, narrow[:64], narrow, narrow):
+        remarks = remarks_of(kernel, *arguments)
+        assert set(hows(remarks, "load").values()) == {"tma"} and not about(remarks, "shared")
+        assert "through shared memory" not in about(remarks, "dot")[0].text
+
+
+def test_the_values_of_matrices_that_are_read_from_stages(target):
+    x, gain, w = (random(*shape, seed=i).round() for i, shape in enumerate([(70, 200), (200,), (64, 200)]))
+    target.run(normed_gemm, x, gain, w, out := torch.full((70, 64), torch.nan))
+    x64, w64 = x.double(), w.double()
+    assert torch.equal(out.double(), x64 * gain.double() @ w64.T + x64.square().sum(1, keepdim=True))
+    target.run(one_dot, x[:, :64], w[:, :64], x[:, 64:128], out.fill_(torch.nan))
+    assert torch.equal(out.double(), x64[:, :64] @ w64[:, :64] + x64[:, 64:128])
+
+
+@pytest.mark.parametrize(("width", "blocks"), [(128, 2), (256, 1)])
+def test_two_blocks_of_few_rows_share_an_sm_if_they_fit(width, blocks):
+    q, cache, table = like(64, 32, width), like(9000, 16, 8, width), like(64, 256, dtype=torch.int32)
+    arguments = q, cache, cache, table, table[0], q
+    (schedule,) = lowered(paged_decode_kernel, *arguments).schedules
+    assert schedule.blocks_per_sm == blocks
+    built = paged_decode_kernel.compile(*arguments, target="sm_90a")
+    assert not built.spills and f"__launch_bounds__(256, {blocks})" in built.source
+    assert blocks * (built.shared_bytes + 1024) <= passes.architecture("sm_90a").sm_shared_bytes

@@ -17,6 +17,8 @@ _MAX_TILE_BYTES = 232_000  # of a block's registers, after what addresses and co
 MMA_OVERHEAD = 20  # registers that a thread needs beside an accumulator
 _ELEMENTS_PER_THREAD = 32
 _MAX_PER_THREAD = 128
+_GATHERING_PRODUCER = 56  # registers a thread, for indices and addresses
+_WORTH_A_WARPGROUP = 64 * 64  # elements of an operand
 _HINT = "Use a smaller tile, or walk a long axis with tw.tiles(N, 1024)."
 
 
@@ -49,6 +51,8 @@ def choose_warps(
         widest = max(accumulators, key=lambda value: value.type.size)
         warps = cores.warps_for(widest.shape[::-1] if widest in transposed else widest.shape)
         # A small dot may stand beside larger tiles, which must fit too.
+        if any(x.type.size >= _WORTH_A_WARPGROUP for dot in dots for x in dot.operands[:2]):
+            warps = max(warps, WARPGROUP)  # with few rows, the work is to bring in the other operand
         while warps < 8 and largest > _MAX_PER_THREAD * WARP * warps:
             warps *= 2
         return warps
@@ -58,6 +62,16 @@ def choose_warps(
         largest = max(largest, keys * _ELEMENTS_PER_THREAD // 4)
     wanted = max(ceil_div(largest, WARP * _ELEMENTS_PER_THREAD), min(largest // (4 * WARP), 4), 1)
     return min(power_of_two(wanted), 8 if dots and largest <= 1 << 15 else 32)
+
+
+def register_budgets(warps: int, blocks: int = 1, *, gathers: bool = False) -> tuple[int, int] | None:
+    """For a thread of the producer and of the consumers, where an even share would leave these short."""
+    groups, rest = divmod(warps, WARPGROUP)
+    even = BLOCK_REGISTERS // (WARP * (warps + WARPGROUP) * blocks) // 8 * 8
+    if rest or even >= MAX_REGISTERS:
+        return None
+    least = _GATHERING_PRODUCER if gathers else max(56 - 8 * max(groups, 2), 24)
+    return least, (even + (even - least) // groups) // 8 * 8
 
 
 def _describe(tile: ir.Value) -> str:
@@ -94,7 +108,8 @@ def check_tiles(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
 
 def registers_at_launch(launch: ir.Op) -> int:
     warps = round_up(sum(role.attrs["warps"] for role in roles_of(launch)), WARPGROUP)
-    return min(BLOCK_REGISTERS // (WARP * warps) // 8 * 8, MAX_REGISTERS)
+    blocks: int = launch.attrs.get("min_blocks", 1)
+    return min(BLOCK_REGISTERS // (WARP * warps * blocks) // 8 * 8, MAX_REGISTERS)
 
 
 def growing_roles(launch: ir.Op) -> list[ir.Op]:

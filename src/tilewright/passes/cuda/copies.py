@@ -15,11 +15,11 @@ from tilewright.passes.layout.tma_boxes import Boxes, sides, tma_copies
 
 
 def select_copies(plan: LaunchPlan) -> None:
+    plan.tma_copies = tma_copies(plan.launch, plan.shared) if plan.chip.is_hopper else {}
     for role in plan.roles:
         _select_cp_async(role, plan)
     if not plan.chip.is_hopper:
         return
-    plan.tma_copies = tma_copies(plan.launch, plan.shared)
     for copy, boxes in plan.tma_copies.items():
         if _can_stop_at_edge(copy, boxes):
             copy.attrs["stops_at_edge"] = True
@@ -32,10 +32,7 @@ def select_copies(plan: LaunchPlan) -> None:
 
 
 def _select_cp_async(role: ir.Op, plan: LaunchPlan) -> None:
-    for copy in (op for op in role.walk() if op.name == "copy_in"):
-        # Only a copy that the scheduler has meant for the threads is `acquired`.
-        if plan.chip.is_hopper and not (sides(copy)[0].is_gather or "acquired" in copy.attrs):
-            continue
+    for copy in (op for op in role.walk() if op.name == "copy_in" and op not in plan.tma_copies):
         if found := vectors.cp_async(copy, role.attrs["warps"], plan.shared, checks_bounds=plan.debug):
             plan.layouts[copy], plan.cp_async[copy] = found
     # A thread's arrival covers its earlier copies, so only an event's last copy needs one from each thread.

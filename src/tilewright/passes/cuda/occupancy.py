@@ -11,14 +11,14 @@ from tilewright.passes.target import BLOCK_REGISTERS, WARP, WARPGROUP
 
 def choose_launch_bounds(plan: LaunchPlan) -> None:
     attrs = plan.launch.attrs
-    if len(plan.roles) > 1 or 2 * plan.shared_bytes > plan.chip.shared_bytes:
-        attrs["min_blocks"] = 1  # alone on its SM, a block may have all the registers
-    elif any(_needs_two_blocks(role, plan) for role in plan.roles):
-        attrs["min_blocks"] = 2
     if plan.early:
         _check_reserves(plan.early, plan)
         reserves = {"reserved_registers": plan.early.registers, "reserved_bytes": plan.early.shared_bytes}
         attrs |= {name: amount for name, amount in reserves.items() if amount is not None}
+    if len(plan.roles) > 1 or 2 * plan.shared_bytes > plan.chip.shared_bytes:
+        attrs.setdefault("min_blocks", 1)  # alone on its SM, a block may have all the registers
+    elif any(_needs_two_blocks(role, plan) for role in plan.roles):
+        attrs["min_blocks"] = 2
 
 
 def _needs_two_blocks(role: ir.Op, plan: LaunchPlan) -> bool:

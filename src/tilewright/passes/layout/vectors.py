@@ -13,7 +13,7 @@ from tilewright.passes.layout.tma_boxes import sides
 from tilewright.passes.remarks import Miss
 
 VECTOR_BYTES = 16
-_MIN_CP_ASYNC_BYTES = 4
+MIN_CP_ASYNC_BYTES = 4
 _LINE_BYTES = 128
 SharedLayouts = Mapping[ir.Value, SharedLayout]
 
@@ -70,7 +70,7 @@ def copy_layout(tensor: ir.View, warps: int) -> Layout:
         first = blocked(shape, order, vector, warps)
         if (first.run(inner), first.covered(inner)) == (vector, line):
             return Layout(first.threads, (*first.registers, Mode(tensor.shape[inner] // line, inner, line)))
-    return blocked(tensor.shape, order, vector, warps, max(_MIN_CP_ASYNC_BYTES // itemsize, 1))
+    return blocked(tensor.shape, order, vector, warps, max(MIN_CP_ASYNC_BYTES // itemsize, 1))
 
 
 def cp_async(
@@ -85,4 +85,4 @@ def cp_async(
     if len(tensor.shape) == 1:
         # memcheck counts all of a partly read piece, and no padding follows a vector as it does a row.
         width = math.gcd(width, tensor.extents[0].facts.multiple)
-    return (layout, width) if width * itemsize >= _MIN_CP_ASYNC_BYTES else None
+    return (layout, width) if width * itemsize >= MIN_CP_ASYNC_BYTES else None

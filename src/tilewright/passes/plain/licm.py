@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY, MOVES
 from tilewright.passes.analysis.aliasing import groups_touched
+from tilewright.passes.analysis.loops import has_direction, in_range
 
 _MAX_HELD = 5000  # elements of a loop's tables, which hold registers throughout: 64 x 64, and some rows
 _MAX_COLUMN, _MAX_ROW = 256, 32  # elements of a vector that is held
@@ -17,7 +18,7 @@ def hoist_invariants(kernel: ir.Kernel) -> ir.Kernel:
         for parallel in kernel.body.walk()
         if parallel.name == "parallel"
         for loop in parallel.walk()
-        if loop.name == "for" and loop.operands[2].facts.low > 0
+        if loop.name in ("for", "while") and has_direction(loop)
         if (ops := _operands(loop, parallel, users) + _tables(loop, users))
     }
     return _Hoister(hoisted).run(kernel) if hoisted else kernel
@@ -82,8 +83,9 @@ class _Hoister(ir.Rewriter):
         if op not in self._hoisted:
             self.copy(op)
             return
-        b, (start, stop, _, *inits) = self.b, self.all(op.operands)
-        runs = b.apply("lt", start, stop)
+        b, operands = self.b, self.all(op.operands)
+        runs = in_range(b, *operands[:3]) if op.name == "for" else operands[0]
+        inits = operands[len(operands) - len(op.results) :]
         if ir.is_const(runs, True) or not any(moved.name == "load" for moved in self._hoisted[op]):
             self._copy_with_hoisted(op)
             return

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright import ir
+from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.analysis.bounds import Bounds
 
 
@@ -68,11 +69,27 @@ class _Simplifier(ir.Rewriter):
                 continue
             # The tensor cores keep fewer bits when they sum 8-bit floats, so long sums stay outside them.
             is_float8 = dot.operands[0].dtype.is_float and dot.operands[0].dtype.itemsize == 1
-            if acc.type == term.type and term.block is op.result.block and not is_float8:
+            # A bias is best added afterwards: it is then read while the MMA runs, and not before it starts.
+            is_beside = acc.type == term.type and term.block is op.result.block
+            if is_beside and not is_float8 and not _is_loaded_in(acc, op.result.block):
                 operands = self.all([*dot.operands, acc])
                 self.bind(op.results, [self.b.emit("dot", operands, term.type, **dot.attrs)])
                 return True
         return False
+
+
+def _is_loaded_in(tile: ir.Value, block: ir.Block | None) -> bool:
+    """Whether a tile follows, element by element, from what the block loads and from no other tile."""
+    seen, unseen, sources = set(), [tile], []
+    while unseen:
+        if (x := unseen.pop()) in seen or x.shape != tile.shape:
+            continue
+        seen.add(x)
+        if op := x.made_by(*ELEMENTWISE):
+            unseen += op.operands
+        else:
+            sources.append(x)
+    return bool(sources) and all(x.made_by("load") and x.block is block for x in sources)
 
 
 def _unit_reshape(view: ir.View, shape: ir.Shape) -> list[int | None] | None:

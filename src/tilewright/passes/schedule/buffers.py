@@ -63,6 +63,14 @@ class Buffer:
         return self._of_kept_axes(ir.View.of(rewriter[self.load.operands[0]]))
 
     @property
+    def is_by_threads(self) -> bool:
+        """Whether cp.async makes the copy even on Hopper: TMA needs slices of rows that lie on 16 bytes."""
+        view = self.view
+        if view.is_gather or view.remap or len(self.kept) != 2 or (inner := tma.unit_axis(view)) is None:
+            return view.is_gather
+        return vectors.widest(view.box((tma.ALIGNMENT,) * 2), inner, {})[1] is not None  # at any width
+
+    @property
     def axes(self) -> range:
         return range(len(self.kept))
 
@@ -112,7 +120,7 @@ class Buffer:
 
     def overshot_axes(self, by_tma: bool = True) -> list[int]:
         """Those along which the copy may go past the end, so that whoever takes the stage must clear it."""
-        view, by_tma = self.view, by_tma and not self.view.is_gather
+        view, by_tma = self.view, by_tma and not self.is_by_threads
         return [
             axis
             for axis in filter(self.needs_zeros, self.axes)
@@ -130,6 +138,8 @@ class Buffer:
         if view.is_gather:  # cp.async stops at any extent, and has no indices for the rows of the padding
             rows = 1 - (tma.unit_axis(view) or 0)
             return replace(view, shape=tuple(view.shape[i] if i == rows else shape[i] for i in (0, 1)))
+        if self.is_by_threads:
+            return replace(view, shape=shape)
         widened = [] if loose is None or self._tma_clips(view, loose) else [loose]
         if by_tma:
             widened += [axis for axis in self.axes if axis != loose and not self._tma_clips(self.view, axis)]
@@ -149,7 +159,7 @@ class Buffer:
                 "Index both operands of each dot with the same span along K.",
             )
         source = self.source(self.view, ir.Builder())
-        if miss := self._why_no_gather() if source.is_gather else _why_no_tma(source):
+        if miss := self._why_no_cp_async() if self.is_by_threads else _why_no_tma(source):
             return miss
         dtype, inner = self.load.result.dtype, tma.unit_axis(source)
         if not cores.can_transpose(dtype) and any(x.k_axis not in (inner, None) for x in self.uses):
@@ -159,17 +169,18 @@ class Buffer:
             )
         return None
 
-    def _why_no_gather(self) -> Miss | None:
-        """cp.async fetches gathered rows, 16 bytes at a time."""
+    def _why_no_cp_async(self) -> Miss | None:
         view = self.view
         if (inner := tma.unit_axis(view)) is None or view.remap:
             return Miss(
                 "Only contiguous rows of a tensor that is not padded or merged are gathered ahead.",
                 "Index the contiguous axis with a span or a slice.",
             )
-        if self.needs_zeros(1 - inner) and self.type.shape[1 - inner] > view.shape[1 - inner]:
+        is_padded = self.type.shape[1 - inner] > view.shape[1 - inner]
+        if view.is_gather and is_padded and self.needs_zeros(1 - inner):
             return Miss("The gathered rows would need padding.", "Gather a multiple of 16 rows.")
-        return vectors.widest(view, inner, {})[1]
+        width, miss = vectors.widest(view, inner, {})
+        return miss if width * view.base.dtype.itemsize < vectors.MIN_CP_ASYNC_BYTES else None
 
 
 def _why_no_tma(view: ir.View) -> Miss | None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from tilewright import ir
+from tilewright.passes.analysis.loops import in_range
 from tilewright.passes.expand.lower_dot import FALSE, TRUE
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup
-from tilewright.passes.schedule.dependences import in_range
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.ordering import Issue, Order, Wait, slot_of

@@ -27,24 +27,6 @@ def steering(region: ir.Op) -> list[ir.Value]:
     return region.operands[: 3 if region.name == "for" else 1]
 
 
-def has_direction(loop: ir.Op) -> bool:
-    """Whether the loop is a `while`, or a `for` whose step has a known sign."""
-    return loop.name == "while" or not loop.operands[2].facts.low <= 0 <= loop.operands[2].facts.high
-
-
-def in_range(b: ir.Builder, position: ir.Value, stop: ir.Value, step: ir.Value) -> ir.Value:
-    """Whether a `for` that has a direction has not yet ended at `position`."""
-    return b.apply("lt" if step.facts.low > 0 else "gt", position, stop)
-
-
-def narrowed(b: ir.Builder, position: ir.Value, loop: ir.Op) -> ir.Value:
-    """A position that a `for` will reach, known to fit in 32 bits if its variable does."""
-    low, high, _ = facts = loop.body.args[0].facts
-    if position.facts.fits(ir.dtypes.int32) or not facts.fits(ir.dtypes.int32):
-        return position
-    return b.apply("max", b.apply("min", position, high), low)
-
-
 def carrying(loop: ir.Op, variables: list[ir.Value]) -> ir.Op:
     """The loop, also carrying whatever a rewriter maps the variables to as it goes."""
     body = ir.Block([*loop.body.args, *variables], loop.body.ops, [*loop.body.yields, *variables])

@@ -93,9 +93,9 @@ class Epilogue:
                 "Index the store with the span of each loop around it, or store once, after the loop.",
             )
 
-        cut = [store]
+        cut, fetched = [store], plan.made_from_stages()
         for op in reversed(plan.graph.parents[store][1].ops):
-            if len(op.results) != 1 or op.result.shape[1:] != (columns,):
+            if len(op.results) != 1 or op.result.shape[1:] != (columns,) or op.result in fetched:
                 continue
             is_own = all(user in cut for user in plan.graph.users[op.result])
             if is_own and (op.name in ELEMENTWISE or _can_wait(op, store, plan)):

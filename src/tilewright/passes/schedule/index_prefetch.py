@@ -6,7 +6,8 @@ An index that is the same at each step is loaded once. Either load is made only 
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.passes.schedule.dependences import Node, Slice, has_direction, in_range, narrowed
+from tilewright.passes.analysis.loops import has_direction, in_range, narrowed
+from tilewright.passes.schedule.dependences import Node, Slice
 
 
 class IndexPrefetch:

@@ -32,12 +32,12 @@ class LoadPlan:
         warps: int,
         cores: mma.TensorCores,
         no_gathers: Miss | None = None,
-        no_biases: Miss | None = None,
+        no_extras: Miss | None = None,
         *,
         takes_vectors: bool = False,
     ) -> None:
-        """The misses say why gathered rows, and tiles that are added to a dot, get no ring."""
-        self.graph, self.loop, self._no_gathers, self._no_biases = graph, graph.loop, no_gathers, no_biases
+        """The misses say why tiles that need cp.async, and those that no MMA takes, get no ring."""
+        self.graph, self.loop, self._no_gathers, self._no_extras = graph, graph.loop, no_gathers, no_extras
         self.warps, self.cores, self.misses = warps, cores, Misses()
         self._takes_vectors = takes_vectors
         self.groups: list[BufferGroup] = []
@@ -60,10 +60,21 @@ class LoadPlan:
 
     @property
     def gathers(self) -> bool:
-        return any(buffer.view.is_gather for buffer in self.buffers)
+        return any(buffer.is_by_threads for buffer in self.buffers)
 
     def has_stage(self, dot: ir.Op, side: int) -> bool:
         return any((dot, side) in group.operands for group in self.groups)
+
+    def made_from_stages(self) -> set[ir.Value]:
+        """The matrices that are read from stages, and what their blocks make of them element by element."""
+        uses = [use for x in self.buffers if len(x.kept) == 2 for use in x.uses if not use.operand]
+        found = {use.value for use in uses}
+        for op in (op for op in self.loop.body.walk() if op.name in ELEMENTWISE):
+            if any(
+                x in found and (x.shape, x.block) == (op.result.shape, op.result.block) for x in op.operands
+            ):
+                found.add(op.result)
+        return found
 
     def is_read_at(self, op: ir.Op) -> bool:
         """Whether a tile goes from a stage into registers there."""
@@ -79,7 +90,7 @@ class LoadPlan:
                 "The loop also writes this tensor, or one that overlaps it, so it cannot be read early.",
                 "Write to another tensor, or keep the running value in a tile.",
             )
-        return self._no_gathers if ir.View.of(load.operands[0]).is_gather else None
+        return None
 
     def _note_synchronous(self, load: ir.Op, miss: Miss) -> None:
         loop = self.graph.loop_around(load)
@@ -132,6 +143,8 @@ class LoadPlan:
             own = self._read_only_buffer(load, prologue)
         if isinstance(own, Miss):
             return refused or own
+        if own.is_by_threads and self._no_gathers:
+            return self._no_gathers
         if refused:
             reason = f"This tile is copied a second time. {refused.reason}"
             self.misses.note(load, "stages", replace(refused, reason=reason))
@@ -204,7 +217,9 @@ class LoadPlan:
     def _prologue(self, load: ir.Op) -> tuple[ir.Op, list[ir.Op]] | None:
         """The dot of which the load makes one operand and nothing else, and the steps on the way."""
         for dot, side in itertools.product(self._dots_beside(load), (0, 1)):
-            if load in (steps := operand_prologue(dot, side, self.graph.users)):
+            # Deferred to this dot, what meets another's result would keep it from starting late.
+            is_chained = self.cores.in_accumulator_layout(dot.operands[side]) and not self._no_extras
+            if not is_chained and load in (steps := operand_prologue(dot, side, self.graph.users)):
                 reached = [load]
                 for op in steps:
                     if any(x.op in reached for x in op.operands):
@@ -215,19 +230,17 @@ class LoadPlan:
     def _read_only_buffer(self, load: ir.Op, prologue: tuple[ir.Op, list[ir.Op]] | None) -> Buffer | Miss:
         """For a tile that becomes an operand by way of registers, or that is combined with a dot's result."""
         view = ir.View.of(load.operands[0])
-        if load.result.block is self.loop.body:
-            return Miss("Outside an inner loop, only a tile that a dot takes unchanged is copied ahead.")
         kept = tuple(axis for axis, size in enumerate(view.shape) if size > 1 or not view.is_full(axis))
         buffer = Buffer(load, kept)
-        is_unpacked = prologue and not any(map(self.cores.in_accumulator_layout, prologue[0].operands[:2]))
-        is_vector = len(kept) == 1 and not is_unpacked and self._is_worth_a_stage(buffer)
+        is_vector = len(kept) == 1 and self._is_worth_a_stage(buffer)
         prologue = None if is_vector else prologue
         if not is_vector and (len(kept) != 2 or any(view.shape[axis] == 1 for axis in kept)):
             return Miss("Only a matrix, or a vector beside one, is copied ahead.")
-        is_gathered_matrix = view.is_gather and len(view.shape) == 2
-        if not is_gathered_matrix and isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
+        if is_vector and isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
             return spec
-        if not prologue and not is_vector and (miss := self._why_no_bias(load)):
+        if view.is_gather and len(view.shape) > 2:
+            return Miss("Only a gather with two axes is copied ahead.", "Index it with vectors of indices.")
+        if not prologue and not is_vector and (miss := self._why_no_extra(load)):
             return miss
         axes = tuple(kept.index(axis) if axis in kept else None for axis in range(len(view.shape)))
         return self._serving(buffer, load, axes, prologue)
@@ -242,28 +255,15 @@ class LoadPlan:
         is_repeated = self.graph.loop_around(vector.load) is not self.loop
         return self._takes_vectors and is_repeated and is_beside_operand and is_whole_box and is_plain
 
-    def _why_no_bias(self, load: ir.Op) -> Miss | None:
-        dots = self._dots_beside(load)
-        if any(self._meets(load, dot) for dot in dots):
-            return self._no_biases
-        if any(not self._flow(load).isdisjoint(dot.operands[3:]) for dot in dots):
-            return Miss("It becomes the accumulator that a dot starts from, which is not copied ahead.")
-        return Miss(
-            "A tile is copied ahead only if an MMA takes it, if it makes one operand of an MMA and nothing "
-            "else, or if it is combined with an MMA's result."
-        )
-
-    def _meets(self, load: ir.Op, dot: ir.Op) -> bool:
-        """Whether a tile is combined, element by element, with a dot of its shape that was just made."""
-
-        def reach(start: ir.Op) -> set[ir.Op]:
-            found = {start}
-            for op in self.graph.parents[load][1].ops:
-                if op.name in ELEMENTWISE and any(x.op in found for x in op.operands):
-                    found.add(op)
-            return found
-
-        return load.result.shape == dot.result.shape and bool(reach(load) & reach(dot))
+    def _why_no_extra(self, load: ir.Op) -> Miss | None:
+        """For any other matrix beside an MMA, which a synchronous load would keep waiting too."""
+        block = self.graph.parents[load][1]
+        dots = [op for op in block.ops if op.name == "dot" and self.cores.supports(op, self.warps)]
+        if not dots or self.cores.is_exact:
+            return Miss("A tile is copied ahead only if an MMA takes it, or stands in the same block.")
+        if block is self.loop.body and any(op.name == "dot" and op not in dots for op in self.loop.walk()):
+            return Miss("Outside the inner loop, only a tile that a dot takes unchanged is copied ahead.")
+        return self._no_extras
 
     def _join_group(self, buffer: Buffer) -> None:
         """Buffers that one operation is the first to need share a ring."""

@@ -20,6 +20,7 @@ from tilewright.passes.target import MAX_REGISTERS
 @dataclass(frozen=True, eq=False)
 class Schedule:
     usage: Usage | None = field(default=None, kw_only=True)  # estimated for each loop that has rings
+    blocks_per_sm: int = field(default=1, kw_only=True)
     free_bytes: int = field(default=0, kw_only=True)  # of shared memory, after the rings
     budgets: tuple[int, int] | None = field(default=None, kw_only=True)  # registers: producer's, consumer's
     plan: LoadPlan
@@ -56,6 +57,7 @@ class Schedule:
     def __str__(self) -> str:
         dots = [op for op in self.plan.loop.walk() if op.name == "dot"]
         lines = [f"{self.plan.warps} warps" + (" and a producer" if self.has_producer else "")]
+        lines[0] += f", {self.blocks_per_sm} blocks on each SM" * (self.blocks_per_sm > 1)
         for group, depth in self.depths.items():
             lines.append(f"ring of {depth}")
             for buffer in group.buffers:

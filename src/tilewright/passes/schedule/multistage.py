@@ -11,9 +11,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright import ir
+from tilewright.passes.analysis.loops import has_direction, in_range, narrowed
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup
-from tilewright.passes.schedule.dependences import carrying, has_direction, in_range, narrowed
+from tilewright.passes.schedule.dependences import carrying
 from tilewright.passes.schedule.index_prefetch import IndexPrefetch
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.producer import Producer, slice_of

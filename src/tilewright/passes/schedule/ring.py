@@ -52,7 +52,7 @@ class Ring:
             )
             views = b.view(source), b.view(filled)
             # Threads that copy for themselves have each waited for the stage.
-            acquired = {} if self._by_tma and not source.is_gather else {"acquired": True}
+            acquired = {} if self._by_tma and not buffer.is_by_threads else {"acquired": True}
             attrs = {"multicast": buffer in multicast, "loose": buffer.loose_axis, **acquired}
             b.add("copy_in", [*views, self._full, stage], **attrs)
 
@@ -96,6 +96,13 @@ class RingReader(DotLowering):
         super().__init__(outer, plan.loop.body, plan.warps, plan.cores, plan.misses)
         self.plan, self.rings = plan, rings
         self.skipped = {op for group in rings for op in group.deferred}
+        for tile in plan.made_from_stages():
+            users = plan.graph.users[tile]
+            is_left = any(
+                x.name == "dot" and x.operands[0] is tile and x.result.block is tile.block for x in users
+            )
+            if is_left and tile.definition not in self.skipped and not self.cores.in_accumulator_layout(tile):
+                self.unpacked.add(tile)
         self._views: dict[Use, ir.View] = {}
 
     def take(self, op: ir.Op) -> None:

@@ -14,6 +14,7 @@ from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.analysis.resources import Usage
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.layout.cluster_tiles import spread_of
+from tilewright.passes.plain.licm import hoist_invariants
 from tilewright.passes.remarks import Miss, Misses
 from tilewright.passes.schedule.buffers import Buffer, BufferGroup
 from tilewright.passes.schedule.consumer import Consumer
@@ -41,7 +42,8 @@ def schedule(
 ) -> tuple[ir.Kernel, list[Schedule]]:
     """`usage_of` lays out an explicit kernel. Each fast path that is refused is noted in `misses`."""
     found = [causal_axis(grid) for grid in _grids(kernel)]  # while each loop still has its range
-    kernel = visit_only_taken_steps(kernel, chip.tensor_cores) if chip.max_stages else kernel
+    if chip.max_stages and (compact := visit_only_taken_steps(kernel, chip.tensor_cores)) is not kernel:
+        kernel = hoist_invariants(compact)  # what a branch held is now done at each step
     causal_axes = dict(zip(_grids(kernel), found, strict=True))
 
     def estimate(loops: Sequence[Schedule]) -> Usage:
@@ -86,7 +88,7 @@ class _Scheduler(ir.Rewriter):
         together: list[Schedule] = []
         for op in ops:
             if op.name == "parallel":
-                schedule = choose_schedule(op, self._options, self._chip, self._estimate)
+                schedule = choose_schedule(op, self._kernel, self._chip, self._estimate)
                 if together and not self._can_join(together, schedule):
                     self._launch(together)
                 together.append(schedule)
@@ -105,10 +107,13 @@ class _Scheduler(ir.Rewriter):
             if groups_touched(writer, written=True) & groups_touched(other):
                 return False
         is_quiet = not any(op.name in ("print", "breakpoint") for op in plan.loop.walk())
-        needs = [(*self._needs(x.plan), x.budgets, *x.depths.values()) for x in (lead, schedule)]
+        needs = [
+            (*self._needs(x.plan), x.blocks_per_sm, x.budgets, *x.depths.values()) for x in (lead, schedule)
+        ]
         if not is_quiet or needs[0] != needs[1]:
             return False
-        return not plan.groups or self._estimate([*earlier, schedule]).shared_bytes <= self._chip.shared_bytes
+        most = self._chip.shared_between(lead.blocks_per_sm).shared_bytes
+        return not plan.groups or self._estimate([*earlier, schedule]).shared_bytes <= most
 
     def _needs(self, plan: LoadPlan) -> tuple[Any, ...]:
         """What loops must agree on to share their roles, rings and staging."""
@@ -226,7 +231,7 @@ class _Scheduler(ir.Rewriter):
         loops = [schedule.plan for schedule in schedules]
         b, orders, warps = self.b, [self._order(plan) for plan in loops], loops[0].warps
         first_ids = self._first_ids(orders)
-        with self._region("launch", first_ids[-1], cluster=1, exit_sync=True):
+        with self._region("launch", first_ids[-1], cluster=1, exit_sync=True, **_occupancy(schedules[0])):
             block = self._block_index(first_ids[-1])
 
             stages = [Ring(b, group, depth, by_tma=False) for group, depth in schedules[0].depths.items()]
@@ -252,7 +257,8 @@ class _Scheduler(ir.Rewriter):
         loops = [schedule.plan for schedule in schedules]
         b, orders, lead = self.b, [self._order(plan) for plan in loops], loops[0]
         first_ids, (cluster, _, multicast) = self._first_ids(orders), self._cluster(lead)
-        available = b.apply("max", b.apply("floordiv", self._sm_count, cluster), 1)
+        places = b.apply("mul", self._sm_count, schedules[0].blocks_per_sm)
+        available = b.apply("max", b.apply("floordiv", places, cluster), 1)
         # The fewest clusters that need no more waves: the rest would only compete for power and cache.
         clusters = b.ceil_div(first_ids[-1], b.apply("max", b.ceil_div(first_ids[-1], available), 1))
         is_causal = len(loops) == 1 and isinstance(orders[0], CausalOrder)
@@ -261,7 +267,7 @@ class _Scheduler(ir.Rewriter):
         blocks, stride = b.apply("mul", clusters, cluster), b.apply("max", clusters, 1)
         # Tiles that the order cannot count are refused at launch, as that many blocks would be.
         grid = b.apply("select", b.apply("gt", first_ids[-1], MAX_TILES), first_ids[-1], blocks)
-        with self._region("launch", grid, cluster=cluster, exit_sync=True):
+        with self._region("launch", grid, cluster=cluster, exit_sync=True, **_occupancy(schedules[0])):
             block = self._block_index(blocks)
             rings = []
             for group, depth in schedules[0].depths.items():
@@ -336,6 +342,10 @@ class _OneLaunch(_Scheduler):
                 self._launch(list(self._loops))
             elif op.name not in ("parallel", "launch"):
                 super().visit_all([op])
+
+
+def _occupancy(schedule: Schedule) -> dict[str, int]:
+    return {"min_blocks": schedule.blocks_per_sm} if schedule.blocks_per_sm > 1 else {}
 
 
 def _contiguous(view: ir.View) -> tuple[bool, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright import ir
-from tilewright.passes.analysis.resources import MMA_OVERHEAD, Usage, choose_warps
+from tilewright.passes.analysis.resources import MMA_OVERHEAD, Usage, choose_warps, register_budgets
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup
@@ -17,28 +17,52 @@ from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.target import MAX_REGISTERS, WARPGROUP, Chip
 
-# Registers for the producer and the consumers, where an even share would leave the consumers short.
-_REGISTER_BUDGETS = {2 * WARPGROUP: (40, 232), 3 * WARPGROUP: (32, 160), 4 * WARPGROUP: (24, 112)}
-# A producer that gathers needs registers for indices and addresses.
-_GATHER_BUDGETS = {2 * WARPGROUP: (56, 224), 3 * WARPGROUP: (56, 152), 4 * WARPGROUP: (56, 104)}
-_SPARE_REGISTERS = 32  # beside an accumulator; with fewer, `ptxas` may spill and serialise the MMAs
+_SPARE_REGISTERS = 32  # beside an estimate; with fewer, `ptxas` may spill and serialise the MMAs
 
 Estimate = Callable[[Sequence[Schedule]], Usage]  # of the launch that runs these loops
 
 
-def choose_schedule(loop: ir.Op, options: ir.Options, chip: Chip, estimate: Estimate) -> Schedule:
-    """The rings get the shared memory that the loop's scratch arrays and conversions leave."""
-    graph = DependenceGraph(loop)
+def choose_schedule(loop: ir.Op, kernel: ir.Kernel, chip: Chip, estimate: Estimate) -> Schedule:
+    graph, options = DependenceGraph(loop), kernel.options
     warps = options.warps or choose_warps(loop, chip.tensor_cores, spread_of(loop, options, chip))
-    room = _Room(graph, warps, options, chip)
+    alone = _Room(graph, warps, options, chip)
+    if _has_idle_issue_slots(alone) and not kernel.early:  # `tw.start_early` settles what shares the SM
+        paired = _fitted(replace(alone, chip=chip.shared_between(2), blocks=2), estimate)
+        fits = paired.usage and paired.usage.registers + _SPARE_REGISTERS <= paired.register_budget
+        if fits and paired.stages > 1 and len(paired.plan.buffers) == len(alone.schedule().plan.buffers):
+            return paired
+    return _fitted(alone, estimate)
+
+
+def _has_idle_issue_slots(room: _Room) -> bool:
+    """With one warp on each scheduler, nothing hides the latency of a reduction between two MMAs."""
+    if room.warps > WARPGROUP or room.options.stages or room.options.cluster or not room.chip.max_stages:
+        return False
+    graph, cores = room.graph, room.chip.tensor_cores
+    sums = [op for op in graph.loop.walk() if op.name == "reduce" and graph.loops_around(op)]
+    return any(cores.in_accumulator_layout(op.operands[0]) for op in sums)
+
+
+def _fitted(room: _Room, estimate: Estimate) -> Schedule:
+    """The rings get the shared memory that the loop's scratch arrays and conversions leave."""
     while (schedule := room.schedule()).depths:
         usage = estimate([schedule])
-        excess = usage.shared_bytes - chip.shared_bytes
+        excess = usage.shared_bytes - room.chip.shared_bytes
         # Shallower rings can change the order of the MMAs, and with it what is live: they are estimated anew.
-        if excess <= 0 or (options.stages and room.scratch):
-            return replace(schedule, usage=usage)
+        if excess <= 0 or (room.options.stages and room.scratch):
+            return replace(schedule, usage=usage, budgets=_rebalanced(schedule, usage))
         room = replace(room, scratch=room.scratch + max(schedule.free_bytes + excess, 1))
     return schedule
+
+
+def _rebalanced(schedule: Schedule, usage: Usage) -> tuple[int, int] | None:
+    """A producer that uses cp.async keeps many addresses, and gets the registers that consumers can spare."""
+    if not (schedule.budgets and schedule.plan.gathers):
+        return schedule.budgets
+    (producer, consumer), groups = schedule.budgets, schedule.plan.warps // WARPGROUP
+    spared = min(consumer - usage.registers - _SPARE_REGISTERS, (consumer - producer) // (1 + groups))
+    spared = max(spared, 0) // 8 * 8
+    return producer + groups * spared, consumer - spared
 
 
 def epilogues_of(plan: LoadPlan, chip: Chip) -> list[Epilogue]:
@@ -61,6 +85,7 @@ class _Room:
     warps: int
     options: ir.Options
     chip: Chip
+    blocks: int = 1  # on an SM
     scratch: int = 0
 
     def schedule(self) -> Schedule:
@@ -68,10 +93,11 @@ class _Room:
         depths = self._depths(plan) if plan.groups else {}
         # One stage of each outer ring is not among the free bytes to begin with.
         taken = sum((depth - (not group.is_innermost)) * group.nbytes for group, depth in depths.items())
+        free = self._free_bytes(plan) - taken
         if not (depths and self.chip.is_hopper):
-            return Schedule(plan, depths, free_bytes=self._free_bytes(plan) - taken)
-        schedule = Schedule.warp_specialized(plan, depths, _consumer_registers(plan))
-        return replace(schedule, free_bytes=self._free_bytes(plan) - taken, budgets=_budgets(plan))
+            return Schedule(plan, depths, free_bytes=free, blocks_per_sm=self.blocks)
+        schedule = Schedule.warp_specialized(plan, depths, self._consumer_registers(plan))
+        return replace(schedule, free_bytes=free, blocks_per_sm=self.blocks, budgets=self._budgets(plan))
 
     def _plan(self) -> LoadPlan:
         cores = self.chip.tensor_cores
@@ -81,8 +107,8 @@ class _Room:
         no_gathers = self._why_no_gathers(plan) if plan.gathers else None
         if no_gathers:
             plan = plan_with(no_gathers)
-        if no_biases := self._why_no_biases(plan):
-            plan = plan_with(no_gathers, no_biases)
+        if no_extras := self._why_no_extras(plan):
+            plan = plan_with(no_gathers, no_extras)
         return plan
 
     def _depths(self, plan: LoadPlan) -> dict[BufferGroup, int]:
@@ -130,7 +156,7 @@ class _Room:
             return None
         dots = [op for op in plan.loop.walk() if op.name == "dot" and plan.cores.supports(op, plan.warps)]
         words = [plan.cores.split(dot.result.shape, plan.warps).accumulator().count for dot in dots]
-        needed, budget = max(words, default=0) + spare, _consumer_registers(plan)
+        needed, budget = max(words, default=0) + spare, self._consumer_registers(plan)
         if needed <= budget:
             return None
         reason = f"The dot takes about {needed} registers a thread, and a producer would leave {budget}."
@@ -142,10 +168,8 @@ class _Room:
             return Miss(f"Shared memory has no room for {stages} stages of it.", "Leave out `stages=`.")
         return self._why_no_producer(plan, _SPARE_REGISTERS)
 
-    def _why_no_biases(self, plan: LoadPlan) -> Miss | None:
-        """A tile that is added to a dot is worth a ring only if all rings still get two stages."""
-        if not self.chip.is_hopper:
-            return Miss("On this chip, only the operands of dots are copied ahead.")
+    def _why_no_extras(self, plan: LoadPlan) -> Miss | None:
+        """A tile that no MMA takes is worth a ring only if all rings still get two stages."""
         if self.options.stages:
             return Miss("With `stages=`, only the operands of dots are copied ahead.", "Leave out `stages=`.")
         if 2 * _stage_bytes(plan) > self._free_bytes(plan):
@@ -158,13 +182,11 @@ class _Room:
         outer = sum(group.nbytes for group in plan.groups if not group.is_innermost)
         return self.chip.buffer_bytes - self.scratch - sum(slots_for(x) * x.nbytes for x in subtiles) - outer
 
+    def _budgets(self, plan: LoadPlan) -> tuple[int, int] | None:
+        return register_budgets(plan.warps, self.blocks, gathers=plan.gathers)
 
-def _budgets(plan: LoadPlan) -> tuple[int, int] | None:
-    return (_GATHER_BUDGETS if plan.gathers else _REGISTER_BUDGETS).get(plan.warps)
-
-
-def _consumer_registers(plan: LoadPlan) -> int:
-    return budgets[1] if (budgets := _budgets(plan)) else MAX_REGISTERS
+    def _consumer_registers(self, plan: LoadPlan) -> int:
+        return budgets[1] if (budgets := self._budgets(plan)) else MAX_REGISTERS
 
 
 def _stage_bytes(plan: LoadPlan) -> int:

@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
+from tilewright.passes.analysis.loops import has_direction, in_range
 from tilewright.passes.expand.lower_dot import FALSE, TRUE
 from tilewright.passes.layout import mma
-from tilewright.passes.schedule.dependences import DependenceGraph, has_direction, in_range
+from tilewright.passes.schedule.dependences import DependenceGraph
 
 _MAX_NESTED_BRANCHES = 3  # each doubles the scalar code
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright import ir
+from tilewright.passes.analysis.loops import has_direction
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.remarks import Miss, Misses
 from tilewright.passes.schedule.buffers import BufferGroup
-from tilewright.passes.schedule.dependences import has_direction
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.ordering import BlockDependences, Order, order_of, reads, slot_of
 from tilewright.passes.schedule.pressure import OTHER_REGISTERS, Pressure
