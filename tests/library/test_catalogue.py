@@ -45,9 +45,9 @@ def named_under(heading):
 
 
 def test_every_kernel_has_a_call():
-    """Give a new kernel one in its operator's sample, or in other_launches.py. The drafts have their own."""
+    """Give a new kernel one in its operator's sample, or in other_launches.py. Benchmarks have their own."""
     kernels = {*decorated_kernels(), *imported_kernels()}
-    assert kernels_of(CALLS) == {name for name in kernels if not name.startswith("bench.drafts.")}
+    assert kernels_of(CALLS) == {name for name in kernels if not name.startswith("bench.")}
 
 
 def test_the_manual_names_the_kernels_that_need_hopper():

@@ -2,6 +2,8 @@
 
 python -m tools.fit_cost_model measure timings.json    # on a Hopper GPU; a few minutes
 python -m tools.fit_cost_model fit [timings.json ...]  # anywhere; by default, to those in recorded/
+
+With --no-dots, both are for the model of loops without dots.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import itertools
 import json
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -18,17 +20,27 @@ import torch
 import typer
 
 from tilewright import passes
-from tilewright.passes.auto.cost_model import COSTS
+from tilewright.bench.reductions import KERNELS
+from tilewright.passes.auto import cost_model, streams
 from tilewright.runtime import targets
 from tilewright.runtime.files import write_atomically
 from tools.fit_cost_model.fit import Problem, Timed
-from tools.fit_cost_model.timings import Bench, Case, cases, kernel_with, worth_timing
+from tools.fit_cost_model.timings import (
+    AnyCase,
+    Bench,
+    Case,
+    RowCase,
+    cases,
+    kernel_with,
+    row_cases,
+    worth_timing,
+)
 
 RECORDED = Path(__file__).parent / "recorded"
 app = typer.Typer(help=__doc__, add_completion=False)
 
 
-def save(path: Path, device: str, bandwidth: float, timings: Mapping[Case, Mapping[str, float]]) -> None:
+def save(path: Path, device: str, bandwidth: float, timings: Mapping[AnyCase, Mapping[str, float]]) -> None:
     """A line for each case. A time of 0 stands for a tiling that was not timed."""
     labels = sorted({label for own in timings.values() for label in own})
     rows = [[*case, [own.get(x, 0) for x in labels]] for case, own in timings.items()]
@@ -36,38 +48,41 @@ def save(path: Path, device: str, bandwidth: float, timings: Mapping[Case, Mappi
     write_atomically(path, json.dumps(found, separators=(",", ":")).replace("]],", "]],\n").encode())
 
 
-def load(path: Path) -> list[Timed]:
+def load(path: Path, kind: type[AnyCase]) -> list[Timed]:
     found = json.loads(path.read_text())
     chip = replace(passes.architecture("sm_90a"), bandwidth=found["bandwidth"])
     return [
-        (chip, Case(*case), {label: x for label, x in zip(found["tilings"], times, strict=True) if x})
+        (chip, kind(*case), {label: x for label, x in zip(found["tilings"], times, strict=True) if x})
         for *case, times in found["microseconds"]
     ]
 
 
 @app.command()
-def measure(path: Path, count: int = 200, seconds: float = 60) -> None:
-    """Times the tilings at `count` random shapes in each layout."""
+def measure(path: Path, count: int = 200, seconds: float = 60, dots: bool = True) -> None:
+    """Times the tilings at `count` random shapes in each layout, or of each kernel without dots."""
     bench, chip = Bench(), targets.chip_of("cuda")
-    for seed, layout in enumerate(("nk", "kn")):
-        for case in itertools.islice(cases(seed, layout), count):
-            bench.add(case, {str(x): kernel_with(x) for x in worth_timing(case, chip)})
+    for seed, kind in enumerate(("nk", "kn") if dots else KERNELS):
+        found: Iterator[AnyCase] = cases(seed, kind) if dots else row_cases(seed, kind)
+        for case in itertools.islice(found, count):
+            bench.add(case, {str(x): kernel_with(case.kernel, x) for x in worth_timing(case, chip)})
     save(path, torch.cuda.get_device_name(), chip.bandwidth, bench.run(seconds))
 
 
 @app.command()
-def fit(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
+def fit(paths: Annotated[list[Path] | None, typer.Argument()] = None, dots: bool = True) -> None:
     """Prints the constants, and what choosing by the model loses against the fastest tiling."""
-    timings = [x for path in paths or sorted(RECORDED.glob("*.json")) for x in load(path)]
+    paths = paths or sorted((RECORDED if dots else RECORDED / "no-dots").glob("*.json"))
+    timings = [x for path in paths for x in load(path, Case if dots else RowCase)]
+    present = cost_model.COSTS if dots else streams.COSTS
     whole, held_out = Problem(timings), Problem(timings[::4])
     others = Problem([x for i, x in enumerate(timings) if i % 4])
-    costs = whole.fitted(COSTS)
+    costs = whole.fitted(present)
     for name, value in costs._asdict().items():
         print(f"{name} = {value}")
     for name, losses in (
-        ("the present constants", whole.losses(COSTS)),
+        ("the present constants", whole.losses(present)),
         ("these", whole.losses(costs)),
-        ("a fit to three quarters, on the other quarter", held_out.losses(others.fitted(COSTS))),
+        ("a fit to three quarters, on the other quarter", held_out.losses(others.fitted(present))),
     ):
         print(
             f"{name}: {statistics.geometric_mean(losses) - 1:.1%} on average, {max(losses) - 1:.1%} at most"

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.passes import Chip
-from tilewright.passes.auto import cost_model
-from tilewright.passes.auto.cost_model import Costs
+from tilewright.passes.auto import cost_model, streams
 from tilewright.passes.auto.tiling import Array
-from tools.fit_cost_model.timings import Case
+from tools.fit_cost_model.timings import AnyCase, chooser_of
 
-Timed = tuple[Chip, Case, Mapping[str, float]]  # microseconds, by the tilings' labels
+Costs = cost_model.Costs | streams.Costs
+Timed = tuple[Chip, AnyCase, Mapping[str, float]]  # microseconds, by the tilings' labels
 _ROUNDS = 40
 _LEVEL = 0.3  # the weight of an error that all of a case's tilings share, and that so changes no choice
 _PRIOR = 0.03  # holds a constant that the timings say little about
@@ -25,7 +25,7 @@ class Problem:
     def __init__(self, timings: Sequence[Timed]) -> None:
         groups: dict[Any, list[tuple[Sequence[int], list[float]]]] = {}
         for chip, case, own in timings:
-            loop, measures = case.chooser(chip)
+            loop, measures = chooser_of(case, chip)
             times = [own.get(str(x), np.nan) for x in loop.table.tilings]
             groups.setdefault(loop, []).append((measures, times))
         self._groups = [
@@ -38,9 +38,8 @@ class Problem:
         ]
 
     def _pairs(self, costs: Costs) -> list[tuple[Array, Array]]:
-        return [
-            (cost_model.with_wgmma(table, measures, costs), times) for table, measures, times in self._groups
-        ]
+        estimate: Any = streams.estimate if isinstance(costs, streams.Costs) else cost_model.with_wgmma
+        return [(estimate(table, measures, costs), times) for table, measures, times in self._groups]
 
     def errors(self, costs: Costs) -> Array:
         """Tilings that are near a case's best count most."""
@@ -66,7 +65,7 @@ class Problem:
         first = np.log(np.array(start))
 
         def residuals(x: Array) -> Array:
-            return np.concatenate([self.errors(Costs(*np.exp(x))), _PRIOR * (x - first)])
+            return np.concatenate([self.errors(type(start)(*np.exp(x))), _PRIOR * (x - first)])
 
         x, damping = first, 1e-2
         for _ in range(_ROUNDS):
@@ -75,4 +74,4 @@ class Problem:
             step = np.linalg.solve(slopes @ slopes.T + damping * np.eye(len(x)), -slopes @ r)
             is_better = (residuals(x + step) ** 2).sum() < (r**2).sum()
             x, damping = (x + step, damping / 3) if is_better else (x, damping * 8)
-        return Costs(*(float(f"{value:.3g}") for value in np.exp(x)))
+        return type(start)(*(float(f"{value:.3g}") for value in np.exp(x)))

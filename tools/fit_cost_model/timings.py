@@ -1,4 +1,4 @@
-"""Times a plain GEMM with each tiling that `tw.auto` has, at random shapes, on this machine's GPU."""
+"""Times plain kernels with each tiling that `tw.auto` has, at random shapes, on this machine's GPU."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright import passes
+from tilewright.bench.reductions import KERNELS
 from tilewright.harness import timing
 from tilewright.kernels.matmul import matmul_auto
-from tilewright.passes.auto.chooser import LoopChooser
+from tilewright.passes.auto.chooser import MAX_TUNED, LoopChooser
 from tilewright.passes.auto.tiling import Tiling
 from tilewright.runtime import jit
 from tilewright.runtime.specialization import Probe
@@ -39,6 +40,7 @@ _WIDTHS = [
     12288,
     27648,
 ]
+_ROW_WIDTHS = [256, 768, 2048, 5120, 12288, 32000, 50277, 128256]
 _WORTH_TIMING = 1.5  # times the least estimate
 _HEAD_START_CYCLES = 200_000  # the host is not rested, and so is quick
 _POOL_ELEMENTS = 450_000_000
@@ -55,14 +57,50 @@ class Case(NamedTuple):
         m, n, k, layout = self
         return make(m, k), make(n, k).T if layout == "nk" else make(k, n), make(m, n)
 
-    def chooser(self, chip: passes.Chip) -> tuple[LoopChooser, Sequence[int]]:
-        """With this case's measures."""
-        tensors = self.tensors(lambda *shape: torch.empty(shape, dtype=torch.bfloat16, device="meta"))
-        call = matmul_auto._read(tensors, {})
-        parameters = [chip.num_sms, *call.slots]
-        probe = matmul_auto._specializations.as_written(call, parameters)
-        assert isinstance(probe, Probe)
-        return probe.on(chip).loops[0], probe.on(chip).measure(parameters)[0]
+    @property
+    def kernel(self) -> jit.Kernel:
+        return matmul_auto
+
+
+class RowCase(NamedTuple):
+    """A kernel without dots, from `tilewright bench reductions`."""
+
+    name: str
+    m: int
+    n: int
+
+    def tensors(self, make: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        name, m, n = self
+        return make(m, n), make(2 * n).view(torch.float32) if name == "column_sum" else make(m, n)
+
+    @property
+    def kernel(self) -> jit.Kernel:
+        return KERNELS[self.name][0]
+
+
+AnyCase = Case | RowCase
+
+
+def _meta_tensors(case: AnyCase) -> tuple[torch.Tensor, ...]:
+    return case.tensors(lambda *shape: torch.empty(shape, dtype=torch.bfloat16, device="meta"))
+
+
+def chooser_of(case: AnyCase, chip: passes.Chip) -> tuple[LoopChooser, Sequence[int]]:
+    """With this case's measures."""
+    call = case.kernel._read(_meta_tensors(case), {})
+    parameters = [chip.num_sms, *call.slots]
+    probe = case.kernel._specializations.as_written(call, parameters)
+    assert isinstance(probe, Probe)
+    return probe.on(chip).loops[0], probe.on(chip).measure(parameters)[0]
+
+
+def row_cases(seed: int, name: str) -> Iterator[RowCase]:
+    """A softmax that holds its rows is compiled for each width, so there are few of those."""
+    rng = random.Random(seed)
+    while True:
+        m, n = round(2 ** rng.uniform(2, 16.5)), rng.choice(_ROW_WIDTHS)
+        if m * n < 2e8:
+            yield RowCase(name, m, n)
 
 
 def cases(seed: int, layout: str) -> Iterator[Case]:
@@ -81,10 +119,10 @@ def cases(seed: int, layout: str) -> Iterator[Case]:
             yield Case(m, n, k, layout)
 
 
-def worth_timing(case: Case, chip: passes.Chip) -> list[Tiling]:
-    loop, measures = case.chooser(chip)
+def worth_timing(case: AnyCase, chip: passes.Chip) -> list[Tiling]:
+    loop, measures = chooser_of(case, chip)
     times = loop.estimates(measures)
-    return [x for x, t in zip(loop.table.tilings, times, strict=True) if t < _WORTH_TIMING * times.min()]
+    return loop.ranked(measures)[: min((times < _WORTH_TIMING * times.min()).sum(), MAX_TUNED)]
 
 
 class Bench:
@@ -93,23 +131,24 @@ class Bench:
     def __init__(self) -> None:
         self._pools = [torch.randn(_POOL_ELEMENTS, device="cuda", dtype=torch.bfloat16) for _ in range(2)]
         self._stream, self._memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
-        self._graphs: dict[Case, list[tuple[str, torch.cuda.CUDAGraph, int]]] = {}
+        self._graphs: dict[AnyCase, list[tuple[str, torch.cuda.CUDAGraph, int]]] = {}
 
-    def input_sets(self, case: Case) -> list[tuple[torch.Tensor, ...]]:
+    def input_sets(self, case: AnyCase) -> list[tuple[torch.Tensor, ...]]:
         """Results have a pool of their own, so that the operands stay random."""
-        count = math.ceil(_COLD_BYTES / (2 * (case.m * case.k + case.n * case.k + case.m * case.n)))
+        like = _meta_tensors(case)
+        count = math.ceil(_COLD_BYTES / sum(x.nbytes for x in like))
         ends, made = [0, 0], 0
 
         def make(*shape: int) -> torch.Tensor:
             nonlocal made
-            pool, size, made = made % 3 == 2, math.prod(shape), made + 1
+            pool, size, made = made % len(like) == len(like) - 1, math.prod(shape), made + 1
             start = ends[pool] if ends[pool] + size <= _POOL_ELEMENTS else 0
             ends[pool] = start + size + -size % 256
             return self._pools[pool][start : start + size].view(shape)
 
         return [case.tensors(make) for _ in range(min(max(count, timing.MIN_SETS), 24))]
 
-    def add(self, case: Case, kernels: dict[str, Callable[..., Any]]) -> None:
+    def add(self, case: AnyCase, kernels: dict[str, Callable[..., Any]]) -> None:
         sets = self.input_sets(case)
         with torch.cuda.stream(self._stream):
             for label, kernel in kernels.items():
@@ -120,9 +159,9 @@ class Bench:
                 graph.capture_end()
                 self._graphs.setdefault(case, []).append((label, graph, len(sets)))
 
-    def run(self, seconds: float) -> dict[Case, dict[str, float]]:
+    def run(self, seconds: float) -> dict[AnyCase, dict[str, float]]:
         """Microseconds for a call. The rests keep the card under its power limit."""
-        end, found = time.monotonic() + seconds, dict[Case, dict[str, list[float]]]()
+        end, found = time.monotonic() + seconds, dict[AnyCase, dict[str, list[float]]]()
         while time.monotonic() < end:
             for case, graphs in (x for x in self._graphs.items() if time.monotonic() < end):
                 start = time.monotonic()
@@ -140,5 +179,5 @@ class Bench:
 
 
 @functools.cache
-def kernel_with(tiling: Tiling) -> jit.Kernel:
-    return jit.forcing(matmul_auto, (tiling,))
+def kernel_with(kernel: jit.Kernel, tiling: Tiling) -> jit.Kernel:
+    return jit.forcing(kernel, (tiling,))

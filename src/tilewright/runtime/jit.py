@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 
 from tilewright import frontend, ir
 from tilewright.passes import Chip
-from tilewright.passes.auto.chooser import Choice
+from tilewright.passes.auto.chooser import MAX_TUNED, Choice
 from tilewright.pickling import FunctionLike, Recipe
 from tilewright.runtime import aliasing, executors, hooks, side_effects, targets
 from tilewright.runtime.aliasing import AliasedPairs
@@ -176,7 +176,9 @@ def auto_space(kernel: Kernel, call: Call, sm_count: int, chip: Chip) -> list[Ch
     """What `tw.auto` could choose for a call, with the likeliest first; nothing if the kernel has none."""
     parameters = [sm_count, *call.slots]
     probe = kernel._specializations.as_written(call, parameters)
-    return probe.on(chip).space(probe.on(chip).measure(parameters)) if isinstance(probe, Probe) else []
+    if not isinstance(probe, Probe):
+        return []
+    return probe.on(chip).space(probe.on(chip).measure(parameters))[:MAX_TUNED]
 
 
 def forcing(kernel: Kernel, choice: Choice) -> Kernel:

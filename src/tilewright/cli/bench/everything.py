@@ -33,6 +33,7 @@ GPU_RUNS = {
     "decode": "decode",
     "decode-long": "decode --format q1_0 --prompt 4096",
     "rows": "rows",
+    "reductions": "reductions",
     "drafts": "drafts",
     "launch": "launch",
     "host": "host",

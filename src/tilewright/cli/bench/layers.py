@@ -32,6 +32,27 @@ def rows(
     finish(recorded(lambda: rows.run(shapes, dtypes, names, rounds, "cpu" if cpu else None)), json)
 
 
+def reductions(
+    shape: Annotated[Several, typer.Option(help="ROWSxCOLUMNS. Repeatable.")] = None,
+    dtype: Floats = None,
+    kernel: Annotated[
+        Several, typer.Option(help="column_sum, softmax or online_softmax. Repeatable.")
+    ] = None,
+    rounds: Rounds = None,
+    cpu: OnCpu = False,
+    json: Json = None,
+) -> None:
+    """A column sum and a softmax with `tw.auto`, beside torch, compiled too."""
+    from tilewright.bench import comparison, reductions
+
+    shapes = [sizes(text, "ROWSxCOLUMNS") for text in shape or ()]
+    dtypes, names = (
+        chosen("--dtype", dtype, comparison.DTYPES),
+        chosen("--kernel", kernel, reductions.KERNELS),
+    )
+    finish(lambda: reductions.run(shapes, dtypes, names, rounds, "cpu" if cpu else None), json)
+
+
 def attention(
     shape: Annotated[Several, typer.Option(help="BxHxLxD; to decode, BxHxGxSxD. Repeatable.")] = None,
     dtype: Floats = None,

@@ -18,6 +18,7 @@ from tilewright.passes.plain.split_loop import split_loops
 from tilewright.passes.target import Chip
 
 MAX_BUILDS = 12  # of one loop, as its rows run from 1 to `_MAX_ROWS`
+MAX_TUNED = 64  # choices that are worth timing, of the hundreds that a loop without dots has
 _MAX_ROWS = 8192
 _MAX_REMEMBERED = 4096
 

@@ -1,17 +1,59 @@
-"""Tiles for a loop without dots, on a GPU. Memory sets its pace."""
+"""Tiles, warps and clusters for a loop without dots on a GPU, and an estimate of its time in microseconds.
+
+Such a loop takes as long as the slowest of memory, the busiest SM, and its blocks' waits one after another.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.passes.auto.tiling import Array, Model, Table, Tiling
-from tilewright.passes.auto.workload import Workload
-from tilewright.passes.target import Chip
+from tilewright import ir
+from tilewright.ir.integers import ceil_div, power_of_two
+from tilewright.passes.auto.tiling import Array, Counts, Model, Table, Tiling, pointwise_sizes
+from tilewright.passes.auto.workload import Access, Loop, Workload
+from tilewright.passes.plain.split_loop import Split
+from tilewright.passes.target import BLOCK_REGISTERS, WARP, Chip
 
-_ELEMENTS = 4096  # in a block's largest tile
+_ALONG = [8 << i for i in range(14)]  # sizes along a contiguous axis
+_ACROSS = [1 << i for i in range(12)]
+_PER_THREAD = (8, 16, 32)  # elements of the largest tile
+_CLUSTERS = (2, 4, 8)
+_MAX_ELEMENTS = 1 << 15  # that a block holds of one tile, unless no tiling has fewer
+_BLOCKS_PER_SM = (1, 2, 4, 8)  # that a split may aim for
+_FINISHING_TILE = 64, 32  # the parts that a split's second launch loads together, and its columns
+
+
+class Costs(NamedTuple):
+    launch: float = 1.29
+    cluster: float = 0.743
+    second_launch: float = 0.171
+    second_warp: float = 0.0812  # for each of its warps, whose sums it must fold
+    partial: float = 2.2e-06  # one byte of a split's parts, written and read again
+    block: float = 0.0645  # for an SM to start one
+    latency: float = 0.27  # of a load
+    reduction: float = 0.0126
+    cluster_reduction: float = 0.0749
+    memory: float = 1.1e-06  # one byte, at 1 TB/s
+    row: float = 15.3  # what each row of a tile wastes, in bytes
+    sm: float = 9.31e-06  # one byte, through one SM
+    transfer: float = 7.79e-06  # what it adds to the wait of the block that asked for it
+    cluster_block: float = 0.179  # for a cluster to get its SMs
+    issue: float = 4.05e-06  # one instruction for one element, on one SM
+    thread: float = 0.00123  # the same in a thread that nothing else hides
+    fold: float = 1.13  # instructions for each partial result of a warp that a thread takes
+    overhead: float = 28.7  # instructions of each step of a thread, beside its elements'
+    narrow: float = 9.11  # instructions for each element that is loaded or stored by itself
+    cache: float = 998000.0  # bytes that stay in L2 until they are read again
+
+
+COSTS = Costs()
 
 
 def contiguous_sizes(work: Workload) -> set[int]:
@@ -20,18 +62,143 @@ def contiguous_sizes(work: Workload) -> set[int]:
     return {size for dim in dims for size in dim.sizes}
 
 
-def tilings(work: Workload, chip: Chip) -> Iterator[Tiling]:
+def _largest(table: Table) -> Array:
+    shapes = {x.shape for x in table.work.accesses} | {x.shape for x in table.work.arithmetic}
+    return np.max([np.ones(len(table.tilings)), *map(table.elements, shapes)], axis=0)
+
+
+def _sizes(work: Workload, chip: Chip) -> list[tuple[Tiling, int]]:
+    """Each with the elements of its largest tile. All contiguous axes get one size, as a transpose needs."""
     contiguous = contiguous_sizes(work)
-    for along, across in itertools.product((16, 64, 256, 1024, 4096), (1, 4, 16, 64)):
-        yield Tiling(tuple(along if size in contiguous else across for size in work.sizes))
+    others = [size for size in work.sizes if size not in contiguous]
+    choices = [_ACROSS, (1, 4), *[(1,)] * len(others)][: len(others)][::-1]
+    found = []
+    for along, *across in itertools.product(_ALONG if contiguous & {*work.sizes} else [1], *choices):
+        found.append(Tiling(tuple(dict(zip(others, across, strict=True)).get(i, along) for i in work.sizes)))
+    table = Table(work, chip, found)
+    lengths = np.array([table.length(dim) for dim in work.dims.values() if dim.sizes] or [[0.0]])
+    is_whole = np.broadcast_to((lengths % 1 == 0).all(0), len(found))
+    return [(x, int(n)) for x, n, is_kept in zip(found, _largest(table), is_whole, strict=True) if is_kept]
 
 
-def estimate(table: Table, measures: Sequence[Array]) -> Array:
-    work, counts = table.work, table.counts(measures)
-    shapes = [x.shape for x in work.accesses] + [x.shape for x in work.arithmetic]
-    largest = np.max([np.ones(len(table.tilings)), *map(table.elements, shapes)], axis=0)
-    block = 1 + sum(counts.repeats(x.loops) * (1 + table.elements(x.shape) / 1024) for x in work.accesses)
-    return np.ceil(counts.tiles / table.chip.num_sms) * block * np.maximum(largest / _ELEMENTS, 1)
+def tilings(work: Workload, chip: Chip) -> Iterator[Tiling]:
+    sized = _sizes(work, chip)
+    least = min(elements for _, elements in sized)
+    reduces = any(x.reduced for x in work.arithmetic)
+    clusters = (
+        [1, *_CLUSTERS] if chip.is_hopper and reduces and work.is_alone and not work.accumulation else [1]
+    )
+    clusters = [work.options.cluster] if work.options.cluster and chip.is_hopper else clusters
+    for (tiling, elements), cluster in itertools.product(sized, clusters):
+        most = _MAX_ELEMENTS if chip.backend == "cuda" else _MAX_ELEMENTS // 8
+        if elements > cluster * most and (elements > least or cluster < clusters[-1]):
+            continue
+        if elements < 4096 * cluster and cluster > clusters[0]:
+            continue
+        # Two blocks must fit on an SM, so that one loads while the other reduces.
+        per_thread = (*_PER_THREAD, 64) if elements > cluster * most // 2 else _PER_THREAD
+        counts = {min(power_of_two(ceil_div(elements, cluster * WARP * n)), 32) for n in per_thread}
+        for warps in sorted(counts) if work.is_alone and not work.options.warps else [None]:
+            # The tiles themselves keep enough bytes in flight, so the loop needs no second version.
+            options = (
+                ir.Options(warps, 1, cluster if cluster > 1 else None) if work.is_alone else ir.Options()
+            )
+            yield replace(tiling, options=options)
+            if cluster == 1 and elements >= 2048:
+                yield from (replace(tiling, options=options, split=x) for x in _splits(work, chip))
+
+
+@functools.lru_cache(1)
+def _splits(work: Workload, chip: Chip) -> list[Split]:
+    if not work.accumulation or chip.num_sms == 1:
+        return []
+    anew, (at_once, columns) = pointwise_sizes(work), _FINISHING_TILE
+    sizes = tuple((i, columns if i == anew[-1] else 1) for i in anew)
+    shapes = [work.shape(x) for x in work.accumulation.loop.results]
+    rest = max(math.prod(dim.factor for dim in x if not {*dim.sizes} & {*anew}) for x in shapes)
+    has_open_rest = any({*dim.sizes} - {*anew} for shape in shapes for dim in shape)
+    at_once = 1 if has_open_rest else max(int(at_once // rest), 1)
+    return [Split(n * chip.num_sms, 1, at_once, sizes) for n in _BLOCKS_PER_SM]
+
+
+def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> Array:
+    work, num_sms, counts = table.work, table.chip.num_sms, table.counts(measures)
+    cluster, largest = table.column(lambda x: x.options.cluster or 1), _largest(table)
+    usual = np.clip(largest / (cluster * WARP * 32), np.minimum(largest / (4 * WARP), 4), 32)
+    warps = table.column(lambda x: work.options.warps or x.options.warps or 0)
+    threads = WARP * np.where(warps > 0, warps, np.maximum(usual, 1))
+    blocks = counts.tiles * counts.parts * cluster
+
+    registers = np.maximum(24 + largest / (cluster * threads), 32)
+    limit = np.minimum(BLOCK_REGISTERS / threads, 255)
+    spilling = 1 + 4 * np.maximum(registers / limit - 1, 0)
+    resident = np.floor(np.minimum(np.minimum(2048 / threads, 32), BLOCK_REGISTERS / threads / registers))
+    at_once = num_sms * np.maximum(resident, 1)
+
+    # What one block does
+    steps = 1 + sum(counts.repeats(loops) for loops in {x.loops for x in work.accesses} if loops)
+    waits = sum(counts.repeats(loops) for loops in {x.loops for x in work.accesses if not x.is_store})
+    instructions = costs.overhead * threads * steps
+    exchanges: Array = 0
+    rows = {x.shape[x.unit_axis] for x in work.accesses if x.unit_axis is not None}
+    for y in work.arithmetic:
+        each = np.maximum(table.elements(y.shape) / cluster, threads)
+        instructions = instructions + y.weight * each * counts.repeats(y.loops)
+        if y.reduced:  # one that a loop accumulates is finished after it
+            count = 1 if work.shared_loop in y.loops else counts.repeats(y.loops)
+            # Across rows, each thread has a vector of partial results, and folds every warp's.
+            each = costs.fold * threads * threads / WARP * cluster * (1 if y.reduced in rows else 8)
+            exchanges, instructions = exchanges + count, instructions + each * count
+    own_bytes = nbytes = 0.0
+    for i, x in enumerate(work.accesses):
+        each = table.elements(x.shape) / cluster * counts.repeats(x.loops)
+        instructions = instructions + each * (costs.narrow if x.is_narrow else 0.25)
+        filled = math.prod(_filled(table, loop, measures, counts) for loop in x.moves_with)
+        own = each * x.itemsize * filled * _wasted(table, x, costs)
+        own_bytes = own_bytes + own
+        repeats = math.prod(counts.steps[loop] for loop in x.moves_with)
+        whole = table.nbytes(x) * filled * repeats * _wasted(table, x, costs)
+        if not x.is_store and any(y.tensor is x.tensor for y in work.accesses[:i]):
+            between = own * np.minimum(blocks, at_once) * bool(x.loops)
+            whole = whole * between**2 / (between**2 + costs.cache**2)
+        nbytes = nbytes + whole
+    instructions = instructions * spilling
+    exchange = np.where(cluster > 1, costs.cluster_reduction, costs.reduction)
+    alone = costs.latency * waits + exchange * exchanges + costs.thread * instructions / threads
+    alone = alone + costs.transfer * own_bytes + costs.cluster_block * (cluster > 1)
+
+    on_sm = np.ceil(blocks / num_sms)
+    busiest = on_sm * _slowest(costs.sm * own_bytes, costs.issue * instructions, costs.block)
+    waves = np.maximum(blocks / at_once, 1) / 2 + np.ceil(blocks / at_once) / 2
+    time = _slowest(costs.memory * nbytes / (table.chip.bandwidth or 1), busiest, waves * alone)
+    return costs.launch + costs.cluster * (cluster > 1) + time + _second_launch(table, counts, threads, costs)
+
+
+def _filled(table: Table, loop: Loop, measures: Sequence[Array], counts: Counts) -> Array:
+    """The share of a loop's tiles that lies inside the tensor."""
+    return measures[loop.length] / np.maximum(counts.steps[loop] * table.length(loop.step), 1)
+
+
+def _wasted(table: Table, x: Access, costs: Costs) -> Array:
+    """By how much short rows multiply the bytes that memory moves."""
+    return 1 + costs.row / (x.itemsize * (1 if x.unit_axis is None else table.length(x.shape[x.unit_axis])))
+
+
+def _second_launch(table: Table, counts: Counts, threads: Array, costs: Costs) -> Array:
+    if not (found := table.work.accumulation):
+        return 0
+    each = sum(table.elements(table.work.shape(x)) * x.dtype.itemsize for x in found.loop.results)
+    steps = np.ceil(counts.parts / table.column(lambda x: x.split.at_once if x.split else 1))
+    time = (
+        costs.second_launch + costs.latency / 2 * steps + costs.partial * each * counts.tiles * counts.parts
+    )
+    time = time + costs.second_warp * threads / WARP
+    return np.where(table.is_split, np.where(counts.parts > 1, time, np.inf), 0)
+
+
+def _slowest(*times: Array) -> Array:
+    """A little more than the longest, since things that overlap also get in each other's way."""
+    return np.cbrt(sum(time * time * time for time in times))
 
 
 MODEL = Model(tilings, estimate)

@@ -17,6 +17,7 @@ from tilewright.ir.auto import PROBE_UNIT, USUAL_SIZE
 from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY, MOVES
 from tilewright.passes.analysis import tma
 from tilewright.passes.analysis.accumulation import Accumulation, accumulation
+from tilewright.passes.layout import vectors
 from tilewright.passes.plain.outline import outline
 from tilewright.passes.plain.simplify import simplify
 from tilewright.passes.remarks import Miss
@@ -25,6 +26,7 @@ LINE = 128  # bytes of a cache line
 _TYPICAL_LENGTH = 1024  # of a loop whose bounds come from memory
 _SLOW = FLOAT_UNARY | {"div", "pow", "native"}
 _SLOW_WEIGHT = 8
+_MISALIGNED = tma.UNALIGNED_TENSOR, tma.UNALIGNED_ROWS
 _FREE = MOVES | {"view", "broadcast", "iota", "if", "for", "while"}
 
 
@@ -55,6 +57,8 @@ class Access:
     is_store: bool
     suits_tma: bool
     feeds_dot: bool
+    tensor: ir.Value
+    is_narrow: bool  # its rows do not start on 16 bytes, or it walks none
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +80,7 @@ class Arithmetic:
     shape: tuple[Dim, ...]
     loops: tuple[Loop, ...]
     weight: int  # instructions for each element
+    reduced: Dim | None  # the axis that it folds
 
 
 @dataclass(eq=False)
@@ -265,7 +270,9 @@ class _Reader:
                 work.dots.append(Dot(op, m, n, k, loops, held))
             elif op.name not in _FREE and (tiles := [x for x in (*op.operands, *op.results) if x.is_tile]):
                 shape = work.shape(max(tiles, key=lambda x: x.type.size))
-                work.arithmetic.append(Arithmetic(shape, loops, _SLOW_WEIGHT if op.name in _SLOW else 1))
+                weight = _SLOW_WEIGHT if op.name in _SLOW else 1
+                reduced = shape[op.attrs["axis"]] if op.name == "reduce" else None
+                work.arithmetic.append(Arithmetic(shape, loops, weight, reduced))
 
     def _is_new(self, access: ir.Op) -> bool:
         """Loads of the same tile, transposed or not, share one copy."""
@@ -313,6 +320,8 @@ class _Reader:
             is_store,
             suits_tma=op.name != "atomic" and _suits_tma(view, is_store),
             feeds_dot=feeds_dot,
+            tensor=view.base,
+            is_narrow=unit is None or vectors.widest(view, unit, {})[1] in _MISALIGNED,
         )
 
     def _feeds_dot(self, value: ir.Value) -> bool:

@@ -1,0 +1,54 @@
+"""`tw.auto` in loops without dots."""
+
+import pytest
+import torch
+
+from remarks import compiled_remarks, like, remarks_of
+from targets import Target
+from tilewright.bench.reductions import KERNELS, column_sum, online_softmax, softmax
+from tilewright.passes.auto.chooser import MAX_BUILDS
+from tilewright.runtime import jit
+
+PLACES = ["sim:sm_90a", "shim", "metal-shim", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def choices(kernel, *args):
+    return " | ".join(one.text for one in remarks_of(kernel, *args) if one.how == "auto")
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("name", "shape"), [("column_sum", (20001, 40)), ("softmax", (3, 9001)), ("online_softmax", (3, 20008))]
+)
+def test_results(place, name, shape):
+    kernel, function = KERNELS[name]
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    expected = function(x.double())
+    out = torch.full(expected.shape, torch.nan)
+    Target(place).run(kernel, x, out)
+    torch.testing.assert_close(out.double(), expected, rtol=2e-5, atol=5e-4 * (name == "column_sum"))
+
+
+def test_only_a_sum_of_few_long_columns_is_split():
+    def chosen(rows, columns):
+        return choices(column_sum, like(rows, columns), like(columns, dtype=torch.float32))
+
+    assert "split" in chosen(65536, 128)
+    assert "split" not in chosen(64, 128) + chosen(2048, 151936)
+
+
+@pytest.mark.parametrize("kernel", [softmax, online_softmax], ids=["held", "online"])
+def test_only_long_rows_are_spread_over_a_cluster(kernel):
+    assert "cluster=8" in choices(kernel, *[like(8, 151936)] * 2)
+    assert "cluster" not in choices(kernel, *[like(65536, 1024)] * 2)
+
+
+def test_the_longest_row_of_logits_stays_in_registers():
+    (remark,) = (x for x in compiled_remarks(softmax, *[like(2048, 151936)] * 2) if x.kind == "kernel")
+    assert remark.how == "in registers"
+
+
+def test_few_builds_serve_any_number_of_rows():
+    rows = [*range(1, 256, 13), *range(256, 8193, 256)]
+    built = {id(jit.specialise(online_softmax, [like(m, 4096)] * 2, {})) for m in rows}
+    assert 1 < len(built) <= MAX_BUILDS
