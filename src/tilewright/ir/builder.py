@@ -278,7 +278,7 @@ def _identity(name: str, xs: list[Value]) -> Value | None:
         if xs[1].dtype is dtypes.bool_ and is_const(xs[1], True) and is_const(xs[2], False):
             return xs[0]
         return xs[1] if xs[1] == xs[2] else None
-    if name == "sub" and _is_positive_zero(xs[1]):
+    if name == "sub" and is_positive_zero(xs[1]):
         return xs[0]
     if len(xs) != 2 or xs[0].dtype.is_float:
         return None
@@ -300,7 +300,7 @@ def _identity(name: str, xs: list[Value]) -> Value | None:
     return None
 
 
-def _is_positive_zero(x: Value) -> bool:
+def is_positive_zero(x: Value) -> bool:
     """Of floats. Subtracting it changes nothing, while adding it, or subtracting -0, turns -0 into 0."""
     x = splat.operands[0] if (splat := x.made_by("broadcast")) else x
     return isinstance(x, Const) and x.dtype.is_float and x.value == 0 and math.copysign(1, x.value) > 0

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilewright as tw
 from remarks import compiled_remarks, like, remarks_of
 from targets import Target
 from tilewright.bench.reductions import KERNELS, column_sum, online_softmax, softmax
@@ -52,3 +53,21 @@ def test_few_builds_serve_any_number_of_rows():
     rows = [*range(1, 256, 13), *range(256, 8193, 256)]
     built = {id(jit.specialise(online_softmax, [like(m, 4096)] * 2, {})) for m in rows}
     assert 1 < len(built) <= MAX_BUILDS
+
+
+@tw.jit
+def sum_of_the_first(x, first, out, rows: int):
+    for n in tw.parallel(x.shape[1], tw.auto):
+        total = first[n].copy()
+        for m in tw.tiles(x.shape[0], tw.auto):
+            if m.start < rows:
+                total += x[m, n].sum(0)
+        out[n] = total
+
+
+@pytest.mark.parametrize(("rows", "is_negative"), [(0, True), (1, False)])
+def test_a_split_sum_keeps_the_sign_of_its_zero(rows, is_negative):
+    x, first, out = torch.zeros(20001, 8), torch.full((8,), -0.0), torch.full((8,), torch.nan)
+    assert "split" in choices(sum_of_the_first, x, first, out, rows)
+    Target("sim:sm_90a").run(sum_of_the_first, x, first, out, rows)
+    assert not out.any() and (out.signbit() == is_negative).all()

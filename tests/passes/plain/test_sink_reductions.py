@@ -40,14 +40,22 @@ def columns(x, first, out, steps: int, *, kind: str, form: str = "for", bm: int 
         out[n] = acc
 
 
+def _asks_for_infinity(x):
+    op = x.made_by("gt", "reshape", "reduce", "cast", "eq", "abs")
+    return op and (op.name == "abs" or _asks_for_infinity(op.operands[0]))
+
+
 def exchanges_in_loops(kernel, *arguments, **constants):
     """The barriers and reductions between threads that some loop repeats."""
     lowered = passes.lower(jit.specialise(kernel, arguments, constants), passes.architecture("sm_90a"))
     plan = next(iter(lowered.plans.values()))  # with rings, if there are two versions
     inside = {op for loop in plan.launch.walk() if loop.name in ("for", "while") for op in loop.walk()}
+    for branch in [op for op in inside if op.name == "if" and _asks_for_infinity(op.operands[0])]:
+        inside -= {*branch.blocks[0].walk()}
     return [
         op
         for op in inside
+        if not op.attrs.get("vote")
         if op.name == "reduce"
         if any(mode.axis == op.attrs["axis"] for mode in plan.layouts[op.operands[0]].threads)
     ] + [array for array in plan.transfers if array.op in inside]
@@ -139,6 +147,8 @@ def weighted(x, w, out, *, form: str):
                 acc += w[m.start // 128] * x[m, n].sum(0)
             elif form == "means":
                 acc -= x[m, n].mean(0) * w[n]
+            elif form == "divided":
+                acc += x[m, n].sum(0) / w[n]
             elif form == "decaying":
                 acc = acc * w[n] + x[m, n].sum(0)
             elif form == "rows":
@@ -165,3 +175,23 @@ def test_factors_of_the_terms_and_of_the_running_sum(place, form):
             "squared": expected * expected / 64 + rows.sum(0),
         }[form]
     torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["scaled", "divided", "decaying"])
+@pytest.mark.parametrize("place", ["sim:sm_90a", "shim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_infinite_factor_takes_the_sign_of_the_whole_sum(place, form):
+    x = torch.randn(128, 72, generator=torch.Generator().manual_seed(0)).bfloat16()
+    w, out, sums = torch.ones(72), torch.full((72,), torch.nan), x.double().sum(0)
+    w[0], w[40] = torch.inf, 0
+    Target(place).run(weighted, x, w, out, form=form)
+    expected = {"scaled": w + w[0] * sums, "divided": w + sums / w, "decaying": w * w + sums}[form]
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["add", "sub"])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_sum_keeps_the_sign_of_its_zero(target, kind, steps):
+    first, out = torch.tensor([-0.0, 0.0]).repeat(36), torch.full((72,), torch.nan)
+    target.run(columns, torch.zeros(300, 72), first, out, steps, kind=kind)
+    expected = first + 0.0 if steps and kind == "add" else first
+    assert torch.equal(out.view(torch.int32), expected.view(torch.int32))

@@ -18,12 +18,14 @@ from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.layout.queries import index_tiles, layout_for
 from tilewright.passes.layout.register_layouts import Layout
+from tilewright.passes.plain.partial_results import empty_part, fold_parts, reduced
 from tilewright.passes.target import Chip
 
 Users = dict[ir.Value, list[ir.Op]]
 
 _KINDS = {"add": "add", "sub": "add", "min": "min", "max": "max"}  # the fold that each update continues
 _MOST_ADDED_WORDS = 16  # registers that a thread may spend on a tile that it cannot fold by itself
+_ZERO = ir.Const(0, dtypes.int32)
 _HAVE_INFINITY = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 
 
@@ -246,10 +248,10 @@ class _Sinker(ir.Rewriter):
         elif op.results and (found := self._owners.get(op.results[0])):
             earlier = next(self[x] for x in op.operands if x in found.values)
             if op in found.decays:
-                x = self._as_reduced(found, found.decays[op], op.result.shape)
+                x = self._times(found, earlier, op, found.decays[op])
             else:
-                x = self._own_part(found, found.updates[op])
-            self.bind(op.results, [self.b.apply(op.name, earlier, x)])
+                x = self.b.apply(op.name, earlier, self._own_part(found, found.updates[op]))
+            self.bind(op.results, [x])
         else:
             self.copy(op)
 
@@ -258,16 +260,19 @@ class _Sinker(ir.Rewriter):
         slots = [(i - len(op.results), self._sunk[x]) for i, x in enumerate(op.results) if x in self._sunk]
         firsts = [operands[i] for i, _ in slots]
         for i, found in slots:
-            operands[i] = b.broadcast(_identity(found.kind, found.type.dtype), found.type.shape)
+            first = op.operands[i]
             if found.decays:  # the first value decays too, so one of the partial sums starts from it
-                operands[i] = self._one_holding(found, op.operands[i], operands[i])
+                operands[i] = self._one_holding(found, self._as_reduced(found, first, first.shape))
+            else:
+                empty = empty_part(found.kind, found.type.dtype, self[first])
+                operands[i] = b.broadcast(empty, found.type.shape)
         blocks = [self.copy_block(op, block) for block in op.blocks]
         b.location = op.location
         results = list(
             b.add(op.name, operands, list(map(self._type, op.results)), blocks, **op.attrs).results
         )
         for (i, found), first in zip(slots, firsts, strict=True):
-            total = self._finished(found, results[i])
+            total = self._finished(found, results[i], first)
             results[i] = total if found.decays else b.apply(found.kind, first, total)
         self.bind(op.results, results)
 
@@ -279,45 +284,56 @@ class _Sinker(ir.Rewriter):
             return self.b.reshape(self[x], (1,) * len(found.type.shape))
         return self.b.reshape(self.b.broadcast(self[x], shape), found.first.reduces[-1].result.shape)
 
-    def _one_holding(self, found: _Accumulator, first: ir.Value, zeros: ir.Value) -> ir.Value:
-        b, x = self.b, self._as_reduced(found, first, first.shape)
+    def _one_holding(self, found: _Accumulator, x: ir.Value) -> ir.Value:
+        """Partial sums that add up to `x`."""
+        b, zeros = self.b, self.b.broadcast(ir.Const(-0.0, x.dtype), found.type.shape)
         for op in found.first.reduces:
             x = b.apply("select", b.apply("eq", b.iota(zeros.shape, op.attrs["axis"]), 0), x, zeros)
         return x
 
-    def _reduce(self, x: ir.Value, axis: int, kind: str) -> ir.Value:
-        if x.shape[axis] == 1:
-            return x
-        type = ir.tile_type(x.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-        return self.b.emit("reduce", [x, x.shape[axis]], type, kind=kind, axis=axis)
+    def _times(self, found: _Accumulator, x: ir.Value, op: ir.Op, factor: ir.Value) -> ir.Value:
+        """Partial sums of both signs would make NaN of an infinite product, so they are then folded first."""
+        b, factor = self.b, self._as_reduced(found, factor, op.result.shape)
+        size = ir.Const(math.inf if op.name == "mul" else 0.0, factor.dtype)
+        is_infinite = b.cast(b.apply("eq", b.apply("abs", factor), size), dtypes.int32)
+        for axis in range(len(factor.shape)):
+            is_infinite = reduced(b, is_infinite, "max", axis)
+        is_infinite = b.apply("gt", b.emit("reshape", [is_infinite], ir.tile_type(dtypes.int32)), _ZERO)
+        if ir.is_const(is_infinite, False):
+            return b.apply(op.name, x, factor)
+        with b.block() as folded:
+            total = x
+            for reduce in found.first.reduces:
+                total = reduced(b, total, "add", reduce.attrs["axis"])
+            folded.yields = [self._one_holding(found, b.apply(op.name, total, factor))]
+        with b.block() as apart:
+            apart.yields = [b.apply(op.name, x, factor)]
+        return b.add("if", [is_infinite], [x.type], [folded, apart]).result
 
     def _own_part(self, found: _Accumulator, term: _Term) -> ir.Value:
         """The tile, folded as far as each thread can by itself."""
         b, x = self.b, self[term.tile]
         limits = {op.attrs["axis"]: self[op.operands[1]] for op in reversed(term.reduces)}
         extents = [limits.get(axis, size) for axis, size in enumerate(x.shape)]
-        x = b.emit("mask", [x, _identity(found.kind, x.dtype), *extents], x.type)
+        identity = ir.Const(scalars.identity(found.kind, x.dtype), x.dtype)
+        x = b.emit("mask", [x, identity, *extents], x.type)
         digits = [(size, i != 1) for three in found.digits for i, size in enumerate(three) if size > 1]
         x = b.reshape(b.cast(x, found.type.dtype), tuple(size for size, _ in digits))
         for axis, (_, is_own) in enumerate(digits):
-            x = self._reduce(x, axis, found.kind) if is_own else x
+            x = reduced(b, x, found.kind, axis) if is_own else x
         x = b.reshape(x, found.type.shape)
         for op, factor in term.factors.items():
-            x = b.apply(op.name, x, self._as_reduced(found, factor, op.result.shape))
+            x = self._times(found, x, op, factor)
         return x
 
-    def _finished(self, found: _Accumulator, x: ir.Value) -> ir.Value:
+    def _finished(self, found: _Accumulator, x: ir.Value, first: ir.Value) -> ir.Value:
         b = self.b
         for op in found.first.reduces:
             b.location = op.location
-            x = self._reduce(x, op.attrs["axis"], found.kind)
+            x = fold_parts(b, x, found.kind, first, op.attrs["axis"])
         for op in found.first.after:
             if op.name == "reshape":
                 x = b.reshape(x, op.result.shape)
             elif x.dtype.is_float:
                 x = b.emit("cast", [x], op.result.type)
         return x
-
-
-def _identity(kind: str, dtype: ir.DType) -> ir.Const:
-    return ir.Const(scalars.identity(kind, dtype), dtype)

@@ -7,7 +7,6 @@ does all that followed the inner loop. It comes from another build of the kernel
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ from tilewright import ir
 from tilewright.ir.facts import SMALL
 from tilewright.ir.nodes import sources_first
 from tilewright.passes.analysis.accumulation import accumulation
+from tilewright.passes.plain.partial_results import empty_part, fold_parts
 from tilewright.passes.plain.simplify import simplify
 
 _VECTOR = 4  # a workspace's rows start on 16 bytes
@@ -177,8 +177,8 @@ class _Splitter:
                 steps.yields = first.all(loop.body.yields)
             b.location = loop.location
             inits = [
-                b.broadcast(_identity(*pair), pair[1].shape)
-                for pair in zip(self._folds, args[1:], strict=True)
+                b.broadcast(empty_part(fold, x.dtype, x), x.shape)
+                for fold, x in zip(self._folds, first.all(loop.operands[3:]), strict=True)
             ]
             folded = b.add("for", [*bounds, *inits], [x.type for x in inits], [steps], **loop.attrs).results
             for i, x in enumerate(folded):
@@ -191,17 +191,11 @@ class _Splitter:
         part, totals = b.loop_variable(0, self._parts, count, "part"), [ir.Value(x.type) for x in inits]
         with b.block(part, *totals) as body:
             extent = b.extent(part, self._parts, count)
-            for i, (fold, total) in enumerate(zip(self._folds, totals, strict=True)):
+            for i, (fold, total, init) in enumerate(zip(self._folds, totals, inits, strict=True)):
                 one = self._view(i, total.shape, starts, part)
                 axes, shape, extents = (ir.Axis(0), *one.axes), (count, *one.shape), (extent, *one.extents)
                 parts = b.load(replace(one, axes=axes, shape=shape, extents=extents))
-                type = ir.tile_type(total.dtype, (1, *total.shape))
-                folded = b.emit("reduce", [parts, extent], type, kind=fold, axis=0)
+                folded = fold_parts(b, parts, fold, init, 0, extent)
                 body.yields.append(b.apply(fold, total, b.reshape(folded, total.shape)))
         b.location = None  # remarks on the author's loop are about the first launch
         return b.add("for", [0, self._parts, count, *inits], [x.type for x in inits], [body]).results
-
-
-def _identity(fold: str, tile: ir.Value) -> ir.Value:
-    low, high = (-math.inf, math.inf) if tile.dtype.is_float else tile.dtype.bounds
-    return ir.constant({"add": 0, "min": high, "max": low}[fold], tile.dtype)
