@@ -54,6 +54,19 @@ def test_a_function_that_does_not_commute_on_clipped_tiles(target, shape, tile, 
 
 
 @tw.jit
+def over_both_axes(a, b, out):
+    for m in tw.parallel(a.shape[0], 8):
+        out[m.start // 8] = tw.reduce(compose, (a[m, :] | 1, b[m, :] + 1), None)[1]
+
+
+def test_several_axes_go_in_row_major_order(target):
+    a, b, out = integers(11, 13), integers(11, 13, seed=1), torch.full((2,), POISON, dtype=torch.int32)
+    target.run(over_both_axes, a, b, out)
+    tiles = zip((a | 1).split(8), (b + 1).split(8), strict=True)
+    assert out.tolist() == [recurrence(x.flatten(), y.flatten(), 0)[-1] for x, y in tiles]
+
+
+@tw.jit
 def of_a_dot(a, b, out):
     for m in tw.parallel(a.shape[0], 64):
         product = a[m, :] @ b[:, :]
@@ -107,10 +120,23 @@ def test_running_extremes_pass_nan_on(name):
     assert out[:3].tolist() == [1, 1, 3] and out[3:].isnan().all()
 
 
+@tw.inline
+def euclid(a, b):
+    while b != 0:
+        a, b = b, a % b
+    return a
+
+
+@tw.inline
+def checked(a, b):
+    assert a < b
+    return b
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: tw.scan(x, x, 0), "must be the function that combines"),
+        (lambda x: tw.scan(x, 0, tw.maximum), "must be the function that combines"),
         (lambda x: tw.scan(tw.maximum, (), 0), "expected a tile or a tuple of tiles"),
         (lambda x: tw.scan(tw.maximum, x, 1), "axis 1 is out of bounds"),
         (lambda x: tw.scan(lambda a, b: a[0], (x, x), 0), "must return a tuple of 2 numbers"),
@@ -119,9 +145,13 @@ def test_running_extremes_pass_nan_on(name):
         (lambda x: tw.scan(lambda a, b: a / b, x, 0), "is given int32, but returns float32"),
         (lambda x: tw.scan(lambda a, b: a + b * x, x, 0), "must return single numbers"),
         (lambda x: tw.scan(lambda a, b: a + b * x.max().astype(x.dtype), x, 0), "only compute with single"),
+        (lambda x: tw.scan(euclid, x, 0), "cannot have a loop"),
+        (lambda x: tw.scan(checked, x, 0), "cannot print, stop or fail"),
+        (lambda x: tw.flip([x, x]), "expected a tile or a number"),
         (lambda x: tw.reduce(tw.maximum, x[5:], 0), "no result for an empty axis"),
     ],
 )
 def test_mistakes(function, message):
-    with pytest.raises(tw.Error, match=message):
+    with pytest.raises(tw.Error) as caught:
         applied.on("sim")(integers(3), integers(3), function=function)
+    assert message in caught.value.message  # the whole text quotes the case's own line

@@ -321,7 +321,7 @@ def shift(g):
     x, n = g.operand(), g.axes[i].capacity
     if n == 1 or p.chance(0.3):
         return f"tw.flip({x}, {p.pick(i, None)})", g.dtype
-    by = p.pick(1, p.random.randrange(1, n)) if g.axes[i].is_fixed else 1
+    by = p.pick(1, p.random.randrange(1, n)) if g.axes[i].is_fixed else p.pick(1, -1)
     return f"tw.concatenate([{x}{key_at(i, f'{by}:')}, {x}{key_at(i, f':{by}')}], {i})", g.dtype
 
 

@@ -9,12 +9,18 @@ from tilewright import ir
 from tilewright.ir import dtypes
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.language import extents, indexing, reductions
-from tilewright.language.arrays import Array, Operand, Tile, as_tile, describe, normal_axis
+from tilewright.language.arrays import Array, Axes, Operand, Tile, as_tile, describe, normal_axes, normal_axis
 from tilewright.language.context import builder, current, fail
 
 _ONLY_ELEMENTS = (
     "It is given one element of each tile. Read other scalars before the call, and put other tiles in `xs`."
 )
+_LOOP = "cannot have a loop that runs at run time", "Write it over tw.unroll."
+_EFFECT = (
+    "cannot print, stop or fail",
+    "Each target gives it other elements, some from past the edge of the tile. Check its results instead.",
+)
+_REFUSED = {"for": _LOOP, "while": _LOOP, **dict.fromkeys(("check", "print", "breakpoint"), _EFFECT)}
 
 
 def scan(combine: Callable[[Any, Any], Any], xs: Any, axis: int, *, reverse: bool = False) -> Any:
@@ -23,33 +29,36 @@ def scan(combine: Callable[[Any, Any], Any], xs: Any, axis: int, *, reverse: boo
     `xs` is a tile or a tuple of tiles, and `combine` takes and returns the same, one element at a time. With
     `reverse` the scan starts at the end of the axis, so `earlier` stands for the higher indices.
     """
-    tiles = _parts(xs)
+    tiles = _parts(combine, xs)
     return _like(xs, _scan(*_traced(combine, xs, tiles), tiles, axis, reverse))
 
 
-def reduce(combine: Callable[[Any, Any], Any], xs: Any, axis: int, *, keepdims: bool = False) -> Any:
-    """The last result of `scan(combine, xs, axis)`. The axis must not be empty."""
-    b, tiles = builder(), _parts(xs)
-    (function, captures), first, along = (
-        _traced(combine, xs, tiles),
-        tiles[0],
-        normal_axis(axis, tiles[0].ndim),
-    )
-    current().demand(b.apply("gt", first.extents[along], 0), "tw.reduce has no result for an empty axis")
+def reduce(combine: Callable[[Any, Any], Any], xs: Any, axis: Axes, *, keepdims: bool = False) -> Any:
+    """The last result of `scan(combine, xs, axis)`. Several axes, or all for None, go in row-major order."""
+    b, tiles = builder(), _parts(combine, xs)
+    (function, captures), axes = _traced(combine, xs, tiles), normal_axes(axis, tiles[0].ndim)
+    for along in axes:
+        current().demand(
+            b.apply("gt", tiles[0].extents[along], 0), "tw.reduce has no result for an empty axis"
+        )
+        tiles = _fold(function, captures, tiles, along)
+    kept = [i for i in range(tiles[0].ndim) if keepdims or i not in axes]
+    shape, lengths = tuple(tiles[0].value.shape[i] for i in kept), [tiles[0].extents[i] for i in kept]
+    return _like(xs, [indexing.loaded(b.reshape(x.value, shape), lengths) for x in tiles])
+
+
+def _fold(combine: ir.Combine, captures: Sequence[ir.Value], tiles: Sequence[Tile], axis: int) -> list[Tile]:
+    first = tiles[0]
     if (
-        function.kind and reductions.ordered_type(first.dtype) is first.dtype
+        combine.kind and reductions.ordered_type(first.dtype) is first.dtype
     ):  # these commute, which is quicker
-        results = [reductions.fold(function.kind, first, along, True).value]
-    else:
-        shape = (*first.value.shape[:along], 1, *first.value.shape[along + 1 :])
-        operands = [first.extents[along], *(x.value for x in tiles), *captures]
-        types = [ir.tile_type(x.dtype, shape) for x in tiles]
-        results = b.add("fold", operands, types, combine=function, axis=along).results
-    kept = [i for i in range(first.ndim) if keepdims or i != along]
-    lengths = [ir.Const(1) if i == along else first.extents[i] for i in kept]
-    return _like(
-        xs, [indexing.loaded(b.reshape(x, tuple(x.shape[i] for i in kept)), lengths) for x in results]
+        return [reductions.fold(combine.kind, first, axis, True)]
+    shape = (*first.value.shape[:axis], 1, *first.value.shape[axis + 1 :])
+    operands = [first.extents[axis], *(x.value for x in tiles), *captures]
+    op = builder().add(
+        "fold", operands, [ir.tile_type(x.dtype, shape) for x in tiles], combine=combine, axis=axis
     )
+    return [Tile(x, [*first.extents[:axis], ir.Const(1), *first.extents[axis + 1 :]]) for x in op.results]
 
 
 def cumsum(x: Operand, axis: int | None = None, *, reverse: bool = False) -> Tile:
@@ -89,8 +98,10 @@ def _scan(
     return [Tile(x, tiles[0].extents) for x in op.results]
 
 
-def _parts(xs: Any) -> list[Tile]:
+def _parts(combine: object, xs: Any) -> list[Tile]:
     """The tiles of `xs`, broadcast to one shape."""
+    if not callable(combine):
+        fail(f"the first argument must be the function that combines two elements, not {describe(combine)}")
     tiles = [as_tile(x) for x in (xs if isinstance(xs, tuple | list) else [xs])]
     if not any(x.ndim for x in tiles):
         fail(f"expected a tile or a tuple of tiles, not {describe(xs)}")
@@ -110,8 +121,6 @@ def _traced(
 ) -> tuple[ir.Combine, list[ir.Value]]:
     """The function as IR, and the kernel's scalars that it reads."""
     b, location = builder(), builder().location
-    if not callable(combine):
-        fail(f"the first argument must be the function that combines two elements, not {describe(combine)}")
     earlier, later = (
         [ir.Value(ir.tile_type(x.dtype), name=name) for x in tiles] for name in ("earlier", "later")
     )
@@ -172,8 +181,5 @@ class _Closer(ir.Rewriter):
         elif op.name in ELEMENTWISE and op.result.is_scalar:
             self.copy(op)
         else:
-            raise ir.CompileError(
-                "the function of tw.scan or tw.reduce can only compute with single numbers",
-                op.location,
-                hint=f"{_ONLY_ELEMENTS} It may branch, but a loop must be over tw.unroll.",
-            )
+            cause, hint = _REFUSED.get(op.name, ("can only compute with single numbers", _ONLY_ELEMENTS))
+            raise ir.CompileError(f"the function of tw.scan or tw.reduce {cause}", op.location, hint=hint)

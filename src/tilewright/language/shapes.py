@@ -106,8 +106,9 @@ def transpose(x: Array, axes: Sequence[int] | None = None) -> Any:
     return tile
 
 
-def flip(x: Array, axis: Axes = None) -> Any:
+def flip(x: Operand, axis: Axes = None) -> Any:
     """`x` in reverse order along these axes, or along all. A view stays a view."""
+    x = x if isinstance(x, Array) else as_tile(x)
     axes = normal_axes(axis, x.ndim)
     return x[tuple(slice(None, None, -1 if i in axes else None) for i in range(x.ndim))] if axes else x
 

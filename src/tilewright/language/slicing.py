@@ -53,6 +53,10 @@ def cut(dimension: Dimension, key: Span | slice) -> Cut:
         first, unit = _backward(dimension, start, stop)
     elif start is None and stop is None:
         first, unit = ir.Const(0), dimension
+    elif isinstance(start, ir.Const) and start.value < 0 and stop is None and dimension.capacity:
+        first, unit = _last(dimension, min(-start.value, dimension.capacity))
+    elif ir.is_const(start or ir.Const(0), 0) and stop and ir.is_const(stop, 1) and _is_span(size):
+        first, unit = ir.Const(0), Dimension(dimension.axis, ir.Const(1), 1)
     else:
         first, unit = _forward(dimension, start or ir.Const(0), stop or size, None)
     if step == 1:
@@ -62,6 +66,19 @@ def cut(dimension: Dimension, key: Span | slice) -> Cut:
     if capacity and abs(step) > 1:
         extent = b.extent(0, extent, capacity)
     return first, Dimension(ir.Axis(unit.axis.base, unit.axis.step * step), extent, capacity)
+
+
+def _last(dimension: Dimension, count: int) -> Cut:
+    """`[-count:]`, which needs room for only that many, however the axis is clipped."""
+    b, size = builder(), ir.as_value(dimension.extent)
+    extent = ir.Const(1) if count == 1 and _is_span(size) else b.extent(0, size, count)
+    return b.apply("max", b.apply("sub", size, count), 0), Dimension(dimension.axis, extent, count)
+
+
+def _is_span(size: ir.Value) -> bool:
+    """Whether this is the length of a loop's span, which is never empty."""
+    clipped = size.made_by("extent")
+    return bool(clipped and current().ranges.get(clipped.operands[0], (None, 0))[0] == clipped.operands[1])
 
 
 def _wrapped(bound: ir.Value, size: ir.Value, least: int) -> ir.Value:

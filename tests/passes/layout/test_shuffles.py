@@ -37,9 +37,14 @@ def by_rows(x):
 
 
 MOVES = {
-    "token shift": (lambda x: tw.concatenate([x[-1][None], x[:-1]]), lambda x: x.roll(1, 0)),
+    "token shift": (lambda x: tw.concatenate([x[-1:], x[:-1]]), lambda x: x.roll(1, 0)),
+    "repeated edge": (lambda x: tw.concatenate([x[:1], x[:-1]]), lambda x: torch.cat([x[:1], x[:-1]])),
     "shift along a row": (lambda x: tw.concatenate([x[:, 3:], x[:, :3]], 1), lambda x: x.roll(-3, 1)),
     "rotate half": (lambda x: tw.concatenate([x[:, 64:], x[:, :64]], 1), lambda x: x.roll(64, 1)),
+    "swapped pairs": (
+        lambda x: tw.stack([x[:, 1::2], x[:, ::2]], 2).reshape(x.shape),
+        lambda x: x[:, torch.arange(128) ^ 1],
+    ),
     "flip": (lambda x: tw.flip(x, 1), lambda x: x.flip(1)),
     "constant indices": (lambda x: x[:, tw.arange(128) ^ 20], lambda x: x[:, torch.arange(128) ^ 20]),
     "butterflies": (butterflies, lambda x: x[:, torch.arange(128) ^ 73]),

@@ -43,6 +43,9 @@ def _needs_float64(op: ir.Op) -> str | None:
             return f"'{ir.View.of(x).base.name or 'this workspace'}' has that type"
         if x.is_tile:
             return "this tile has that type"
+    combine = op.attrs.get("combine")
+    if combine and any(x.result.dtype is dtypes.float64 for x in combine.body.ops):
+        return "this function computes in that type"
     if (
         op.name == "bitcast"
         and not op.result.host

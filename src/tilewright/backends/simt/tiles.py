@@ -7,7 +7,7 @@ import math
 from tilewright import ir
 from tilewright.backends.expressions import bare, c_type, times, total
 from tilewright.backends.simt.role import Reader, Role, Rule
-from tilewright.ir.ops import ELEMENTWISE
+from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
 from tilewright.passes.layout.queries import exchange_partner
 from tilewright.passes.layout.register_layouts import Layout
 
@@ -59,7 +59,24 @@ def _elementwise(role: Role, op: ir.Op) -> None:
         define_scalar(role, op.result, role.expression(op, [role.scalar(x) for x in op.operands]))
     else:
         readers = [role.reader(x, role.layouts[op.result]) for x in op.operands]
-        _define(role, op, lambda i: role.expression(op, [read(i) for read in readers]))
+        if (
+            op.name == "select"
+            and op.operands[0].is_tile
+            and any(_has_maths(role, x) for x in op.operands[1:])
+        ):
+            # With `?:`, each element would get a divergent branch around the function.
+            _define(
+                role, op, lambda i: f"choose<{c_type(op.result)}>({', '.join(read(i) for read in readers)})"
+            )
+        else:
+            _define(role, op, lambda i: role.expression(op, [read(i) for read in readers]))
+
+
+def _has_maths(role: Role, x: ir.Value) -> bool:
+    """Whether the expression that stands for a tile calls a maths function."""
+    if x not in role.depths and x not in role.plan.rematerialized:
+        return False
+    return x.definition.name in FLOAT_UNARY or any(_has_maths(role, y) for y in x.definition.operands)
 
 
 def _extent(role: Role, op: ir.Op) -> None:

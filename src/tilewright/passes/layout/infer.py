@@ -54,9 +54,7 @@ class _Inference:
         )
         self._order = itertools.count()
         self._scratch = scratch_arrays(role)
-        # Each warp scans a short vector by itself. Then neither the scan nor any use of it needs a barrier.
-        firsts = [op.results[0] for op in self._ops if op.name == "scan"]
-        self._short_scans = {x for x in firsts if 1 < x.type.size == max(x.shape) <= _SHORT_VECTOR}
+        self._short_scans = _short_scans(self._ops)
         self._touching: dict[ir.Value, list[ir.Op]] = defaultdict(
             list
         )  # each tile's loads, stores and atomics
@@ -105,7 +103,7 @@ class _Inference:
 
     def _turn(self, tile: ir.Value) -> tuple[int, bool, bool]:
         # A stack is made of selects. If it is then reshaped, it should take the layout of what it becomes.
-        return -tile.type.size, tile not in self._short_scans, bool(tile.made_by("select"))
+        return -tile.type.size, tile not in self._short_scans, bool(tile.made_by("select", "broadcast"))
 
     def _anchor_loops(self, accumulators: set[ir.Value]) -> list[tuple[ir.Value, Layout]]:
         """A loop that moves a matrix's elements about carries it in a layout that is made for that.
@@ -171,7 +169,8 @@ class _Inference:
         return found
 
     def _link(self, a: ir.Value, b: ir.Value, rule: Callable[[Layout], Layout | None], rank: int = 0) -> None:
-        if all(x.is_tile and x not in self._rematerialized for x in (a, b)) and b not in self._short_scans:
+        is_free = a in self._short_scans or b not in self._short_scans
+        if is_free and all(x.is_tile and x not in self._rematerialized for x in (a, b)):
             self._implies[a].append((rank, b, rule))
 
     def _follows(self, operand: ir.Value, whole: ir.Value, rank: int = 0) -> None:
@@ -300,6 +299,19 @@ class _Inference:
                 seen.add(x)
                 unseen += [x] if x.type.size <= tile.type.size else []
         return None
+
+
+def _short_scans(ops: list[ir.Op]) -> set[ir.Value]:
+    """The scans of short vectors, and the vectors that follow from them.
+
+    Each warp holds all of such a vector, in few registers. Neither the scan nor any use then needs a barrier.
+    """
+    found: set[ir.Value] = set()
+    for op in (op for op in ops if op.name in ELEMENTWISE or op.name in ("scan", "reshape", "transpose")):
+        is_short = 1 < op.results[0].type.size == max(op.results[0].shape, default=1) <= _SHORT_VECTOR
+        if is_short and (op.name == "scan" or found.intersection(op.operands)):
+            found.update(op.results)
+    return found
 
 
 def _commonest(axes: list[int]) -> int:
