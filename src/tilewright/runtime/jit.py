@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 
 from tilewright import frontend, ir
 from tilewright.passes import Chip
-from tilewright.passes.auto.chooser import MAX_TUNED, Choice
+from tilewright.passes.auto.chooser import Choice
 from tilewright.pickling import FunctionLike, Recipe
 from tilewright.runtime import aliasing, executors, hooks, side_effects, targets
 from tilewright.runtime.aliasing import AliasedPairs
@@ -178,11 +178,11 @@ def auto_space(kernel: Kernel, call: Call, sm_count: int, chip: Chip) -> list[Ch
     probe = kernel._specializations.as_written(call, parameters)
     if not isinstance(probe, Probe):
         return []
-    return probe.on(chip).space(probe.on(chip).measure(parameters))[:MAX_TUNED]
+    return probe.on(chip).space(probe.on(chip).measure(parameters))
 
 
 def forcing(kernel: Kernel, choice: Choice) -> Kernel:
-    """The same kernel, in which `tw.auto` takes this choice for every call."""
+    """The same kernel, in which `tw.auto` takes this choice for every call that it applies to."""
     own = kernel._specializations
     return Kernel(Specializations(own.function, own.options, choice), kernel._target)
 

@@ -14,7 +14,7 @@ from tilewright.ir.facts import SMALL
 from tilewright.ir.host import admits
 from tilewright.language import nesting
 from tilewright.passes import Chip
-from tilewright.passes.auto.chooser import Choice, Chooser
+from tilewright.passes.auto.chooser import Choice, Chooser, FrontEnd
 from tilewright.runtime import aliasing, executors
 from tilewright.runtime.aliasing import AliasedPairs
 from tilewright.runtime.arguments import Argument, Array
@@ -50,9 +50,15 @@ class Specialization:
 class Probe(Specialization):
     """Of a kernel with `tw.auto`. It never runs: it chooses, for each call, the specialisation that does."""
 
-    def __init__(self, kernel: ir.Kernel, captures: frontend.Captures) -> None:
+    def __init__(self, kernel: ir.Kernel, captures: frontend.Captures, build: Callable[..., Built]) -> None:
+        """`build` takes sizes, and builds the kernel for the call that caused the probe."""
         super().__init__(kernel, captures)
-        self.on = functools.cache(lambda chip: CallChooser(kernel, chip))
+
+        def front_end(sizes: Mapping[Site, int]) -> ir.Kernel:
+            with compiling(kernel.location):
+                return build(sizes)[0]
+
+        self.on = functools.cache(lambda chip: CallChooser(kernel, chip, front_end))
 
 
 class Chosen(Specialization):
@@ -75,8 +81,8 @@ class Chosen(Specialization):
 class CallChooser(Chooser):
     """Takes a call's measures from its parameters."""
 
-    def __init__(self, probe: ir.Kernel, chip: Chip) -> None:
-        super().__init__(probe, chip)
+    def __init__(self, probe: ir.Kernel, chip: Chip, front_end: FrontEnd) -> None:
+        super().__init__(probe, chip, front_end)
         values = host.Values()
         lines = [f"{values[op.result]} = {values.expression(op)}" for op in self.host]
         listed = "".join(f"({''.join(f'{values[x]}, ' for x in own)}), " for own in self.measures)
@@ -85,7 +91,7 @@ class CallChooser(Chooser):
 
 class Specializations:
     def __init__(self, function: frontend.Helper, options: ir.Options, forced: Choice | None = None) -> None:
-        """`forced` is what `tw.auto` takes for every call, as a tuner has it."""
+        """`forced` is what `tw.auto` takes for every call that it applies to, as a tuner has it."""
         self.function = function
         self.options = options
         self.forced = forced
@@ -107,16 +113,15 @@ class Specializations:
         if not isinstance(probe, Probe):
             return probe
         chooser = probe.on(chip)
-        choice = self.forced or chooser.choose(chooser.measure(parameters))
-        if self.forced and not chooser.offers(choice):
-            raise ir.CompileError("tw.auto has no such choice for these arguments", self.location())
+        forced = self.forced if self.forced and chooser.offers(self.forced) else None
+        choice = forced or chooser.choose(chooser.measure(parameters))
 
         def build() -> Specialization:
-            builds = [self._build(call, parameters, aliased, x) for x in chooser.sizes(choice)]
+            builds = list(map(self._front_end(call, parameters, aliased), chooser.sizes(choice)))
             kernel, tests = chooser.finish(choice, *(x for x, _ in builds)), [x.changed for _, x in builds]
             changed = tests[0] if len(tests) == 1 else lambda: tests[0]() or tests[1]()
             built = kernel, frontend.Captures(changed)
-            return Chosen(built, probe, chooser, None if self.forced else choice)
+            return Chosen(built, probe, chooser, None if forced else choice)
 
         return self._find((chooser, choice), parameters, build)
 
@@ -126,24 +131,23 @@ class Specializations:
         """A probe, if the kernel has `tw.auto`."""
 
         def build() -> Specialization:
-            kernel, captures = self._build(call, parameters, aliased)
-            return (Probe if kernel.auto else Specialization)(kernel, captures)
+            kernel, captures = (front_end := self._front_end(call, parameters, aliased))()
+            return Probe(kernel, captures, front_end) if kernel.auto else Specialization(kernel, captures)
 
         return self._find((call.traits, aliased), parameters, build)
 
-    def _build(
-        self,
-        call: Call,
-        parameters: Sequence[ir.Number],
-        aliased: AliasedPairs,
-        sizes: Mapping[Site, int] | None = None,
-    ) -> Built:
+    def _front_end(
+        self, call: Call, parameters: Sequence[ir.Number], aliased: AliasedPairs
+    ) -> Callable[..., Built]:
+        """It may be given the sizes for `tw.auto`. It holds none of the call's tensors."""
         groups = aliasing.groups(len(call.arrays), aliased)
         kinds = {name: _kind(x, groups) for name, x in zip(call.names, call.arguments, strict=True)}
         if call.outlines:
             items = kinds
             kinds = {n: nesting.mapped(lambda name, _: items[name], n, x) for n, x in call.outlines.items()}
-        return frontend.build(self.function, kinds, call.constants, parameters, self.options, sizes)
+        return functools.partial(
+            frontend.build, self.function, kinds, call.constants, parameters, self.options
+        )
 
     def _find(
         self, kind: object, parameters: Sequence[ir.Number], build: Callable[[], Specialization]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, overload
 
 from tilewright import ir
 from tilewright.language import nesting
+from tilewright.passes.auto.chooser import MAX_TUNED
 from tilewright.pickling import Recipe
 from tilewright.runtime import call_cache, executors, records, side_effects
 from tilewright.runtime.executors.cuda import Cuda
@@ -214,7 +215,7 @@ class Tuned(Kernel):
     def _own_space(self, call: Call, executor: executors.Executor) -> dict[str, _Config]:
         """The compiler's: the tilings of `tw.auto`, or with fixed tiles the scheduler's options."""
         plain = self._with({})
-        choices = auto_space(plain, call, executor.sm_count, executor.chip)
+        choices = auto_space(plain, call, executor.sm_count, executor.chip)[:MAX_TUNED]
         kernels = {"; ".join(map(str, choice)): self._forcing(choice) for choice in choices}
         if not choices and executor.chip.backend != "cpu":
             kernels = {space.label(x): self._with(x) for x in space.expanded(_SCHEDULER_OPTIONS, ())}

@@ -6,7 +6,7 @@ import tilewright as tw
 from data import Output, random
 from passes.auto import auto_kernels
 from remarks import compiled_remarks, hows, like, remarks_of
-from tilewright.passes.auto.chooser import MAX_BUILDS
+from tilewright.passes.auto.menu import MAX_BUILDS
 from tilewright.runtime import jit
 
 matmul, gated, row_totals, decaying, attention, batched = (

@@ -7,7 +7,7 @@ import tilewright as tw
 from remarks import compiled_remarks, like, remarks_of
 from targets import Target
 from tilewright.bench.reductions import KERNELS, column_sum, online_softmax, softmax
-from tilewright.passes.auto.chooser import MAX_BUILDS
+from tilewright.passes.auto.menu import MAX_BUILDS
 from tilewright.runtime import jit
 
 PLACES = ["sim:sm_90a", "shim", "metal-shim", pytest.param("cuda", marks=pytest.mark.gpu)]

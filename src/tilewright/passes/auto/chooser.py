@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
 
 from tilewright import ir
 from tilewright.ir.auto import USUAL_SIZE, Site
-from tilewright.ir.integers import round_up
 from tilewright.passes.auto import cpu, dots, streams
+from tilewright.passes.auto.menu import MAX_BUILDS, MAX_ROWS, ROWS, menu, rounded, rounded_rows
 from tilewright.passes.auto.tiling import Array, Model, Table, Tiling, applies_to, split_axes
 from tilewright.passes.auto.workload import Workload, workloads
+from tilewright.passes.pipeline import estimate
 from tilewright.passes.plain.split_loop import split_loops
 from tilewright.passes.target import Chip
 
-MAX_BUILDS = 12  # of one loop, as its rows run from 1 to `_MAX_ROWS`
 MAX_TUNED = 64  # choices that are worth timing, of the hundreds that a loop without dots has
-_MAX_ROWS = 8192
+_SPARE_REGISTERS = 8  # by which the scheduler's estimate may exceed the budget before `ptxas` spills
 _MAX_REMEMBERED = 4096
 
 Choice = tuple[Tiling, ...]  # one for each loop that has open sizes
+FrontEnd = Callable[[Mapping[Site, int]], ir.Kernel]  # builds the kernel with these sizes
 
 
 def model_for(work: Workload, chip: Chip) -> Model:
@@ -31,38 +33,22 @@ def model_for(work: Workload, chip: Chip) -> Model:
     return dots.model_for(work, chip) or streams.MODEL
 
 
-def rounded(length: int) -> int:
-    """Lengths that no tile tells apart, or that differ by a few hundredths, get one choice."""
-    if length <= 16:
-        return 1 << max(length - 1, 0).bit_length()
-    return round_up(length, max(1 << max(length.bit_length() - 7, 0), 16))
-
-
-def _rounded_rows(rows: int) -> int:
-    return rounded(rows) if rows <= 256 else rounded(round_up(rows, 64 if rows <= 2048 else 128))
-
-
-_ROWS = sorted({_rounded_rows(rows) for rows in [*range(1, 16), *range(16, _MAX_ROWS + 1, 16)]})
-# Each doubling of the rows counts alike, but for the first few. Round numbers are met far more often.
-_WEIGHTS = np.diff(np.log(np.array([0, *_ROWS]) + 16)) + [0.6 * ((n & -n) / n) ** 2 for n in _ROWS] * (
-    np.minimum(np.array(_ROWS) / 16, 1)
-)
-
-
 class LoopChooser:
-    def __init__(self, work: Workload, chip: Chip) -> None:
+    def __init__(self, work: Workload, chip: Chip, fits: Callable[[Workload, Tiling], bool]) -> None:
         self.work, self._model = work, model_for(work, chip)
         tilings = [x for x in self._model.tilings(work, chip) if work.is_alone or x.options == ir.Options()]
         self.table = Table(work, chip, list(dict.fromkeys(tilings)))
+        self.smallest = min(tilings, key=lambda x: (bool(x.split), math.prod(x.sizes)))
         # The rows, whose number changes most often, lie along the first axis that has an open size.
         self._rows = next((axis for axis in work.grid if axis.step.sizes), work.grid[0]).length
+        self._fits = functools.cache(functools.partial(fits, work))
         self._menu = functools.lru_cache(_MAX_REMEMBERED)(self._menu_for)
         self._choose = functools.lru_cache(_MAX_REMEMBERED)(self._fastest)
 
     def choose(self, measures: Sequence[int]) -> Tiling:
         others = [*map(rounded, measures)]
         others[self._rows] = 0
-        return self._choose(_rounded_rows(measures[self._rows]), *others)
+        return self._choose(rounded_rows(measures[self._rows]), *others)
 
     def ranked(self, measures: Sequence[int]) -> list[Tiling]:
         """The whole space, with the fastest for a call first."""
@@ -77,35 +63,25 @@ class LoopChooser:
         return [rows if i == self._rows else x for i, x in enumerate(others)]
 
     def _fastest(self, rows: int, *others: int) -> Tiling:
-        if rows <= _MAX_ROWS and len(self.table.tilings) > MAX_BUILDS:
-            return self._menu(others)[rows]
-        return self.table.tilings[int(np.argmin(self.estimates(self._with_rows(rows, others))))]
+        if rows <= MAX_ROWS and len(self.table.tilings) > MAX_BUILDS:
+            ranked = [self.table.tilings[i] for i in self._menu(others)[ROWS.searchsorted(rows)]]
+        else:
+            ranked = self.ranked(self._with_rows(rows, others))
+        return next(filter(self._fits, ranked), self.smallest)
 
-    def _menu_for(self, others: tuple[int, ...]) -> dict[int, Tiling]:
-        """For each number of rows, the best of the few tilings that lose least over all of them."""
-        times = self.estimates(self._with_rows(np.array(_ROWS, float)[:, None], others))
-        times = np.broadcast_to(np.minimum(times, 1e30), (len(_ROWS), len(self.table.tilings)))
-        losses = np.minimum(times / times.min(1, keepdims=True) - 1, 1e3)
-        losses = (
-            _WEIGHTS[:, None] * losses * (1 + 20 * losses)
-        )  # one large loss is worse than many small ones
-        menu: list[int] = []
-        # The first picks are compromises, so each is made again once the others are there.
-        for _ in range(2 * MAX_BUILDS):
-            menu = menu[1 - MAX_BUILDS :]
-            least = losses[:, menu].min(1, keepdims=True, initial=np.inf)
-            menu.append(int(np.minimum(losses, least).sum(0).argmin()))
-        return {n: self.table.tilings[menu[i]] for n, i in zip(_ROWS, times[:, menu].argmin(1), strict=True)}
+    def _menu_for(self, others: tuple[int, ...]) -> Array:
+        times = self.estimates(self._with_rows(ROWS.astype(float)[:, None], others))
+        return menu(np.broadcast_to(times, (len(ROWS), len(self.table.tilings))))
 
 
 class Chooser:
     """For a probe, on a chip. `host` computes the `measures` of a call, which are all that a choice needs."""
 
-    def __init__(self, probe: ir.Kernel, chip: Chip) -> None:
+    def __init__(self, probe: ir.Kernel, chip: Chip, front_end: FrontEnd) -> None:
         assert probe.auto
-        self._probe_sizes = probe.auto.sizes
+        self._probe_sizes, self._chip, self._front_end = probe.auto.sizes, chip, front_end
         found, host = workloads(probe)
-        self.loops = [LoopChooser(work, chip) for work in found]
+        self.loops = [LoopChooser(work, chip, self._fits) for work in found]
         self.measures = [loop.work.measures for loop in self.loops]
         needed = {x for measures in self.measures for x in measures}
         for op in reversed(host.ops):
@@ -114,6 +90,21 @@ class Chooser:
 
     def choose(self, measures: Sequence[Sequence[int]]) -> Choice:
         return tuple(map(LoopChooser.choose, self.loops, measures))
+
+    def _fits(self, work: Workload, tiling: Tiling) -> bool:
+        """Asks the scheduler, unless arithmetic on the sizes has settled it: that takes a build's passes."""
+        if self._chip.backend != "cuda" or dots.is_only_a_gemm(work) or not work.dots:
+            return True
+        choice = tuple(tiling if x.work is work else x.smallest for x in self.loops)
+        try:
+            schedules = estimate(self.finish(choice, *map(self._front_end, self.sizes(choice))), self._chip)
+        except ir.Error as error:
+            return not isinstance(error, ir.CompileError)  # a call's own fault is for that call to report
+        return all(
+            x.stages != 1 and x.usage.registers <= x.register_budget + _SPARE_REGISTERS
+            for x in schedules
+            if x.usage and x.plan.loop.location == work.op.location
+        )
 
     def offers(self, choice: Choice) -> bool:
         """A choice for other arguments may have other sizes, or split what cannot be split here."""

@@ -15,10 +15,11 @@ import numpy as np
 
 from tilewright.passes.auto.tiling import Array, Counts, Table
 from tilewright.passes.auto.workload import LINE, Access, Dot
-from tilewright.passes.target import MAX_REGISTERS, WARP
+from tilewright.passes.target import BLOCK_REGISTERS, MAX_REGISTERS, WARP
 
 _MAX_STAGES = 8
-_SPARE_REGISTERS = 48
+_SPARE_REGISTERS = 48  # beside the tiles that a dot leaves in a thread's registers
+_PRODUCER_REGISTERS = 4 * 32  # four warps', for each lane
 
 
 class Costs(NamedTuple):
@@ -85,12 +86,12 @@ def stages(table: Table) -> Array:
 
 
 def fits(table: Table) -> Array:
+    """A first sieve. The scheduler has the last word on a tiling that is about to be built."""
     chip, work, warps = table.chip, table.work, _warps(table)
     held = np.max([sum(table.elements(shape) * n for shape, n in dot.held) for dot in work.dots], axis=0)
-    # Beside a tile of scores, about half of it again is live while a maths function goes through it.
-    scores = [table.elements(x.shape) for x in work.arithmetic if x.loops and x.weight > 1]
-    held = held + 2 * np.max([0 * held, *scores], axis=0)
-    budget = np.where(chip.is_hopper & (warps > 4), np.where(warps > 8, 160, 232), MAX_REGISTERS)
+    budget = np.minimum(
+        (BLOCK_REGISTERS / WARP - _PRODUCER_REGISTERS * chip.is_hopper) / warps, MAX_REGISTERS
+    )
     if not all(chip.tensor_cores.takes(dot.op.operands[0].dtype) for dot in work.dots):
         budget = budget / 2  # a loop of outer products holds its operands too
     least_stages = work.options.stages or (2 if chip.max_stages else 0)

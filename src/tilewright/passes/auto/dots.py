@@ -11,6 +11,7 @@ import numpy as np
 from tilewright import ir
 from tilewright.ir.auto import USUAL_SIZE
 from tilewright.ir.integers import ceil_div, power_of_two
+from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.auto import cost_model
 from tilewright.passes.auto.streams import contiguous_sizes
 from tilewright.passes.auto.tiling import Model, Table, Tiling, pointwise_sizes
@@ -33,12 +34,12 @@ _TRANSPOSED = [
     *((m, 64, 2) for m in (16, 32, 48, 80, 96, 112)),
     *((m, 128, 2) for m in (16, 32)),
     *((m, 128, 1) for m in (48, 80, 96, 112, 144, 160, 176, 208)),
-    *((16, 192, 2), (96, 192, 1), (144, 192, 1)),
+    *((16, 128, 4), (16, 192, 2), (96, 192, 1), (144, 192, 1)),
 ]
 _SPLIT = {
     *((128, n, 1) for n in (256, 192, 160, 128, 64)),
     *((m, 128, 1) for m in (208, 160, 96, 64)),
-    *((64, 64, 2), (32, 64, 2), (16, 128, 2), (16, 64, 4)),
+    *((64, 64, 2), (48, 64, 2), (32, 64, 2), (16, 64, 2), (16, 128, 2), (16, 64, 4)),
 }
 _CLUSTERED = {(128, 256, 1), (256, 128, 1), (192, 192, 1), (128, 160, 1), (128, 128, 1), (64, 128, 1)}
 _MMA_SYNC = [(128, 256, 1), (128, 128, 1), (128, 64, 1), (64, 64, 1), (32, 64, 1), (16, 64, 2), (16, 16, 1)]
@@ -52,6 +53,15 @@ def model_for(work: Workload, chip: Chip) -> Model | None:
     if chip.tensor_cores.is_asynchronous and all(chip.tensor_cores.supports(x.op) for x in work.dots):
         return Model(_for_wgmma, cost_model.with_wgmma)
     return Model(_for_mma_sync, cost_model.with_mma_sync)
+
+
+def is_only_a_gemm(work: Workload) -> bool:
+    """Whether the loop holds one accumulator, and works on it only after its last step, in subtiles."""
+    others = [
+        op for op in work.op.walk() if op.name not in ELEMENTWISE and any(x.is_tile for x in op.results)
+    ]
+    is_elementwise = all(op.name in ("for", "load", "dot", "reshape", "iota") for op in others)
+    return len(work.dots) == 1 and is_elementwise and not any(x.loops for x in work.arithmetic)
 
 
 def sizes_for(work: Workload, rows: int, columns: int, depth_bytes: int) -> tuple[int, ...]:
