@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from math import lcm
 
 from tilewright.ir.builder import Builder, as_value
 from tilewright.ir.nodes import Block, Const, Kernel, Op, Value
@@ -48,7 +49,13 @@ class Rewriter:
     def copy(self, op: Op) -> None:
         operands = self.all(op.operands)
         if is_pure(op.name) and len(op.results) == 1 and op.name not in ("param", "tensor"):
-            self.bind(op.results, [self.b.emit(op.name, operands, op.result.type, **op.attrs)])
+            copy = self.b.emit(op.name, operands, op.result.type, **op.attrs)
+            if op.result.host and copy.host and not isinstance(copy, Const):
+                # The kernel may be specialised on a divisor that the operands do not show.
+                copy.facts = copy.facts._replace(
+                    multiple=lcm(copy.facts.multiple, op.result.facts.multiple or 1)
+                )
+            self.bind(op.results, [copy])
         elif op.name == "if" and isinstance(operands[0], Const):
             taken = op.blocks[0 if operands[0].value else 1]
             self.visit_all(taken.ops)

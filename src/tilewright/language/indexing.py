@@ -189,6 +189,8 @@ def _select(tensor: Tensor, key: Any, unchecked: Unchecked = None) -> Tensor:
             offset, kept = slicing.cut(dimension, item)
             move(dimension, offset)
             dimensions.append(kept)
+            if tensor.base.type.kind == "tensor" and not tensor.remap and kept.axis.base is not None:
+                slicing.share_alignment(kept.extent, ir.sizes_of(tensor.base)[kept.axis.base])
             continue
         if isinstance(item, bool) or (isinstance(item, Array) and item.dtype is dtypes.bool_):
             fail(

@@ -13,10 +13,12 @@ from tilewright.language.arrays import Array, Operand, Tensor, Tile, as_index, a
 from tilewright.language.context import builder, current, fail
 from tilewright.language.extents import trimmed
 from tilewright.language.reshaping import contiguous_strides
+from tilewright.language.sizes import bounded, learn_alignment
 
 KB = 1 << 10
 MB = 1 << 20
 GB = 1 << 30
+_ALIGNMENT = 16  # of a workspace's address
 
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]
 
@@ -98,7 +100,11 @@ def workspace(shape: int | Sequence[int], dtype: ir.DType = dtypes.float32) -> T
     for size in sizes:
         context.demand(b.apply("ge", size, 0), "a workspace cannot have the negative size ", size)
     sizes = [b.apply("max", size, 0) for size in sizes]  # the demand does not hold in a branch not taken
-    group = -1 - sum(op.name == "tensor" for op in b.root.ops)
-    operands, type = [*sizes, *contiguous_strides(sizes)], ir.Type("tensor", as_dtype(dtype))
-    base = b.add("tensor", operands, [type], (), b.root, index=None, alignment=16, group=group).result
+    group, type = -1 - sum(op.name == "tensor" for op in b.root.ops), ir.Type("tensor", as_dtype(dtype))
+    if len(sizes) > 1:  # TMA needs to know of these sizes what it knows of an argument's
+        learn_alignment(sizes[-1], _ALIGNMENT // type.dtype.itemsize)
+        sizes = [bounded(size) for size in sizes]
+    # No stride of a workspace that can be allocated wraps, but the facts of a long product do not show it.
+    operands = [*sizes, *(b.apply("max", stride, 0) for stride in contiguous_strides(sizes))]
+    base = b.add("tensor", operands, [type], (), b.root, index=None, alignment=_ALIGNMENT, group=group).result
     return Tensor._of(base)

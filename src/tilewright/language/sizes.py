@@ -25,6 +25,13 @@ def bounded(size: ir.Value) -> ir.Value:
     return b.apply("min", b.apply("max", size, unit), most)
 
 
+def learn_alignment(size: ir.Value, unit: int) -> None:
+    """Specialises the kernel on whether a host size is a multiple of `unit`. If so, its facts then say it."""
+    b = builder()
+    if size.facts.multiple % unit and current().decide(b.apply("eq", b.apply("mod", size, unit), 0)):
+        size.facts = size.facts._replace(multiple=math.lcm(unit, size.facts.multiple))
+
+
 def loop_limit(size: ir.Value) -> ir.Value:
     """A product of three sizes might overflow, for all its facts tell, and then so might a span's end."""
     return bounded(size) if size.facts.high >> 62 else size

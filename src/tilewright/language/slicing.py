@@ -10,8 +10,10 @@ from tilewright.ir.builder import collect_terms
 from tilewright.language.arrays import Dimension, as_index, constant_int
 from tilewright.language.context import LARGEST_CAPACITY, builder, current, fail
 from tilewright.language.loops import Span
+from tilewright.language.sizes import learn_alignment
 
 Cut = tuple[ir.Value, Dimension]  # where along the old axis the new one starts, and the new one
+_WIDEST_VECTOR = 16  # in elements
 
 
 def position(index: ir.Value, size: ir.Value, name: str) -> ir.Value:
@@ -116,7 +118,6 @@ def _forward(dimension: Dimension, start: ir.Value, stop: ir.Value, capacity: in
         limit = b.apply("min", last, size)
     elif clipped and size.host and (end := _host_end(start, clipped)):
         if context.decide(b.apply("le", end, size)):
-            _share_alignment(end, size)
             return first, Dimension(dimension.axis, length, capacity)
         limit = size
     elif stop.host and size.host:
@@ -166,15 +167,14 @@ def _divided_termwise(bound: ir.Value) -> ir.Value:
     return b.apply("add", *(b.apply("floordiv", term, divisor) for term in total.operands))
 
 
-def _share_alignment(end: ir.Value, size: ir.Value) -> None:
+def share_alignment(extent: ir.Value, size: ir.Value) -> None:
     """A size that spans run to is known to be aligned only if its own tensor is contiguous along it.
 
-    Where it cuts an axis that is, the kernel is specialised on its alignment too, to keep wide accesses.
+    Where it cuts an axis of `size` that is, the kernel is specialised on its alignment too.
     """
-    b, multiple = builder(), size.facts.multiple
-    is_unknown = end.made_by("param") and size.made_by("param") and end.facts.multiple % multiple
-    if is_unknown and current().decide(b.apply("eq", b.apply("mod", end, multiple), 0)):
-        end.facts = end.facts._replace(multiple=math.lcm(multiple, end.facts.multiple))
+    clipped = ir.as_value(extent).made_by("extent")
+    if clipped and clipped.operands[1].host and not isinstance(size, ir.Const):
+        learn_alignment(clipped.operands[1], math.gcd(size.facts.multiple, _WIDEST_VECTOR))
 
 
 def _host_end(start: ir.Value, clipped: ir.Op) -> ir.Value | None:

@@ -1,0 +1,48 @@
+"""A store leaves by TMA wherever the sizes allow it, however the kernel comes by them."""
+
+import pytest
+
+import tilewright as tw
+from data import Output, random
+from passes.schedule.test_epilogue_overlap import on_hopper
+from remarks import about, like, remarks_of
+
+
+@tw.jit
+def by_way_of(a, b, out, rows: int, columns: int, *, form):
+    if form == "workspace":
+        result = tw.workspace((a.shape[0], b.shape[0]), out.dtype)
+    elif form == "products":
+        result = tw.workspace((rows // 2, 2, 2 * rows, 3 * columns), out.dtype)[1, 1]
+    else:
+        result = out[:rows, :columns]
+    for m, n in tw.parallel((rows, 2 * columns // 2), (64, 64)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(a.shape[1], 64):
+            acc += a[m, k] @ b[n, k].T
+        result[m, n] = acc
+    for m, n in tw.parallel((rows, columns), (8, 64)):
+        out[m, n] = result[m, n]
+
+
+FORMS = ["workspace", "products", "slice"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("columns", "how"), [(512, "tma"), (511, "synchronous")])
+def test_a_store_takes_tma_if_its_rows_end_on_16_bytes(form, columns, how):
+    arguments = like(512, 512), like(columns, 512), like(512, 512), 512, columns
+    assert about(remarks_of(by_way_of, *arguments, form=form), "store")[0].how == how
+
+
+@on_hopper
+@pytest.mark.parametrize("form", FORMS[1:])
+def test_one_kernel_serves_aligned_and_unaligned_sizes(target, form):
+    a, b = random(70, 72), random(80, 72)
+    for columns in (72, 75):
+        out = Output(70, 80)
+        out.tensor[:, columns:] = 7
+        target.run(by_way_of, a, b, out.tensor, 70, columns, form=form)
+        expected = a.double() @ b.double().T
+        expected[:, columns:] = 7
+        out.check(expected, sums=72)
