@@ -7,7 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from random_kernels import auto_tiles, dot_loops, exclusive, scalars, statements, streaming, views
+from random_kernels import (
+    auto_tiles,
+    dot_loops,
+    exclusive,
+    fused_gemms,
+    scalars,
+    statements,
+    streaming,
+    views,
+)
 from random_kernels.memory import Tensor
 from random_kernels.program import MOST_ELEMENTS, Axis, Program, Variable, elements, fixed, listed
 from random_kernels.tiles import tile
@@ -67,6 +76,17 @@ def _dot_spans(p):
 
 def _dots(p):
     _one_loop(p, _dot_spans(p), dot_loops.dot_loop)
+
+
+def _fused_gemm(p):
+    p.specials, p.tidy = False, p.chance(0.95)
+    spans = [
+        p.span(width, length=8 * p.random.randint(1, width // 3)) for width in p.pick(*fused_gemms.TILES)
+    ]
+    if p.chance(0.3):
+        _one_loop(p, tuple(spans[:1]), fused_gemms.reduced_along_rows)
+    else:
+        _one_loop(p, tuple(spans), fused_gemms.epilogue)
 
 
 def _streaming(choices, counts, room, p):
@@ -182,6 +202,7 @@ def _streams(*arguments):
 FAMILIES = {
     "general": statements.write_kernel,
     "dots": _written_by(_dots),
+    "fused": _written_by(_fused_gemm),
     "reductions": _streams([streaming.accumulated_reduction], (1, 1, 1, 2), 128),
     "atomics": _streams([streaming.unused_atomic], (1, 2, 2, 2, 3), MOST_ELEMENTS),
     "masks": _streams([exclusive.masked_store], (1, 2, 2, 3), MOST_ELEMENTS),

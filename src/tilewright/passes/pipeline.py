@@ -64,6 +64,7 @@ from tilewright.passes.plain.sink_reductions import sink_reductions
 from tilewright.passes.plain.split_dot import split_dots
 from tilewright.passes.plain.split_rows import split_rows
 from tilewright.passes.plain.swap_operands import swap_operands
+from tilewright.passes.plain.unroll_and_jam import unroll_and_jam
 from tilewright.passes.remarks import Misses, Remark, remark
 from tilewright.passes.schedule.induction import find_induction_variables
 from tilewright.passes.schedule.loop_schedule import Schedule
@@ -251,6 +252,7 @@ PASSES = [
     Pass("hoist_invariants", rewrite(hoist_invariants), _gpus, needs=Has.SIMPLIFIED | Has.OUTLINED),
     Pass("sink_reductions", rewrite_for_chip(sink_reductions), _gpus, needs=Has.OUTLINED),
     Pass("choose_cores", _choose_cores, _gpus, needs=Has.SIMPLIFIED, gives=Has.CORES),
+    Pass("unroll_and_jam", rewrite_for_chip(unroll_and_jam), _wgmma, needs=Has.CORES),
     Pass("elide_masks", rewrite_for_chip(elide_masks), _gpus, needs=Has.CORES),
     # Plain to explicit
     Pass("schedule", _schedule, _gpus, needs=Has.SIMPLIFIED | Has.OUTLINED | Has.CORES, gives=Has.EXPLICIT),

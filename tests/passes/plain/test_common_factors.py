@@ -6,7 +6,7 @@ import torch
 import tilewright as tw
 from passes.lowering import lowered
 from targets import Target
-from tilewright.passes.schedule.waits import Accumulation
+from tilewright.passes.schedule.accumulation import Accumulation
 
 # Each is 0.5 * a @ b + c. Those that change with the step, or look at the sum, cannot be factored.
 FACTORED = ["scalar", "loaded", "rows", "divided", "subtracted", "fma", "two dots", "nested", "branch"]

@@ -254,16 +254,16 @@ def branching(a, b, signs, out, *, fixed):
             if signs[i] > 0:
                 acc += a[i, m, :] @ b[i, :, n]
             elif not fixed:
-                acc += a[i, m, :] @ b[0, :, n]
+                acc += a[i, m, :32] @ b[0, :32, n]
         for i in range(a.shape[0] if fixed else 0):
             if signs[i] <= 0:
-                acc += a[i, m, :] @ b[0, :, n]
+                acc += a[i, m, :32] @ b[0, :32, n]
         out[m, n] = acc
 
 
 def test_dots_on_both_sides_of_a_branch():
     slow, fast = both(branching, like(64, 4096, 64), like(64, 64, 4096), INDICES, X)
-    assert heeded(slow, fast, "loop", None, "inside a branch", "a loop of its own") == "overlapped"
+    assert heeded(slow, fast, "loop", None, "sides of a branch", "a loop of its own") == "overlapped"
 
 
 @tw.jit

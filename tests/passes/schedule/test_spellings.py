@@ -7,7 +7,7 @@ from passes.lowering import lowered
 from passes.schedule.spellings import LOOPS, Spelling
 from remarks import about, hows, remarks_of
 from targets import Target
-from tilewright.passes.schedule.waits import Accumulation
+from tilewright.passes.schedule.accumulation import Accumulation
 
 SEEDS = range(2 * len(LOOPS))
 

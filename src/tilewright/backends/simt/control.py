@@ -79,6 +79,24 @@ def _is_accumulator(value: ir.Value) -> bool:
     return any(x.made_by("mma") for x in seen)
 
 
+def _sum_before(role: Role, result: ir.Value) -> ir.Value | None:
+    """The tile to which each side of a branch only adds MMAs. Those may still run, so they add in place."""
+    branch, starts, unseen = result.definition, set(), [result]
+    inside = set(branch.walk())
+    while unseen:
+        if (x := unseen.pop()).op not in inside:
+            starts.add(x)
+        elif mma := x.made_by("mma"):
+            unseen.append(mma.operands[2])
+        elif x.made_by("if"):
+            unseen += next(flows for own, flows, _ in ir.carried(x.definition) if own is x)
+        else:
+            return None
+    total = starts.pop()
+    is_spent = all(op in inside and role.can_overwrite(total, op) for op in role.users[total])
+    return total if is_spent and not starts and role.layouts[total] == role.layouts[result] else None
+
+
 def _declare_variables(role: Role, op: ir.Op) -> None:
     """Each result is a variable, which a loop's body also sees as its argument."""
     for result, (first, *_), arg in ir.carried(op):
@@ -99,6 +117,8 @@ def _declare_variables(role: Role, op: ir.Op) -> None:
             and c_type(first) == c_type(result)
         ):
             role.adopt(result, role.arrays[first])
+        elif not arg and (total := _sum_before(role, result)):
+            role.adopt(result, role.arrays[total])
         elif arg and not first.made_by("undefined"):
             role.define(result, role.reader(first, role.layouts[result]))
         else:

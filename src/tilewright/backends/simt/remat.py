@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from tilewright import ir
 from tilewright.backends.expressions import c_type, digit, times, total
@@ -35,18 +35,28 @@ class Rematerializer:
             return f"{c_type(value)}()"
         if op.name in MOVES:
             return self.element(op.operands[0], indices)
-        if op.name in COMPARISONS and all(x.dtype is ir.dtypes.int64 for x in op.operands):
-            return self._comparison(op, indices)
-        return self._expression(op, [self.element(x, indices) for x in op.operands])
+        texts = [self.element(x, indices) for x in op.operands]
+        return self.comparison(op, indices, texts) if compares_indices(op) else self._expression(op, texts)
 
-    def _comparison(self, op: ir.Op, indices: Sequence[str]) -> str:
-        """Has the registers' constants on one side. Else each index is computed, and kept in a register."""
-        (a, ahead), (b, behind) = (self._terms(x, indices) for x in op.operands)
+    def comparison(
+        self, op: ir.Op, indices: Sequence[str], texts: Sequence[str], held: Container[ir.Value] = ()
+    ) -> str:
+        """Has the registers' constants on one side. Else each index is computed, and kept in a register.
+
+        `texts` are the operands' elements, and `held` the operands that are no functions of their indices.
+        """
+        (a, ahead), (b, behind) = (
+            (text, "0") if x in held else self._terms(x, indices)
+            for x, text in zip(op.operands, texts, strict=True)
+        )
         gap = facts.infer("sub", [x.facts for x in op.operands[::-1]], ir.dtypes.int64)
         reach = max(-gap.low, gap.high) + 2 * max(op.result.shape)
-        if reach >= 1 << 62 or ahead == behind == "0":
-            return self._expression(op, [self.element(x, indices) for x in op.operands])
-        return self._expression(op, [f"({ahead} - {behind})", f"({'(i64)' * (reach >= 1 << 31)}{b} - {a})"])
+        if ahead == behind == "0" or (reach >= 1 << 62 and op.name not in ("eq", "ne")):
+            return self._expression(op, texts)
+        difference = f"({'(i64)' * (reach >= 1 << 31)}{b} - {a})"
+        if reach >= 1 << 62:  # equality survives a difference that wraps
+            difference = f"(i64)((u64){b} - (u64){a})"
+        return self._expression(op, [f"({ahead} - {behind})", difference])
 
     def _terms(self, value: ir.Value, indices: Sequence[str]) -> tuple[str, str]:
         """A tile as a sum, whose second term is known once the loop over registers is unrolled."""
@@ -59,6 +69,10 @@ class Rematerializer:
             return self._index_parts.get(index, (index, "0"))
         varying, constant = zip(*(self._terms(x, indices) for x in op.operands), strict=True)
         return total(varying), total(constant)
+
+
+def compares_indices(op: ir.Op) -> bool:
+    return op.name in COMPARISONS and all(x.dtype is ir.dtypes.int64 for x in op.operands)
 
 
 def _operand_indices(op: ir.Op, indices: Sequence[str]) -> list[str]:

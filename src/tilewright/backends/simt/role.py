@@ -242,9 +242,19 @@ class Role(ABC):
 
     def can_overwrite(self, value: ir.Value, op: ir.Op) -> bool:
         """Whether `op` is the only thing that will ever read the value's array."""
-        is_here = value.block is not None and op in value.block.ops
-        return value in self.arrays and self.users[value] == [op] and is_here
+        return value in self.arrays and _is_only_reader(op, value.block, self.users[value])
 
     def shared_pointer(self, array: ir.Value, offset: str, type: str = "") -> str:
         start = total([str(self.plan.offsets[array]), offset])
         return f"({self.shared_space}{type or C_TYPES[array.dtype]} *)(shared_memory + {bare(start)})"
+
+
+def _is_only_reader(op: ir.Op, block: ir.Block | None, readers: list[ir.Op]) -> bool:
+    """On its own path through the block. Other MMAs may read the same on the other sides of branches."""
+    if block is None or op in block.ops:
+        return block is not None and readers == [op]
+    branch = next((x for x in block.ops if x.name == "if" and op in x.walk()), None)
+    if branch is None or len(readers) < 2 or not all(x.name == "mma" and x in branch.walk() for x in readers):
+        return False
+    side = next(x for x in branch.blocks if op in x.walk())
+    return _is_only_reader(op, side, [x for x in readers if x in side.walk()])

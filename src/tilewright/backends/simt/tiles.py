@@ -6,12 +6,14 @@ import math
 
 from tilewright import ir
 from tilewright.backends.expressions import bare, c_type, times, total
+from tilewright.backends.simt.remat import compares_indices
 from tilewright.backends.simt.role import Reader, Role, Rule
 from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY
 from tilewright.passes.layout.queries import exchange_partner
 from tilewright.passes.layout.register_layouts import Layout
 
 _MAX_DEPTH = 48  # of one expression; writing and parsing it both recurse
+_MAX_REPEATED_DEPTH = 6
 
 
 def define_scalar(role: Role, value: ir.Value, text: str) -> None:
@@ -21,8 +23,10 @@ def define_scalar(role: Role, value: ir.Value, text: str) -> None:
 def _define(role: Role, op: ir.Op, element: Reader) -> None:
     """A tile with one reader, nearby, is computed inside that reader's loop and needs no array."""
     value, users = op.result, role.users[op.result]
-    is_near = len(users) == 1 and value.block is not None and users[0] in value.block.ops
     depth = 1 + max(role.depths.get(x, 0) for x in op.operands)
+    # The square of a hardware exponential spells it twice, and the C++ compiler computes it once.
+    reads = len(set(users) if op.name == "exp2_ftz" and depth <= _MAX_REPEATED_DEPTH else users)
+    is_near = reads == 1 and value.block is not None and users[0] in value.block.ops
     if "remat" in op.attrs:
         role.readers[value] = element
     elif (
@@ -57,19 +61,22 @@ def _is_fusing(user: ir.Op, value: ir.Value) -> bool:
 def _elementwise(role: Role, op: ir.Op) -> None:
     if op.result.is_scalar:
         define_scalar(role, op.result, role.expression(op, [role.scalar(x) for x in op.operands]))
-    else:
-        readers = [role.reader(x, role.layouts[op.result]) for x in op.operands]
-        if (
-            op.name == "select"
-            and op.operands[0].is_tile
-            and any(_has_maths(role, x) for x in op.operands[1:])
-        ):
-            # With `?:`, each element would get a divergent branch around the function.
-            _define(
-                role, op, lambda i: f"choose<{c_type(op.result)}>({', '.join(read(i) for read in readers)})"
-            )
-        else:
-            _define(role, op, lambda i: role.expression(op, [read(i) for read in readers]))
+        return
+    layout, rank = role.layouts[op.result], len(op.result.shape)
+    readers = [role.reader(x, layout) for x in op.operands]
+    held = [x for x in op.operands if x not in role.plan.rematerialized]
+    is_choice = op.name == "select" and op.operands[0].is_tile
+    chooses_maths = is_choice and any(_has_maths(role, x) for x in op.operands[1:])
+
+    def element(i: str) -> str:
+        texts = [read(i) for read in readers]
+        if chooses_maths:  # with `?:`, each element would get a divergent branch around the function
+            return f"choose<{c_type(op.result)}>({', '.join(texts)})"
+        if compares_indices(op) and any(x in role.plan.rematerialized for x in op.operands):
+            return role.remat.comparison(op, role.indices(layout, rank, i), texts, held)
+        return role.expression(op, texts)
+
+    _define(role, op, element)
 
 
 def _has_maths(role: Role, x: ir.Value) -> bool:

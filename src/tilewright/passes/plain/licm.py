@@ -50,7 +50,7 @@ def _tables(loop: ir.Op, users: dict[ir.Value, list[ir.Op]]) -> list[ir.Op]:
 
 def _operands(loop: ir.Op, parallel: ir.Op, users: dict[ir.Value, list[ir.Op]]) -> list[ir.Op]:
     written = groups_touched([parallel], written=True)
-    has_dots = any(op.name == "dot" for op in loop.body.ops)
+    has_dots = any(op.name == "dot" for op in loop.walk())
     return [
         op
         for op in loop.body.ops

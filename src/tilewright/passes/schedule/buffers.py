@@ -196,10 +196,19 @@ class BufferGroup:
     last: ir.Op
     buffers: list[Buffer] = field(default_factory=list)
     is_innermost: bool = True
+    host: BufferGroup | None = None  # whose ring it uses, in place of one of its own
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.type.nbytes for buffer in self.buffers)
+        """That each stage takes for it."""
+        return 0 if self.host else sum(buffer.type.nbytes for buffer in self.buffers)
+
+    def fits_in(self, other: BufferGroup) -> bool:
+        """Whether each of its buffers could lie where that group's buffer of the same number does."""
+        if any(buffer.view.is_gather for buffer in (*self.buffers, *other.buffers)):
+            return False
+        mine, theirs = ([(x.type, tma.unit_axis(x.view)) for x in group.buffers] for group in (self, other))
+        return mine == theirs[: len(mine)]
 
     @property
     def uses(self) -> list[Use]:

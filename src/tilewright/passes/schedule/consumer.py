@@ -8,12 +8,12 @@ from tilewright import ir
 from tilewright.passes.analysis.loops import in_range
 from tilewright.passes.expand.lower_dot import FALSE, TRUE
 from tilewright.passes.remarks import Miss
+from tilewright.passes.schedule.accumulation import Accumulation
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.ordering import Issue, Order, Wait, slot_of
 from tilewright.passes.schedule.ring import Ring, RingReader
-from tilewright.passes.schedule.waits import Accumulation
 
 Lefts = Mapping[ir.Op, ir.Value]  # the left operand that each late dot got from the previous iteration
 
@@ -162,10 +162,10 @@ class Consumer(RingReader):
         with b.block(*args, *flags) as body:
             self.visit_all(loop.body.ops)
             b.location = accumulation.dots[-1].location
-            b.add("mma_wait", pending=len(accumulation.dots))
+            b.add("mma_wait", pending=accumulation.pending)
             # The stage is free only once the batch that read it has retired, which is one iteration late.
             with b.when(flags[0] if flags else b.apply("ne", args[0], self[loop.operands[0]])):
-                for group in accumulation.groups:
+                for group in accumulation.rings:
                     self.rings[group].release()
             self._forget(loop.body)
             side_work(args[0])
@@ -179,12 +179,15 @@ class Consumer(RingReader):
         self.bind(loop.results, results)
         b.add("mma_wait", pending=0)
         with b.when(self._runs(loop)):
-            for group in self._accumulations[loop].groups:
+            for group in self._accumulations[loop].rings:
                 self.rings[group].release()
 
     def _forget(self, body: ir.Block) -> None:
         """The next iteration takes new stages, though it has yet to release these."""
-        self._taken = {group: users for group, users in self._taken.items() if group.block is not body}
+        is_inside = self.plan.graph.is_inside
+        self._taken = {
+            group: users for group, users in self._taken.items() if not is_inside(group.first, body)
+        }
 
     def _run_skewed(self, loop: ir.Op, order: Order) -> None:
         """The first iteration starts no late dot, and the last one's run after the loop."""

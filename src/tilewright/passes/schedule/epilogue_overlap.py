@@ -17,13 +17,13 @@ from tilewright.ir.tiling import TileOrder
 from tilewright.passes.analysis import tma
 from tilewright.passes.plain.loop_collapse import has_fixed_range
 from tilewright.passes.remarks import Miss
+from tilewright.passes.schedule.accumulation import Accumulation
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.consumer import Consumer
 from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile, slots_for
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.ring import Ring
-from tilewright.passes.schedule.waits import Accumulation
 from tilewright.passes.target import WARP
 
 _OTHER_REGISTERS = 32  # for indices, addresses and the vectors that the epilogue reads

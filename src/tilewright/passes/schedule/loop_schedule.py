@@ -9,10 +9,11 @@ from tilewright import ir
 from tilewright.ir.ops import FLOAT_UNARY
 from tilewright.passes.analysis.resources import Usage
 from tilewright.passes.remarks import Miss
+from tilewright.passes.schedule.accumulation import Accumulation
 from tilewright.passes.schedule.buffers import BufferGroup, Use
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.ordering import Issue, Order, Wait
-from tilewright.passes.schedule.waits import Accumulation, Overlap, order_within, overlap_of
+from tilewright.passes.schedule.waits import Overlap, order_within, overlap_of
 from tilewright.passes.schedule.warpgroups import operands_to_hold, takes_turns
 from tilewright.passes.target import MAX_REGISTERS
 
@@ -59,7 +60,7 @@ class Schedule:
         lines = [f"{self.plan.warps} warps" + (" and a producer" if self.has_producer else "")]
         lines[0] += f", {self.blocks_per_sm} blocks on each SM" * (self.blocks_per_sm > 1)
         for group, depth in self.depths.items():
-            lines.append(f"ring of {depth}")
+            lines.append(f"{'the same ' * bool(group.host)}ring of {depth}")
             for buffer in group.buffers:
                 uses = ", ".join(self._describe(use, dots) for use in buffer.uses)
                 lines.append(f"  {buffer.view.base.name} {ir.format_shape(buffer.type.shape)}: {uses}")

@@ -12,11 +12,15 @@ from tilewright.passes.schedule.load_plan import LoadPlan
 
 
 class Ring:
-    """The shared arrays, events and cursors of one group. `partners` blocks fill each stage together."""
+    """The shared arrays, events and cursors of the first of `groups`, which is the host of the others.
+
+    `partners` blocks fill each stage together.
+    """
 
     def __init__(
-        self, b: ir.Builder, group: BufferGroup, stages: int, partners: int = 1, *, by_tma: bool = True
+        self, b: ir.Builder, groups: list[BufferGroup], stages: int, partners: int = 1, *, by_tma: bool = True
     ) -> None:
+        group = groups[0]
         self._b, self.stages, self._is_shared, self._by_tma = b, stages, partners > 1, by_tma
         self._arrays = [
             b.shared(x.type.dtype, (stages, *x.type.shape), f"{x.view.base.name}_stages")
@@ -24,7 +28,7 @@ class Ring:
         ]
         self._full = self._declare("events", "full", (stages,), arrivals=len(group.buffers), ready=False)
         self._empty = self._declare("events", "empty", (stages,), arrivals=partners, ready=True)
-        if any(buffer.overshot_axes(by_tma) for buffer in group.buffers):
+        if any(buffer.overshot_axes(by_tma) for user in groups for buffer in user.buffers):
             self._cleared = self._declare("events", "cleared", (1,), arrivals=1, ready=False)
         self._fill, self._use, self._free = (
             self._declare("cursor", f"next_to_{name}", (), count=stages) for name in ("fill", "use", "free")
@@ -44,7 +48,7 @@ class Ring:
         """Waits for a free stage, and starts the group's copies into it."""
         b = self._b
         b.add("wait", [self._empty, stage := self._next(self._fill)])
-        for buffer, array in zip(group.buffers, self._arrays, strict=True):
+        for buffer, array in zip(group.buffers, self._arrays, strict=False):
             b.location = buffer.load.location
             source = buffer.source(buffer.view_in(rewriter), b, self._by_tma)
             filled = replace(
@@ -55,11 +59,13 @@ class Ring:
             acquired = {} if self._by_tma and not buffer.is_by_threads else {"acquired": True}
             attrs = {"multicast": buffer in multicast, "loose": buffer.loose_axis, **acquired}
             b.add("copy_in", [*views, self._full, stage], **attrs)
+        for _ in self._arrays[len(group.buffers) :]:  # the event counts on a copy into each array
+            b.add("arrive", [self._full, stage], cluster=False)
 
     def take(self, rewriter: ir.Rewriter, group: BufferGroup) -> dict[Use, ir.View]:
         """Waits for a full stage, and gives each use's view of it."""
         self._b.add("wait", [self._full, stage := self._next(self._use)])
-        for buffer, array in zip(group.buffers, self._arrays, strict=True):
+        for buffer, array in zip(group.buffers, self._arrays, strict=False):
             for axis in buffer.overshot_axes(self._by_tma):
                 self._clear(rewriter, buffer, axis, ir.View.whole(array, stage))
         return self.views(group, stage)
@@ -78,7 +84,7 @@ class Ring:
             b.add("wait", [self._cleared, 0])
 
     def views(self, group: BufferGroup, stage: ir.Value) -> dict[Use, ir.View]:
-        pairs = zip(group.buffers, self._arrays, strict=True)
+        pairs = zip(group.buffers, self._arrays, strict=False)
         return {use: use.view(array, stage) for buffer, array in pairs for use in buffer.uses}
 
     def oldest(self) -> ir.Value:

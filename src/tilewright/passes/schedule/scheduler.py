@@ -121,6 +121,7 @@ class _Scheduler(ir.Rewriter):
         stages = [
             (
                 group.is_innermost,
+                group.host and plan.groups.index(group.host),
                 [(x.type, _contiguous(x.view), x in multicast, x.overshot_axes()) for x in group.buffers],
             )
             for group in plan.groups
@@ -234,7 +235,7 @@ class _Scheduler(ir.Rewriter):
         with self._region("launch", first_ids[-1], cluster=1, exit_sync=True, **_occupancy(schedules[0])):
             block = self._block_index(first_ids[-1])
 
-            stages = [Ring(b, group, depth, by_tma=False) for group, depth in schedules[0].depths.items()]
+            stages = [Ring(b, [group], depth, by_tma=False) for group, depth in schedules[0].depths.items()]
 
             def run(i: int) -> None:
                 tile_id, loop = b.apply("max", b.apply("sub", block, first_ids[i]), 0), loops[i].loop
@@ -269,10 +270,12 @@ class _Scheduler(ir.Rewriter):
         grid = b.apply("select", b.apply("gt", first_ids[-1], MAX_TILES), first_ids[-1], blocks)
         with self._region("launch", grid, cluster=cluster, exit_sync=True, **_occupancy(schedules[0])):
             block = self._block_index(blocks)
-            rings = []
-            for group, depth in schedules[0].depths.items():
-                partners = cluster if set(group.buffers) & set(multicast) else 1
-                rings.append(Ring(b, group, depth, partners))
+            hosted = {}
+            for host in (group for group in lead.groups if not group.host):
+                users = [host, *(group for group in lead.groups if group.host is host)]
+                partners = cluster if any(x in multicast for group in users for x in group.buffers) else 1
+                hosted[host] = Ring(b, users, schedules[0].depths[host], partners)
+            rings = [hosted[group.host or group] for group in lead.groups]
             stagings = {form: Staging(b, form[0]) for form in dict.fromkeys(self._needs(lead)[-1])}
 
             def staging(epilogue: Epilogue) -> Staging:

@@ -4,45 +4,30 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.passes.analysis.loops import has_direction
 from tilewright.passes.expand.lower_dot import DotLowering
 from tilewright.passes.remarks import Miss, Misses
+from tilewright.passes.schedule.accumulation import Accumulation, accumulation_of
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.ordering import BlockDependences, Order, order_of, reads, slot_of
 from tilewright.passes.schedule.pressure import OTHER_REGISTERS, Pressure
 
 Depths = Mapping[BufferGroup, int]
-
-
-@dataclass(frozen=True, eq=False)
-class Accumulation:
-    """Only the next iteration's dots use the results, so each iteration's run on while those are started."""
-
-    dots: list[ir.Op]
-    groups: list[BufferGroup]  # that they read, whose stages are therefore released one iteration late
-
-
 Overlap = Accumulation | Order | Miss
 
 
 def overlap_of(loop: ir.Op, plan: LoadPlan, depths: Depths, registers: int) -> Overlap:
     """How the MMAs of one iteration run on into the next. `registers` is a thread's budget."""
     dots = [op for op in loop.walk() if op.name == "dot"]
-    if any(depth == 1 for group, depth in depths.items() if group.block is loop.body):
+    if any(depth == 1 for group, depth in depths.items() if plan.graph.loop_around(group.first) is loop):
         return Miss("With one stage, an MMA must finish before the next copy can start.")
     if not has_direction(loop):
         return Miss("The sign of the loop's step is not known.", "Count upwards, and compute the index.")
-    if not all(dot in loop.body.ops for dot in dots):
-        return Miss(
-            "A dot is inside an inner loop, or inside a branch that is not all of an iteration's work.",
-            "Give each branch a loop of its own.",
-        )
-    accumulation = _accumulation(loop, dots, plan)
-    if isinstance(accumulation, Accumulation) or len(dots) < 2:
+    accumulation = accumulation_of(loop, dots, plan)
+    if isinstance(accumulation, Accumulation) or len(dots) < 2 or not all(x in loop.body.ops for x in dots):
         return accumulation
     skewed = _skewed(loop, dots, plan, depths, registers)
     # A skew is for dots that feed each other, so only there is its reason the telling one.
@@ -51,9 +36,9 @@ def overlap_of(loop: ir.Op, plan: LoadPlan, depths: Depths, registers: int) -> O
 
 
 def order_within(block: ir.Block, plan: LoadPlan, registers: int) -> Order | None:
-    """For a block with several MMAs that all finish in it. Early issues must not cost spills."""
+    """For a block with MMAs that all finish in it. Early issues must not cost spills."""
     graph = BlockDependences(block, plan)
-    if len(graph.dots) < 2:
+    if len(graph.dots) < 2 and not _has_loads_to_hide(graph):
         return None
     pressure, budget = Pressure(block, plan), registers - OTHER_REGISTERS
     serial = order_of(graph, pressure, 0)
@@ -62,36 +47,14 @@ def order_within(block: ir.Block, plan: LoadPlan, registers: int) -> Order | Non
     return next((order for order in orders if order.registers <= max(budget, serial.registers)), serial)
 
 
-def _why_no_stage(dot: ir.Op, plan: LoadPlan) -> Miss | None:
-    for side, name in enumerate(("left", "right")):
-        if not plan.has_stage(dot, side):
-            return Miss(
-                f"The {name} operand of the dot at {dot.location} is loaded "
-                "synchronously or computed, so it has no stage to wait in."
-            )
-    return None
-
-
-def _accumulation(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan) -> Accumulation | Miss:
-    if miss := next(filter(None, (_why_no_stage(dot, plan) for dot in dots)), None):
-        return miss
-    accumulating, users = [], plan.graph.users
-    for _, (_, following), value in ir.carried(loop):
-        chain = []
-        while value and len(users[value]) == 1 and (user := users[value][0]) in dots:
-            if user.operands[3:] != [value]:
-                break
-            chain.append(user)
-            value = user.result
-        accumulating += chain if value is following and users[following] == [loop] else []
-    if (needed := next((dot for dot in dots if dot not in accumulating), None)) is None:
-        return Accumulation(dots, [x for x in plan.groups if x.block is loop.body and x.operands])
-    if needed.operands[0].dtype.is_float and needed.operands[0].dtype.itemsize == 1:
-        return Miss("Each dot of 8-bit floats is added outside the tensor cores, which keep too few bits.")
-    return Miss(
-        f"The dot at {needed.location} does more than accumulate: each iteration needs its result.",
-        "If the maths allows, write only `acc += a @ b` in the loop, and do the rest after it.",
-    )
+def _has_loads_to_hide(graph: BlockDependences) -> bool:
+    """Whether a step of a loop reads memory after its dot, as for the dot's scales."""
+    plan, ops = graph.plan, graph.block.ops
+    dots = [
+        x for x in graph.dots if plan.has_stage(x, 0) and plan.has_stage(x, 1) and plan.graph.loops_around(x)
+    ]
+    later = [op for dot in dots for op in ops[graph.place[dot] :]]
+    return any(op.name == "load" and op not in graph.deferred for op in later)
 
 
 def _skewed(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan, depths: Depths, registers: int) -> Order | Miss:

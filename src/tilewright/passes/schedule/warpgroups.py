@@ -25,7 +25,7 @@ def takes_turns(order: Order, plan: LoadPlan) -> bool:
         and plan.cores.split(dot.result.shape, plan.warps).column_groups == 1
         for dot in dots
     )
-    return plan.warps > WARPGROUP and are_apart and len(order.issues) == 1
+    return plan.warps > WARPGROUP and are_apart and len(order.issues) == 1 < len(dots)
 
 
 def operands_to_hold(loop: ir.Op, order: Order, plan: LoadPlan, registers: int) -> list[ir.Op]:
