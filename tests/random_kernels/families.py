@@ -209,6 +209,7 @@ FAMILIES = {
     "hand-overs": _streams([exclusive.hand_over], (1, 2, 2), MOST_ELEMENTS),
     "shifts": _streams([streaming.shifted_loads], (1, 2, 2), MOST_ELEMENTS),
     "tile-shifts": _streams([streaming.shifted_tile], (1,), 64),
+    "scans": _streams([streaming.carried_scans], (1, 1, 2), 64),
     "copies": _streams([streaming.copy], (1, 2, 3, 3), MOST_ELEMENTS),
     "auto": _written_by(lambda p: auto_tiles.accumulating(p, [_point(p, 1, 2, 3)] * p.chance(0.4))),
     "nests": _written_by(_nest),

@@ -36,8 +36,8 @@ def __getattr__(name):
     raise AttributeError(name)
 
 
-def jit(function):
-    return function
+def jit(function=None, **_):
+    return function or jit
 
 
 def tiles(stop, size, start=0):

@@ -77,6 +77,7 @@ class Program:
         self.arguments, self.buffers, self.sources = {}, [], []
         self.variables, self.scalars, self.points = [], [], []  # points are axes that an integer indexes
         self.loop_depth = 0
+        self.options = {}  # for `tw.jit`
         self.preamble, self._lines, self._indent = [], [], 1
         self._sizes, self._counts = {}, Counter()
 
@@ -170,4 +171,6 @@ class Program:
             else:
                 self.arguments[size] = length
         lines = [f"def kernel({', '.join(self.arguments)}):", *(f"    {x}" for x in head + self.preamble)]
-        return "\n".join(["import tilewright as tw", "", "", "@tw.jit", *lines, *self._lines, ""])
+        options = ", ".join(f"{name}={value}" for name, value in self.options.items())
+        decorator = f"@tw.jit({options})" if options else "@tw.jit"
+        return "\n".join(["import tilewright as tw", "", "", decorator, *lines, *self._lines, ""])

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from random_kernels import control, dtypes, scalars, views
+from random_kernels import control, dtypes, scalars, tiles, views
 from random_kernels.dot_loops import tile_number
 from random_kernels.program import MOST_ELEMENTS, elements, fixed, listed, shape_of
 from random_kernels.tiles import key_at, tile
@@ -135,6 +135,22 @@ def shifted_tile(p, spans, points):
             row = x + key_at(i, p.pick(f"{r} - 1", f"({r} * 7) % {n}", f"-{r}"))
             p.line(p.pick(f"{x}{key_at(i, r)} += {row}", f"{x} = {x} - {row}{key_at(i, 'None')}"))
     _store(p, axes, points, dtype, x)
+
+
+def carried_scans(p, spans, points):
+    """Scans and shifts of each step's tile, by any number of warps and of blocks."""
+    p.options = {"warps": p.pick(1, 2, 3, 4, 8), "cluster": p.pick(1, 1, 2, 4, 8)}
+    room = min(MOST_ELEMENTS, 1024 * p.options["warps"]) // elements(spans)
+    k, i = p.span(max(p.width(room), p.width(room))), p.random.randint(0, len(spans))
+    axes, dtype = (*spans[:i], k, *spans[i:]), p.dtype(dtypes.INTEGERS)
+    carry = p.assign(f"tw.zeros({shape_of(spans)}, tw.{dtype})")
+    with p.block(f"for {k.index} in tw.tiles({k.size}, {k.capacity})", is_loop=True):
+        total = carry + key_at(i, "None")
+        for _ in range(p.pick(1, 2, 3)):
+            rule = p.pick(*[tiles.authors_function] * 3, tiles.scan, tiles.running_extreme, tiles.shift)
+            total += f" + ({rule(tiles.Goal(p, axes, p.dtype(), 1, True))[0]}).astype(tw.{dtype})"
+        _store(p, axes, points, dtype, total := p.assign(total))
+        p.line(f"{carry} = {total}{key_at(i, p.pick(-1, -1, 0))}")
 
 
 def copy(p, spans, points):
