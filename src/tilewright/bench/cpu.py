@@ -26,12 +26,12 @@ _ROW_KERNELS: dict[str, Callable[..., None]] = {
 
 
 def run(rounds: int | None = None) -> Report:
-    plain, results = {"matmul": matmul.KERNELS["plain"]}, []
+    ours, results = {"matmul": matmul.KERNELS["auto"]}, []
     alone = {"1 thread": _on_one_thread} if torch.get_num_threads() > 1 else {}
     for dtype, size in itertools.product(matmul.CPU_DTYPES, GEMM_SIZES):
         # Without bf16 instructions, torch takes twenty times as long over B stored as [K,N].
         layout = "nk" if dtype == "bf16" else "kn"
-        results += matmul.race([size] * 3, dtype, layout, plain, peers=alone, rounds=rounds, device="cpu")
+        results += matmul.race([size] * 3, dtype, layout, ours, peers=alone, rounds=rounds, device="cpu")
     for name, dtype, shape in itertools.product(_ROW_KERNELS, matmul.CPU_DTYPES, rows.CPU_SHAPES):
         results += _race_rows(name, shape, dtype, rounds)
     results += first_call.measure(with_triton=False, device="cpu")[0]
@@ -70,7 +70,7 @@ def _on_one_thread(*inputs: torch.Tensor) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        matmul.KERNELS["plain"](*inputs)
+        matmul.KERNELS["auto"](*inputs)
     finally:
         torch.set_num_threads(threads)
 

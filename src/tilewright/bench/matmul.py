@@ -26,6 +26,7 @@ KERNELS: Implementations = {
     "explicit": kernels.matmul_explicit,
 }
 AMPERE: Implementations = {"sm_80": kernels.matmul.on("cuda:sm_80")}  # without Hopper's features
+AVX2: Implementations = {"avx2": kernels.matmul_auto.on("cpu:avx2")}  # without AVX-512
 FUSED: Implementations = {"fused": kernels.matmul_bias_relu_residual}
 
 # Tensor cores truncate as they accumulate in float32. This allows for that at K in the tens of thousands,
@@ -96,12 +97,13 @@ def run(
     device: str | None = None,
 ) -> Report:
     """Every combination of the choices. Unless they are named, fused and sm_80 get only a few rows."""
+    device = "cpu" if "avx2" in names else device
     on_gpu = (device or machine.best_device()) == "cuda"
     shapes = shapes or (GPU_SHAPES if on_gpu else CPU_SHAPES)
     dtypes, layouts = dtypes or (DTYPES if on_gpu else CPU_DTYPES), layouts or LAYOUTS
     cases = list(itertools.product(shapes, dtypes, layouts))
     results, chosen = [], names or (KERNELS if on_gpu else ["auto", "plain"])
-    if ours := {name: kernel for name, kernel in KERNELS.items() if name in chosen}:
+    if ours := {name: kernel for name, kernel in {**KERNELS, **AVX2}.items() if name in chosen}:
         for case in cases:
             results += race(*case, ours, rounds=rounds, device=device)
     if not names or "fused" in names:

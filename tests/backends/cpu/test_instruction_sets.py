@@ -64,7 +64,21 @@ def test_products(target_for, instructions, dtype, instruction):
 
 
 def test_a_product_too_large_to_pack_at_once():
-    check_products("cpu", "float32", (601, 590, 140), (600, 580, 130))
+    check_products("cpu", "float32", (601, 590, 300), (600, 580, 290))
+
+
+@pytest.mark.parametrize(
+    ("instructions", "dtype"),
+    [("avx512", "float32"), ("avx2", "float32"), ("neon", "float64"), ("portable", "float32")],
+)
+def test_few_rows_or_columns_read_the_other_operand_in_place(target_for, instructions, dtype):
+    for sizes, tile, names in [
+        ((10, 157, 309), (7, 83, 299), ["gemv_.*_0", "gemm_.*_in_place"]),
+        ((61, 4, 309), (51, 3, 299), ["gemv_.*_1"]),
+    ]:
+        arguments, _ = check_products(target_for(instructions), dtype, sizes, tile)
+        source = cpu.emit(specialise(products, arguments, {"tile": tile}), cpu.instruction_set(instructions))
+        assert all(re.search(rf"{name}\(", source.source) for name in names)
 
 
 @pytest.mark.parametrize("seed", range(4))

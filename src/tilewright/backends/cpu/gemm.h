@@ -28,8 +28,8 @@ static void ${name}_transpose($word *to, i64 to_stride, const $word *from, i64 f
 
 $packers
 
-// Adds `rows` rows of packed A times one panel of packed B to C, with all the sums in registers.
-INLINE void ${name}_block(int rows, $sum *c, i64 c_stride, const $word *a, const $word *b, i64 words, const ${name}_sums *excess) {
+// Adds `rows` rows of packed A times one panel of B to C, with all the sums in registers.
+INLINE void ${name}_block(int rows, $sum *c, i64 c_stride, const $word *a, const $word *b, i64 b_stride, i64 words, const ${name}_sums *excess) {
   ${name}_sums sums[$height][$vectors];
   UNROLL for (int i = 0; i < rows; i++)
     UNROLL for (int j = 0; j < $vectors; j++) {
@@ -39,7 +39,7 @@ INLINE void ${name}_block(int rows, $sum *c, i64 c_stride, const $word *a, const
   i64 w = 0;
   do {
     ${name}_vector across[$vectors];
-    UNROLL for (int j = 0; j < $vectors; j++) across[j] = ((const ${name}_vector *)(b + w * $width))[j];
+    UNROLL for (int j = 0; j < $vectors; j++) across[j] = ((const ${name}_vector *)(b + w * b_stride))[j];
     UNROLL for (int i = 0; i < rows; i++) {
       const ${name}_vector down = a[i * $words + w] - (${name}_vector){0};
       UNROLL for (int j = 0; j < $vectors; j++) sums[i][j] = ${name}_step(sums[i][j], down, across[j]);
@@ -50,7 +50,8 @@ INLINE void ${name}_block(int rows, $sum *c, i64 c_stride, const $word *a, const
       ((${name}_sums *)(c + i * c_stride))[j] += $flip ? sums[i][j] - excess[j] : sums[i][j];
 }
 
-static __attribute__((noinline)) void ${name}_panel($sum *c, i64 c_stride, const $word *a, const $word *b, i64 rows, i64 words, Ahead *ahead) {
+static __attribute__((noinline)) void ${name}_panel($sum *c, i64 c_stride, const $word *a, const $word *b, i64 b_stride, i64 rows, i64 words, Ahead *ahead) {
+  if (!$reads_b_in_place) b_stride = $width;
   // Where the instruction wants operands of unlike signs, A was packed with 128 added; this is what that adds.
   ${name}_sums excess[$vectors] = {0};
   for (i64 w = 0; $flip && w < words; w++)
@@ -58,11 +59,11 @@ static __attribute__((noinline)) void ${name}_panel($sum *c, i64 c_stride, const
       excess[j] = ${name}_step(excess[j], $flip - (${name}_vector){0}, ((const ${name}_vector *)(b + w * $width))[j]);
   i64 i = 0;
   for (; i + $height <= rows; i += $height) {
-    fetch_some(&ahead[0]), fetch_some(&ahead[1]);
-    ${name}_block($height, c + i * c_stride, c_stride, a + i * $words, b, words, excess);
+    if ($prefetches) fetch_some(&ahead[0]), fetch_some(&ahead[1]);
+    ${name}_block($height, c + i * c_stride, c_stride, a + i * $words, b, b_stride, words, excess);
   }
-  for (; i + 2 <= rows; i += 2) ${name}_block(2, c + i * c_stride, c_stride, a + i * $words, b, words, excess);
-  if (i < rows) ${name}_block(1, c + i * c_stride, c_stride, a + i * $words, b, words, excess);
+  for (; i + 2 <= rows; i += 2) ${name}_block(2, c + i * c_stride, c_stride, a + i * $words, b, b_stride, words, excess);
+  if (i < rows) ${name}_block(1, c + i * c_stride, c_stride, a + i * $words, b, b_stride, words, excess);
 }
 
 // c[:m, :n] += a[:m, :k] @ b[:k, :n], where the rows of `c` are dense and have $columns elements.
@@ -74,7 +75,8 @@ static void $name($sum *c, const $a_type *a, i64 a_m, i64 a_k, const $b_type *b,
     for (i64 n0 = 0; n0 < n; n0 += $max_columns) {
       const i64 columns = lesser_i64(n - n0, $max_columns);
       const $b_type *const from_b = b + k0 * b_k + n0 * b_n;
-      if (b_n == 1) ${name}_b_across(packed_b, from_b, b_k, columns, kc);
+      const i64 in_place = $reads_b_in_place ? columns - columns % $width : 0;
+      if (b_n == 1) ${name}_b_across(packed_b, from_b + in_place, b_k, columns - in_place, kc);
       else for (i64 j = 0; j < columns; j += $width) {
         const i64 lines = lesser_i64(columns - j, $width);
         ${name}_b_along(spare, from_b + j * b_n, b_n, b_k, lines, kc);
@@ -99,7 +101,8 @@ static void $name($sum *c, const $a_type *a, i64 a_m, i64 a_k, const $b_type *b,
           $sum *const to = c + m0 * $columns + n0 + j, *const edge = ($sum *)spare;
           const bool fits = $columns % $width == 0 || n0 + j + $width <= $columns;
           if (!fits) memset(edge, 0, rows * $width * sizeof *edge);
-          ${name}_panel(fits ? to : edge, fits ? $columns : $width, packed_a, packed_b + j * $words, rows, words, ahead);
+          const $word *const panel = j < in_place ? (const $word *)from_b + j : packed_b + (j - in_place) * $words;
+          ${name}_panel(fits ? to : edge, fits ? $columns : $width, packed_a, panel, j < in_place ? b_k : $width, rows, words, ahead);
           for (i64 i = 0; !fits && i < rows; i++)
             for (i64 l = 0; l < $columns % $width; l++) to[i * $columns + l] += edge[i * $width + l];
         }

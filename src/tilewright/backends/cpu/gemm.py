@@ -1,7 +1,8 @@
-"""`dot` as a packed GEMM: chooses the instruction and the blocking, and fills in the templates."""
+"""`dot` as a packed GEMM or a GEMV: chooses the instruction and the blocking, and fills in the templates."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from string import Template
 
@@ -14,7 +15,13 @@ from tilewright.ir import dtypes
 from tilewright.ir.integers import ceil_div, round_up
 
 _PANEL_BYTES = 32 << 10  # a panel of B stays in the L1 cache while the rows of A pass
-_MAX_LINES = 512  # packed at once, so that both operands stay in the L2 cache
+_MAX_WORDS = 256  # along K; deeper panels would save little more of the traffic to the accumulator
+_A_BYTES = 96 << 10  # packed at once, which stay in the L2 cache while the panels of B pass
+_MAX_COLUMNS = 512  # packed at once
+_PREFETCHED_BYTES = 160 << 10  # larger operands would push the ones in use out of the L2 cache
+_STREAMS = 8  # rows of B that are read side by side; each may fall in the same set of the L1 cache
+_MAX_GEMV_LINES = 8
+_MAX_ROWS_IN_PLACE = 8  # with more, B is used often enough to be worth packing
 MACROS = {
     "UNROLL": """#ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -86,7 +93,9 @@ def _packer(source: ir.DType, result: ir.DType, group: int, flip: str, **fields:
     )
 
 
-def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> tuple[str, int]:
+def _define(
+    op: ir.Op, reads_b_in_place: bool, instructions: InstructionSet, helpers: Helpers
+) -> tuple[str, int]:
     """The function for a `dot` like this one, and the bytes that it needs for packing."""
     (a, b), result = op.operands[:2], op.result.dtype
     (m, k), n = a.shape, b.shape[1]
@@ -95,9 +104,14 @@ def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> tuple[
     across = ceil_div(n, lanes)
     vectors = ceil_div(across, ceil_div(across, instructions.registers // 8))
     width, height = vectors * lanes, 6 if vectors > 2 or instructions.registers < 32 else 8
-    words = min(round_up(ceil_div(k, instruction.group), lanes), _PANEL_BYTES // (64 * itemsize))
-    rows, columns = (round_up(min(size, _MAX_LINES), width) for size in (m, n))
-    name = f"gemm_{C_TYPES[a.dtype]}_{C_TYPES[b.dtype]}_{m}x{n}x{k}"
+    most = _STREAMS if reads_b_in_place else min(_PANEL_BYTES // (width * itemsize), _MAX_WORDS)
+    words = min(round_up(ceil_div(k, instruction.group), lanes), max(most - most % lanes, lanes))
+    rows = round_up(min(m, round_up(_A_BYTES // (words * itemsize), math.lcm(height, width))), width)
+    columns = round_up(n if reads_b_in_place else min(n, _MAX_COLUMNS), width)
+    prefetches = (
+        not reads_b_in_place and (m + n) * words * instruction.group * a.dtype.itemsize <= _PREFETCHED_BYTES
+    )
+    name = f"gemm_{C_TYPES[a.dtype]}_{C_TYPES[b.dtype]}_{m}x{n}x{k}" + "_in_place" * reads_b_in_place
     sum = C_TYPES[result] if result.is_float else f"u{8 * itemsize}"
     common = {"word": sum if instruction.group == 1 else "u32", "words": words, "width": width}
     flip = "0x80808080u" if instruction.flips_sign else ""
@@ -112,12 +126,27 @@ def _define(op: ir.Op, instructions: InstructionSet, helpers: Helpers) -> tuple[
         common, name=name, sum=sum, a_type=C_TYPES[a.dtype], b_type=C_TYPES[b.dtype], step=instruction.step,
         group=instruction.group, flip=flip or "0", vector_bytes=instructions.vector_bytes, lanes=lanes,
         vectors=vectors, height=height, columns=n, max_rows=rows, max_columns=columns,
+        reads_b_in_place=int(reads_b_in_place), prefetches=int(prefetches),
         index=f"u{8 * itemsize}", low_halves=low, high_halves=high, packers="\n\n".join(packers),
     )  # fmt: skip
     for macro in MACROS.items():
         helpers.define(*macro)
     helpers.define("Ahead", header("prefetch.h").strip())
     return helpers.define(name, text), itemsize * ((rows + columns) * words + max(words, rows) * width)
+
+
+def _define_gemv(op: ir.Op, axis: int, instructions: InstructionSet, helpers: Helpers) -> tuple[str, int]:
+    """The same, for a result that is short along `axis`."""
+    (m, n), k, dtype = op.result.shape, op.operands[0].shape[1], op.result.dtype
+    few, lanes = op.result.shape[axis], instructions.vector_bytes // dtype.itemsize
+    name, depth = f"gemv_{C_TYPES[dtype]}_{m}x{n}x{k}_{axis}", round_up(k, lanes)
+    text = template("gemv.h").substitute(
+        name=name, type=C_TYPES[dtype], step=_dot_instruction(instructions, dtype, dtype).step, lanes=lanes,
+        vector_bytes=instructions.vector_bytes, few=few, many=min(instructions.registers * 3 // 4 // few, 8),
+        depth=depth, c_few=(n, 1)[axis], c_many=(1, n)[axis],
+    )  # fmt: skip
+    helpers.define("UNROLL", MACROS["UNROLL"])
+    return helpers.define(name, text), few * depth * dtype.itemsize
 
 
 def _dot(f: Function, op: ir.Op) -> None:
@@ -133,10 +162,25 @@ def _dot(f: Function, op: ir.Op) -> None:
     for bound in dict.fromkeys([a_k, b_k]):
         if bound not in (f.scalar(extent), str(a.shape[1])):
             k = f"lesser_i64({k}, {bound})"
-    name, nbytes = _define(op, f.unit.instructions, f.unit.helpers)
+    instructions, helpers = f.unit.instructions, f.unit.helpers
+    (a_at, a_m, a_step), (b_at, b_step, b_n) = (
+        map(bare, (place_of(x).pointer, *place_of(x).strides)) for x in (left, right)
+    )
+    needs_no_packing = a.dtype.is_float and a.dtype is b.dtype is op.result.dtype
+    # Adding up the lanes of each result pays only after some vectors of K.
+    gemv_lines = min(a.shape[1] * a.dtype.itemsize // (2 * instructions.vector_bytes), _MAX_GEMV_LINES)
+    if needs_no_packing and a.shape[0] <= gemv_lines and b_step == "1":
+        name, nbytes = _define_gemv(op, 0, instructions, helpers)
+        operands = [a_at, a_m, a_step, b_at, b_n, m, n]
+    elif needs_no_packing and b.shape[1] <= gemv_lines and a_step == "1":
+        name, nbytes = _define_gemv(op, 1, instructions, helpers)
+        operands = [b_at, b_n, b_step, a_at, a_m, n, m]
+    else:
+        in_place = needs_no_packing and a.shape[0] <= _MAX_ROWS_IN_PLACE and b_n == "1"
+        name, nbytes = _define(op, in_place, instructions, helpers)
+        operands = [a_at, a_m, a_step, b_at, b_step, b_n, m, n]
     scratch = f.array(f.names.fresh("packed"), "char", nbytes)
-    operands = [bare(x) for tile in (left, right) for x in (place_of(tile).pointer, *place_of(tile).strides)]
-    f.line(f"{name}((void *){place_of(sums).pointer}, {', '.join(operands)}, {m}, {n}, {k}, {scratch});")
+    f.line(f"{name}((void *){place_of(sums).pointer}, {', '.join(operands)}, {k}, {scratch});")
 
 
 RULES: dict[str, Rule] = {"dot": _dot}

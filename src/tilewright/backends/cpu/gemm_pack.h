@@ -7,11 +7,17 @@ INLINE $word ${name}_word(const $type *from, i64 stride, i64 count) {
   return word$flip;
 }
 
+// The processor's own prefetcher starts anew on each row. A prefetch may pass a tensor's end.
+INLINE void ${name}_prefetch(const $type *from, i64 ahead, i64 count) {
+  for (u64 byte = 0; byte < count * sizeof *from; byte += 64) __builtin_prefetch((void *)((uintptr_t)from + ahead * sizeof *from + byte));
+}
+
 // Line after line.
 static inline void ${name}_along($word *to, const $type *from, i64 line_stride, i64 k_stride, i64 lines, i64 depth) {
   const i64 whole = depth / $group;
   for (i64 line = 0; line < lines; line++, to += $words, from += line_stride) {
     if (k_stride == 1) {
+      ${name}_prefetch(from, 2 * line_stride, depth);
       #pragma omp simd
       for (i64 w = 0; w < whole; w++) to[w] = $adjacent;
     } else
@@ -24,6 +30,7 @@ static inline void ${name}_along($word *to, const $type *from, i64 line_stride, 
 static inline void ${name}_across($word *to, const $type *from, i64 k_stride, i64 lines, i64 depth) {
   for (i64 k = 0; k < depth; k += $group, to += $width, from += $group * k_stride)
     for (i64 first = 0; first < lines; first += $width) {
+      UNROLL for (int g = 0; g < $group; g++) ${name}_prefetch(from + first, (2 * $group + g) * k_stride, $width);
       $word *const row = to + first * $words;
       const i64 count = lesser_i64(lines - first, $width);
       if (count == $width && k + $group <= depth) {

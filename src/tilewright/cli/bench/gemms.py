@@ -18,7 +18,7 @@ def matmul(
     dtype: Floats = None,
     layout: Annotated[Several, typer.Option(help="How B is stored: kn or nk. Repeatable.")] = None,
     kernel: Annotated[
-        Several, typer.Option(help="auto, plain, explicit, fused or sm_80. Repeatable.")
+        Several, typer.Option(help="auto, plain, explicit, fused, sm_80 or avx2. Repeatable.")
     ] = None,
     rounds: Rounds = None,
     cpu: OnCpu = False,
@@ -31,7 +31,7 @@ def matmul(
 
     shapes = [sizes(text, "MxNxK") for text in shape or ()]
     dtypes, layouts = chosen("--dtype", dtype, comparison.DTYPES), chosen("--layout", layout, matmul.LAYOUTS)
-    names = chosen("--kernel", kernel, [*matmul.KERNELS, *matmul.FUSED, *matmul.AMPERE])
+    names = chosen("--kernel", kernel, [*matmul.KERNELS, *matmul.FUSED, *matmul.AMPERE, *matmul.AVX2])
     recorded = record(timeline, timeline_dir, repeats=1)
     finish(recorded(lambda: matmul.run(shapes, dtypes, layouts, names, rounds, "cpu" if cpu else None)), json)
 

@@ -1,8 +1,9 @@
-"""Tiles for the CPU."""
+"""Tiles for the CPU. The costs are rough, since they only have to rank the tilings."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,27 +11,84 @@ import numpy as np
 from tilewright.passes.auto import dots
 from tilewright.passes.auto.streams import contiguous_sizes
 from tilewright.passes.auto.tiling import Array, Model, Table, Tiling
-from tilewright.passes.auto.workload import Workload
+from tilewright.passes.auto.workload import Access, Dim, Workload
 from tilewright.passes.target import Chip
 
-_ELEMENTS = 4096  # in the largest tile
+# In nanoseconds, on one core with AVX2.
+_FMA = 0.02
+_UPDATE = 0.04  # of one element of an accumulator, after a dot
+_INSTRUCTION = 0.1  # on one element
+_BYTE = 0.06  # to or from a tensor
+_RUN = 20  # of adjacent bytes, whose first lines the prefetcher misses
+_ACCESS = 10  # its checks and its loop
+_WAKING = 3000  # the other threads
+_CACHED_ELEMENTS = 1 << 16  # arithmetic on a larger tile leaves the L2 cache
+_STRAGGLING = 0.05  # of a tile's time, for which the other threads wait at the end
 
 
-def tilings(work: Workload, chip: Chip) -> Iterator[Tiling]:
+def tilings(work: Workload, chip: Chip) -> list[Tiling]:
     if work.dots:
-        yield Tiling(dots.sizes_for(work, 128, 256, 128))
+        found = [Tiling(dots.sizes_for(work, *shape)) for shape in _dot_shapes(work)]
+    else:
+        contiguous = contiguous_sizes(work)
+        found = [
+            Tiling(tuple(along if size in contiguous else across for size in work.sizes))
+            for along, across in itertools.product((16, 64, 256, 1024, 4096), (1, 4, 16, 64))
+        ]
+    # An axis may be a fraction of a size, as that of packed numbers is.
+    table = Table(work, chip, found)
+    is_whole = np.all([table.length(dim) % 1 == 0 for dim in work.dims.values()], axis=0)
+    return list(itertools.compress(found, is_whole)) or found
+
+
+def _dot_shapes(work: Workload) -> Iterator[tuple[int, int, int]]:
+    """Rows, columns and bytes of K."""
+    if any(loop.is_uneven for loop in work.loops):  # as under a causal mask, which wastes half of a tile
+        yield from itertools.product((16, 32, 64, 128), (64, 128), [1024])
         return
-    contiguous = contiguous_sizes(work)
-    for along, across in itertools.product((16, 64, 256, 1024, 4096), (1, 4, 16, 64)):
-        yield Tiling(tuple(along if size in contiguous else across for size in work.sizes))
+    widths = 16, 64, 128, 256, 384, 512
+    yield from itertools.product((64, 128, 256, 384, 512), widths, [1024])
+    # Few rows mostly wait for memory, and the next operands are prefetched only if they are small.
+    yield from itertools.product((8, 16, 32), widths, [256])
+    if all(dot.itemsize >= 4 for dot in work.dots):  # the larger operand is then read where it lies
+        yield from itertools.product((1, 4, 8), (512, 2048, 4096), [1024])
+        yield from itertools.product((1, 4, 8), [64], [16384])
+        yield from itertools.product([64], (1, 4, 8), [16384])
 
 
 def estimate(table: Table, measures: Sequence[Array]) -> Array:
+    work, counts, threads = table.work, table.counts(measures), table.chip.num_sms
+    # Dots and copies work only within a tile's extents.
+    mean = {x.step: measures[x.length] / counts.steps[x] for x in counts.steps if x.step.sizes}
+    first = {x.step: np.minimum(measures[x.length], table.length(x.step)) for x in work.grid if x.step.sizes}
+    usual, longest = (_tile_time(table, measures, extents) for extents in (mean, mean | first))
+    waves = np.ceil(counts.tiles / threads)
+    sharing = (np.minimum(counts.tiles, threads) > 1) * (_WAKING + _STRAGGLING * longest)
+    return (np.maximum(waves * usual, longest) + sharing) / 1000
+
+
+def _tile_time(table: Table, measures: Sequence[Array], extents: dict[Dim, Array]) -> Array:
     work, counts = table.work, table.counts(measures)
-    shapes = [x.shape for x in work.accesses] + [x.shape for x in work.arithmetic]
-    largest = np.max([np.ones(len(table.tilings)), *map(table.elements, shapes)], axis=0)
-    block = 1 + sum(counts.repeats(x.loops) * (1 + table.elements(x.shape) / 1024) for x in work.accesses)
-    return np.ceil(counts.tiles / table.chip.num_sms) * block * np.maximum(largest / _ELEMENTS, 1)
+
+    def lengths(*shape: Dim) -> list[Array]:
+        return [extents.get(dim, table.length(dim)) for dim in shape]
+
+    def access_time(x: Access) -> Array:
+        shape = lengths(*x.shape)
+        elements = math.prod(shape)
+        runs = 0 if x.unit_axis is None else elements / shape[x.unit_axis]
+        padding = 0 if x.feeds_dot else (table.elements(x.shape) - elements) * _INSTRUCTION
+        return _ACCESS + runs * _RUN + elements * x.itemsize * _BYTE + padding
+
+    time = np.zeros(len(table.tilings)) + sum(counts.repeats(x.loops) * access_time(x) for x in work.accesses)
+    for dot in work.dots:
+        m, n, k = lengths(dot.m, dot.n, dot.k)
+        time = time + counts.repeats(dot.loops) * m * n * (k * _FMA + _UPDATE)
+    for x in work.arithmetic:
+        elements = table.elements(x.shape)
+        slowdown = np.clip(4 * elements / _CACHED_ELEMENTS, 1, 4) ** 0.5
+        time = time + counts.repeats(x.loops) * elements * x.weight * _INSTRUCTION * slowdown
+    return time
 
 
 MODEL = Model(tilings, estimate)
