@@ -12,6 +12,7 @@ from tilewright.backends.cuda import (
     copies,
     debugging,
     events,
+    float_division,
     fma,
     instrument,
     memory,
@@ -42,7 +43,7 @@ def _block_index(role: Role, op: ir.Op) -> None:
 RULES: dict[str, Rule] = {
     **tiles.RULES, **control.RULES, **memory.RULES, **events.RULES, **copies.RULES, **bits.RULES,
     **debugging.RULES, **instrument.RULES, **signals.RULES, **reductions.RULES, **atomics.RULES,
-    **scans.RULES, **shuffles.RULES, "block_index": _block_index,
+    **scans.RULES, **shuffles.RULES, **float_division.RULES, "block_index": _block_index,
 }  # fmt: skip
 
 

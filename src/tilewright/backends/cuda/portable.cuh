@@ -55,6 +55,34 @@ DEVICE void shift_words(u32 *to, const u32 *from, int bytes) {
   for (int j = 0; j < 4; j++) to[j] = (u32)(((u64)five[j + 1] << 32 | five[j]) >> (bytes & 3) * 8);
 }
 
+// Given the rounded reciprocal, one correction rounds a quotient as a division does, unless something overflows
+// or underflows. That is ruled out for divisors within 2^40 of 1, and dividends within 2^80.
+template <int N, class Divisor> DEVICE void divide(float *x, Divisor divisor) {
+  u32 least = ~0u;
+  float total = 0;
+  bool is_safe = true;
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+    const float d = divisor(i);
+    is_safe &= fabsf(d) > 9.1e-13f && fabsf(d) < 1e12f;
+    // A zero wraps around, and passes, if the correction will keep its sign.
+    const u32 magnitude = 2 * bits_of(x[i]) - (d > 0);
+    least = magnitude < least ? magnitude : least;
+    total += fabsf(x[i]);
+  }
+  if (is_safe && least > (127u - 80) << 24 && total < 1e24f) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      const float d = divisor(i), rough = reciprocal_ftz_f32(d), r = fmaf(rough, fmaf(-d, rough, 1), rough);
+      const float q = x[i] * r;
+      x[i] = fmaf(-r, fmaf(d, q, -x[i]), q);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; i++) x[i] /= divisor(i);
+  }
+}
+
 template <int N, class T, class Element> DEVICE void store_vector(void *to, Element element) {
   Vector<N, T> v;
 #pragma unroll
