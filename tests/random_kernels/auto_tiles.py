@@ -55,6 +55,23 @@ def accumulating(p, points):
             p.line(f"{_indexed(p, slots, held, written=True)} = {value}")
 
 
+def long_rows(p):
+    """Each row is scaled by what folds of it give. A block may hold it, walk it, or share it with others."""
+    p.tidy, dtype = p.chance(0.7), p.pick("bfloat16", "float16", "float32")
+    m, n = p.span(4, 2), p.span(p.pick(64, 1000, 4096, 8192), 2)
+    x, out = (p.tensor([m.length, n.length or 1], dtype, written=i > 0) for i in range(2))
+    is_walked, weight = p.chance(0.4), p.pick("abs({})", "tw.exp({} / 16)")
+    piece = f"{x}[{m.index}, {n.index if is_walked else ':'}].astype(tw.float32)"
+    walk = f"for {n.index} in tw.tiles({x}.shape[1], tw.auto)"
+    with p.block(f"for {m.index} in tw.parallel({m.size}, {p.pick('tw.auto', 'tw.auto', 4)})"):
+        greatest, total = (p.assign(f"tw.full(({m.index}, 1), 1.0, tw.float32)") for _ in range(2))
+        with p.block(walk) if is_walked else nullcontext():
+            p.line(f"{greatest} = tw.maximum({greatest}, {piece}.max(1, keepdims=True))")
+            p.line(f"{total} += {weight.format(piece)}.sum(1, keepdims=True)")
+        with p.block(walk) if is_walked else nullcontext():
+            p.line(f"{out}[{m.index}, {n.index if is_walked else ':'}] = ({piece} - {greatest}) / {total}")
+
+
 @contextmanager
 def any_tiling(source):
     """Small kernels would get few of the tilings, so this makes `tw.auto` take one at random."""

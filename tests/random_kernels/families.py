@@ -212,6 +212,7 @@ FAMILIES = {
     "scans": _streams([streaming.carried_scans], (1, 1, 2), 64),
     "copies": _streams([streaming.copy], (1, 2, 3, 3), MOST_ELEMENTS),
     "auto": _written_by(lambda p: auto_tiles.accumulating(p, [_point(p, 1, 2, 3)] * p.chance(0.4))),
+    "rows": _written_by(auto_tiles.long_rows),
     "nests": _written_by(_nest),
     "lists": _lists,
 }

@@ -43,7 +43,7 @@ def accumulated_reduction(p, spans, points):
                 folded += f".astype(tw.{held})" * (bool(kept) and p.chance(0.7))
                 combine = kind if p.chance(0.9) else p.pick("sum", "max")
                 forms = (
-                    ["{} + {}", "{} + {}", "{} - {}", "{} + 2 * {}"]
+                    ["{} + {}", "{} + {}", "{} - {}", "{} + 2 * {}", f"{{}} * ({k.index}.start % 3) + {{}}"]
                     if combine == "sum"
                     else [f"tw.{combine}imum({{}}, {{}})"]
                 )

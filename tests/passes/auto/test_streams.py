@@ -71,3 +71,15 @@ def test_a_split_sum_keeps_the_sign_of_its_zero(rows, is_negative):
     assert "split" in choices(sum_of_the_first, x, first, out, rows)
     Target("sim:sm_90a").run(sum_of_the_first, x, first, out, rows)
     assert not out.any() and (out.signbit() == is_negative).all()
+
+
+def test_both_passes_down_columns_get_one_step():
+    x = like(32768, 4096).T
+    _, first, second = choices(online_softmax, x, x).split(" | ")
+    assert first == second
+
+
+@pytest.mark.parametrize("kernel", [softmax, online_softmax], ids=["held", "online"])
+def test_a_transposed_result_fits_in_shared_memory(kernel):
+    x, out = like(4096, 32768, dtype=torch.float32), like(32768, 4096, dtype=torch.float32).T
+    assert choices(kernel, x, out)

@@ -67,14 +67,33 @@ def _largest(table: Table) -> Array:
     return np.max([np.ones(len(table.tilings)), *map(table.elements, shapes)], axis=0)
 
 
+def _leaders(work: Workload) -> dict[int, int]:
+    """For each open size, the first that cuts the same length in other tiles, as a second pass does."""
+    lengths = {size: work.measures[x.length] for x in work.grid + work.loops for size in x.step.sizes}
+    tiles = [{size for dim in x.shape for size in dim.sizes} for x in work.accesses]
+
+    def is_alike(a: int, b: int) -> bool:
+        return a == b or (lengths.get(a, a) == lengths.get(b, b) and not any({a, b} <= x for x in tiles))
+
+    return {size: next(x for x in work.sizes if is_alike(x, size)) for size in work.sizes}
+
+
+def _transposes(work: Workload) -> bool:
+    """Whether one tile meets tensors that are contiguous along different axes."""
+    found = {(frozenset(x.shape), x.shape[x.unit_axis]) for x in work.accesses if x.unit_axis is not None}
+    return len(found) > len(dict(found))
+
+
 def _sizes(work: Workload, chip: Chip) -> list[tuple[Tiling, int]]:
     """Each with the elements of its largest tile. All contiguous axes get one size, as a transpose needs."""
-    contiguous = contiguous_sizes(work)
-    others = [size for size in work.sizes if size not in contiguous]
+    leaders = _leaders(work)
+    contiguous = {leaders[size] for size in contiguous_sizes(work) & {*leaders}}
+    others = sorted({*leaders.values()} - contiguous)
     choices = [_ACROSS, (1, 4), *[(1,)] * len(others)][: len(others)][::-1]
     found = []
-    for along, *across in itertools.product(_ALONG if contiguous & {*work.sizes} else [1], *choices):
-        found.append(Tiling(tuple(dict(zip(others, across, strict=True)).get(i, along) for i in work.sizes)))
+    for along, *across in itertools.product(_ALONG if contiguous else [1], *choices):
+        chosen = dict(zip(others, across, strict=True))
+        found.append(Tiling(tuple(chosen.get(leaders[size], along) for size in work.sizes)))
     table = Table(work, chip, found)
     lengths = np.array([table.length(dim) for dim in work.dims.values() if dim.sizes] or [[0.0]])
     is_whole = np.broadcast_to((lengths % 1 == 0).all(0), len(found))
@@ -89,9 +108,12 @@ def tilings(work: Workload, chip: Chip) -> Iterator[Tiling]:
         [1, *_CLUSTERS] if chip.is_hopper and reduces and work.is_alone and not work.accumulation else [1]
     )
     clusters = [work.options.cluster] if work.options.cluster and chip.is_hopper else clusters
+    most = _MAX_ELEMENTS if chip.backend == "cuda" else _MAX_ELEMENTS // 8
+    is_transposing = _transposes(work)  # all of the tile then passes through each block's shared memory
     for (tiling, elements), cluster in itertools.product(sized, clusters):
-        most = _MAX_ELEMENTS if chip.backend == "cuda" else _MAX_ELEMENTS // 8
         if elements > cluster * most and (elements > least or cluster < clusters[-1]):
+            continue
+        if is_transposing and elements > max(most // 2, least):
             continue
         if elements < 4096 * cluster and cluster > clusters[0]:
             continue

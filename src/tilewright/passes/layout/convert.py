@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -180,7 +181,8 @@ class _Conversions:
         # An accumulator has pairs in four lanes, and the next lanes are neighbours in memory.
         across = lanes.size * max(layout.run(axis) for axis in range(len(view.shape)) if axis != inner)
         is_apart = lanes.size >= 8 or (across > 8 and layout.run(inner) == 1)
-        return is_apart and view.shape[inner] >= _WORTH_TRANSPOSING
+        fits = math.prod(view.shape) * view.base.dtype.itemsize <= self._plan.chip.buffer_bytes
+        return is_apart and view.shape[inner] >= _WORTH_TRANSPOSING and fits
 
     def _move(self, op: ir.Op) -> None:
         source, wanted = self._layouts[op.operands[0]], self._layouts[op.result]
