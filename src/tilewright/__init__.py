@@ -1,9 +1,11 @@
 """Tilewright: a tile language for GPU kernels, embedded in Python."""
 
+import typing as _typing
 from math import inf, nan
 
 __version__ = "0.1.0"
 
+from tilewright.frontend import other_names as _other_names
 from tilewright.ir.dtypes import (
     DType,
     bfloat16,
@@ -249,3 +251,9 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]  # fmt: skip
+
+if not _typing.TYPE_CHECKING:  # a type checker would take any name for valid
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        advice = _other_names.NAMES.get(name, "")
+        raise AttributeError(f"module 'tilewright' has no attribute '{name}'" + (advice and f". {advice}"))

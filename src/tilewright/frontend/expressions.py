@@ -132,7 +132,13 @@ class Expressions:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
 
     def Attribute(self, node: ast.Attribute) -> Any:
-        return self.attribute(self.visit(node.value), node.attr)
+        try:
+            holder = self.visit(node.value)
+        except ir.CompileError as error:
+            if isinstance(node.value, ast.Name) and node.value.id == "tl":  # pasted without its import
+                error.hint = error.hint or hints.for_function(node.attr)
+            raise
+        return self.attribute(holder, node.attr)
 
     def attribute(self, holder: Any, name: str) -> Any:
         hints.check_attribute(holder, name)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright import ir
+from tilewright.frontend import other_names
 from tilewright.language.arrays import Array, Tensor, describe
 from tilewright.language.context import builder, fail
 from tilewright.language.events import Event, Events, Ring
@@ -26,48 +27,6 @@ ATTRIBUTES: dict[type, frozenset[str]] = {
     Scope: frozenset(),
 }
 
-_GRID = "Loop over the tiles instead: for m in tw.parallel(size, tile)."
-_CONVERT = "Use .astype(dtype)."
-_REPEAT = "Split the longer axis with .reshape(rows, -1, count), and broadcast against x[:, :, None]."
-_MASK = "Use tw.where, as in tw.where(m.indices()[:, None] >= n.indices(), x, 0)."
-_ADVICE = {
-    "program_id": _GRID,
-    "num_programs": _GRID,
-    "load": "Index the tensor, as in x[m]. A span is clipped at the edge, so there is no mask.",
-    "dot": "Use a @ b.",
-    "static_range": "Use tw.unroll(range(n)).",
-    "static_assert": "Use assert.",
-    "device_print": "Use print.",
-    "constexpr": "A keyword-only parameter is a compile-time constant.",
-    "trans": "Use .T.",
-    "t": "Use .T.",
-    "mT": "Use .T for a matrix, and else .transpose(*axes).",
-    **dict.fromkeys(("tril", "triu", "masked_fill"), _MASK),
-    "permute": "Use .transpose(*axes).",
-    "reshape": "Use x.reshape(shape).",
-    "flatten": "Use .reshape(-1).",
-    "ravel": "Use .reshape(-1).",
-    "unsqueeze": "Index with None, as in x[:, None].",
-    "expand_dims": "Index with None, as in x[:, None].",
-    "repeat": _REPEAT,
-    "repeat_interleave": _REPEAT,
-    "interleave": "Use tw.stack([a, b], -1) and .reshape.",
-    "join": "Use tw.stack([a, b], -1).",
-    "newaxis": "Use None.",
-    "numel": "Use .size.",
-    "clone": "Use .copy().",
-    "item": "A scalar needs no conversion; int(x) and float(x) work too.",
-    "stride": "Index the tensor by its axes; any strides work.",
-    "strides": "Index the tensor by its axes; any strides work.",
-    "cat": "Use tw.concatenate.",
-    "clamp": "Use tw.clip.",
-    "relu": "Use tw.maximum(x, 0).",
-    "array": "Use tw.stack, tw.full or tw.arange.",
-    "empty": "Use tw.zeros for a tile, or tw.workspace for memory.",
-    **dict.fromkeys(("to", "cast", "float", "half", "long", "type"), _CONVERT),
-}
-_KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "keep_dims": "keepdims", "allow_tf32": "tf32"}
-
 
 def _closest(name: str, names: Iterable[str], prefix: str) -> str:
     return "".join(
@@ -78,22 +37,33 @@ def _closest(name: str, names: Iterable[str], prefix: str) -> str:
 def for_function(name: str) -> str:
     """What to write in place of another library's function."""
     public = sys.modules["tilewright"].__all__
-    return f"Use tw.{name}." if name in public else _ADVICE.get(name) or _closest(name, public, "tw.")
+    return (
+        f"Use tw.{name}." if name in public else other_names.NAMES.get(name) or _closest(name, public, "tw.")
+    )
 
 
 def for_arguments(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> str:
     """What to write in place of another library's keywords, or else how one of our functions is called."""
-    renamed = " ".join(f"Write {_KEYWORDS[name]}= for {name}=." for name in keywords if name in _KEYWORDS)
     name = getattr(function, "__name__", "")
-    if renamed or getattr(sys.modules["tilewright"], name, None) is not function:
-        return renamed
+    is_public = getattr(sys.modules["tilewright"], name, None) is function
+    if not (is_public or isinstance(getattr(function, "__self__", None), Array)):
+        return ""
     signature = inspect.signature(function)
     try:
         signature.bind(*args, **keywords)
     except TypeError:
+        advice = [_for_keyword(x, signature) for x in keywords if x not in signature.parameters]
         bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-        return f"It is called as tw.{name}{inspect.Signature(bare)}."
+        usage = f"It is called as {'tw' if is_public else 'x'}.{name}{inspect.Signature(bare)}."
+        return other_names.STORE if name == "store" else " ".join(filter(None, advice)) or usage
     return ""
+
+
+def _for_keyword(name: str, signature: inspect.Signature) -> str:
+    ours = other_names.RENAMED_KEYWORDS.get(name)
+    return (
+        f"Write {ours}= for {name}=." if ours in signature.parameters else other_names.KEYWORDS.get(name, "")
+    )
 
 
 def for_call(text: str) -> str:
@@ -111,6 +81,8 @@ def for_operands(*operands: Any) -> str:
 def check_attribute(holder: Any, name: str) -> None:
     if holder is sys.modules["tilewright"] and not hasattr(holder, name):
         fail(f"tilewright has no '{name}'", hint=for_function(name))
+    if inspect.ismodule(holder) and holder.__name__.startswith("triton.language"):
+        fail(f"a kernel cannot use Triton's '{name}'", hint=for_function(name))
     for kind, public in ATTRIBUTES.items():
         if isinstance(holder, kind) and name not in public:
             hint = _closest(name, public, ".") or (f"It has {', '.join(sorted(public))}." if public else "")

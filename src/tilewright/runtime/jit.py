@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast, overload
+from typing import Any, NoReturn, TypeVar, cast, overload
 
 from tilewright import frontend, ir
+from tilewright.frontend import other_names
 from tilewright.passes import Chip
 from tilewright.passes.auto.chooser import Choice
 from tilewright.pickling import FunctionLike, Recipe
@@ -81,6 +82,11 @@ class Kernel(FunctionLike):
         """Compiles for arguments like these, without a GPU. Tensors may be on any device, `meta` too."""
         return targets.compile_for(specialise(self, args, kwargs, target), target)
 
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise self._error(f"{self._function.__name__}: a kernel cannot be indexed", hint=other_names.LAUNCH)
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
     def __repr__(self) -> str:
         return f"<kernel {self._function.__name__}>"
 
@@ -102,7 +108,10 @@ class Kernel(FunctionLike):
         try:
             return self._signature.complete(args, kwargs)
         except TypeError as error:
-            raise self._refusal(error) from None
+            options = [
+                x for x in other_names.LAUNCH_OPTIONS if x in kwargs and x not in self._signature.constants
+            ]
+            raise self._refusal(error, " ".join(other_names.LAUNCH_OPTIONS[x] for x in options)) from None
 
     def _read(self, args: Sequence[Any], constants: dict[str, Any]) -> Call:
         try:
@@ -112,10 +121,10 @@ class Kernel(FunctionLike):
         except TypeError as error:
             raise self._refusal(error) from None
 
-    def _refusal(self, reason: TypeError) -> ir.Error:
+    def _refusal(self, reason: TypeError, hint: str = "") -> ir.Error:
         if self._signature.is_variadic:
             return self._error("a kernel cannot take *args or **kwargs", ir.CompileError)
-        return self._error(f"{self._function.__name__}: {reason}")
+        return self._error(f"{self._function.__name__}: {reason}", hint=hint)
 
     def _select(
         self, call: Call, parameters: list[ir.Number], chip: Chip
