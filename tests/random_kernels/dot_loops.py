@@ -84,6 +84,19 @@ class _Body:
     def _gather(self, axes):
         """Rows are looked up one by one, or by their page."""
         p, (rows, columns) = self.p, axes
+        if rows.index[0] == "m" and p.chance(0.25):
+            x = p.tensor((2 * rows.length + 3, columns.length), self.dtype)
+            at = p.pick("{}", "{} + 3", "2 * {} + 1", f"{rows.length} - {{}}").format(
+                f"{rows.index}.indices()"
+            )
+            if columns.index[0] == "m" and p.chance(0.6):
+                return f"{x}[({at})[:, None], {columns.index}.indices()]"
+            return f"{x}[{at}, {columns.index}]"
+        if rows.is_fixed and columns.is_fixed and p.chance(0.6):
+            count = rows.length // (page := p.pick(4, 8, 16))
+            table = p.tensor((count,), "int32", p.generator.integers(-9, 9, count))
+            cache = p.tensor((9, page, 2, columns.length), self.dtype)
+            return f"{cache}[{table}[:], :, {p.pick(0, 1)}, :].reshape(-1, {columns.length})"
         if rows.index[0] == "m" and p.chance(0.5):
             page, at = p.pick(4, 8, 16, 16, 32), f"{rows.index}.indices()"
             pages = p.generator.permutation(rows.length // page + 3)
@@ -122,6 +135,7 @@ class _Body:
             lambda: f"{p.tensor((count,), 'int32', flags)}[{start} // {self.k.capacity}] != 0",
             lambda: f"{start} // {self.k.capacity} % 3 == {p.pick(1, 2)}",
             lambda: f"{start} > {self.m.index}.stop",
+            lambda: f"{views.fresh(p, (self.k,), 'int32')[0]}.sum() % 3 == 0",
             lambda: scalars.condition(p),
         )()
 

@@ -51,6 +51,7 @@ from tilewright.passes.layout.smem_alloc import allocate_shared_memory
 from tilewright.passes.plain.common_factors import factor_sums
 from tilewright.passes.plain.demote_f64 import demote_float64
 from tilewright.passes.plain.exponentials import lower_exp
+from tilewright.passes.plain.gathers import simplify_gathers
 from tilewright.passes.plain.licm import hoist_invariants
 from tilewright.passes.plain.loop_collapse import collapse_loops
 from tilewright.passes.plain.mask_elision import elide_masks
@@ -186,6 +187,11 @@ def _after(given: Has) -> int:
     return 1 + next(i for i, step in enumerate(PASSES) if given in step.gives)
 
 
+def _simplify_gathers(state: Lowered) -> None:
+    # Debug mode checks each index, where TMA would fill in zeros for one that is out of bounds.
+    state.kernel = state.kernel if state.debug else simplify_gathers(state.kernel)
+
+
 def _strip_checks(state: Lowered) -> None:
     state.scheduled = state.kernel
     state.kernel = state.kernel if state.debug else strip_checks(state.kernel)
@@ -236,6 +242,7 @@ PASSES = [
     Pass("nested_parallel", _merge_nested_parallel, _all),
     Pass("simplify", rewrite(simplify), _all, gives=Has.SIMPLIFIED),
     Pass("induction_variables", rewrite(find_induction_variables), _cuda, needs=Has.SIMPLIFIED),
+    Pass("simplify_gathers", _simplify_gathers, _cuda, needs=Has.SIMPLIFIED),
     Pass("factor_sums", rewrite(factor_sums), _gpus, needs=Has.SIMPLIFIED),
     Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),

@@ -194,3 +194,45 @@ def test_one_kernel_does_not_serve_rows_that_are_less_aligned():
         x, w = random(90, depth), random(136, depth, seed=1)
         Target("shim").run(gather_gemm, x, rows, w, out.tensor, bm=64, bn=64)
         out.check(x[rows].double() @ w.double().T, sums=depth)
+
+
+@tw.jit
+def gemm_by_offsets(a, b, ends, out):
+    for i, j in tw.parallel((out.shape[0] // 64, out.shape[1] // 64)):
+        rows, columns, ks = i * 64 + tw.arange(64), j * 64 + tw.arange(64), tw.arange(32)
+        acc, expert = tw.zeros((64, 64)), (ends[:3] <= i * 64).sum()
+        for _ in range(a.shape[1] // 32):
+            acc += a[rows[:, None], ks[None, :]] @ b[expert, ks[:, None], columns]
+            ks += 32
+        out[rows[:, None], columns[None, :]] = acc + ks.max()
+
+
+def test_evenly_spaced_indices_are_slices(target):
+    a, b, out = random(128, 160).round(), random(3, 160, 64, seed=1).round(), torch.full((128, 64), torch.nan)
+    ends = torch.tensor([0, 64, 128], dtype=torch.int32)
+    remarks = remarks_of(gemm_by_offsets, a, b, ends, out)
+    assert hows(remarks, "load") == {"a": "tma", "b": "tma", "ends": "synchronous"}
+    assert hows(remarks, "loop") == ["overlapped"]
+    target.run(gemm_by_offsets, a, b, ends, out)
+    assert torch.equal(out.double(), (a.double().view(2, 64, 160) @ b[1:].double()).view(128, 64) + 191)
+
+
+@tw.jit
+def reshaped_pages(q, cache, table, counts, out):
+    for b in tw.parallel(q.shape[0]):
+        acc = tw.zeros((16, 64))
+        for j in tw.tiles(counts[b], 4):
+            keys = cache[table[b, j], :, 1, :].reshape(-1, 64)
+            acc += tw.clip(q[b] @ keys.T, -4, 4).astype(q.dtype) @ keys
+        out[b] = acc
+
+
+def test_pages_that_are_reshaped_to_rows_are_gathered_ahead(target):
+    q, cache = random(3, 16, 64).round(), random(20, 16, 2, 64, seed=1).round()
+    table, counts = torch.arange(-20, 19).view(3, 13).int(), torch.tensor([13, 0, 3])
+    table[1], table[2, 3:], out = 1000, 1000, torch.full(q.shape, torch.nan)
+    assert hows(remarks_of(reshaped_pages, q, cache, table, counts, out), "load")["cache"] == "cp.async"
+    target.run(reshaped_pages, q, cache, table, counts, out)
+    for b, count in enumerate(counts):
+        keys = cache[table[b, :count], :, 1].double().flatten(0, 1)
+        assert torch.equal(out[b].double(), (q[b].double() @ keys.T).clip(-4, 4) @ keys)

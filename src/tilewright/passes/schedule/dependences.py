@@ -13,7 +13,8 @@ from tilewright.passes.remarks import Miss
 
 Node = ir.Op | ir.Value  # an operation stands for the fact that it runs
 
-_INDEX_OPS = (ELEMENTWISE - {"native"}) | {"iota", "reshape", "load"}
+_INDEX_OPS = (ELEMENTWISE - {"native"}) | {"iota", "reshape", "load", "reduce"}
+_MAX_REDUCED = 512  # integers, which a producer holds in its few registers
 _FROM_TILE = Miss(
     "a number that is computed from a tile.", "Compute that number in an earlier kernel, and load it here."
 )
@@ -148,8 +149,8 @@ class Slice(ir.Rewriter):
 
 
 def _makes_indices(op: ir.Op) -> bool:
-    """Whether it gives a vector of integers that any threads can compute without the others."""
-    if op.name not in _INDEX_OPS or not op.result.is_tile:
+    """Whether it gives integers, a vector of them at most, which any role can compute for itself."""
+    if op.name not in _INDEX_OPS or (op.name == "reduce" and op.operands[0].type.size > _MAX_REDUCED):
         return False
     return not op.result.dtype.is_float and sum(size > 1 for size in op.result.shape) <= 1
 

@@ -2,7 +2,8 @@
 
 A variable that a loop carries has no facts, and an asynchronous copy needs to know that it is aligned. One
 that grows by a constant becomes a function of a `for`'s own variable, and a `while` that only counts becomes
-that `for`. Any other integer at least learns which power of two divides it.
+that `for`. Any other integer at least learns which power of two divides it. In `offsets += 64`, where
+`offsets` is a tile, the variable is how far it has moved.
 """
 
 from __future__ import annotations
@@ -21,14 +22,55 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 def find_induction_variables(kernel: ir.Kernel) -> ir.Kernel:
-    grids = [op for op in kernel.body.walk() if op.name == "parallel"]
-    grids = [grid for grid in grids if any(op.name == "dot" for op in grid.walk())]
-    loops = [op for grid in grids for op in grid.walk() if op.name in ("for", "while")]
-    loops = [loop for loop in loops if any(x.is_scalar and not x.dtype.is_float for x in loop.results)]
+    kernel = ir.replace_ops(kernel, {loop for loop in _loops(kernel) if _shifts(loop)}, _carry_offsets)
+    loops = {
+        loop for loop in _loops(kernel) if any(x.is_scalar and not x.dtype.is_float for x in loop.results)
+    }
     if not loops:
         return kernel
-    multiples = {x: n for grid in grids for x, n in _multiples(grid).items()}
-    return simplify(_Inductor(set(loops), multiples).run(kernel))
+    multiples = {x: n for grid in _grids(kernel) for x, n in _multiples(grid).items()}
+    return simplify(_Inductor(loops, multiples).run(kernel))
+
+
+def _grids(kernel: ir.Kernel) -> list[ir.Op]:
+    grids = [op for op in kernel.body.walk() if op.name == "parallel"]
+    return [grid for grid in grids if any(op.name == "dot" for op in grid.walk())]
+
+
+def _loops(kernel: ir.Kernel) -> list[ir.Op]:
+    return [op for grid in _grids(kernel) for op in grid.walk() if op.name in ("for", "while")]
+
+
+def _shifts(loop: ir.Op) -> dict[ir.Value, tuple[ir.Value, ir.Op]]:
+    """For each carried tile of indices that a step moves by a scalar: its first value, and that move."""
+    return {
+        arg: (first, move)
+        for _, (first, following), arg in ir.carried(loop)
+        if arg and arg.is_tile and not arg.dtype.is_float and (move := following.made_by("add", "sub"))
+        if move.operands[0] is arg and move.operands[1].is_scalar
+    }
+
+
+def _carry_offsets(rewriter: ir.Rewriter, loop: ir.Op) -> list[ir.Value]:
+    """Such a tile is its first value plus a scalar, which the loop carries in its place."""
+    b, shifts, count = rewriter.b, _shifts(loop), len(loop.results)
+    zeros = [ir.constant(0, arg.dtype) for arg in shifts]
+
+    def shifted(offsets: list[ir.Value]) -> dict[ir.Value, ir.Value]:
+        pairs = zip(shifts.items(), offsets, strict=True)
+        return {arg: b.apply("add", rewriter[first], offset) for (arg, (first, _)), offset in pairs}
+
+    args, offsets = rewriter.copy_arguments(loop, loop.body), [ir.Value(x.type) for x in zeros]
+    with b.block(*args, *offsets) as body:
+        rewriter.mapping |= shifted(offsets)
+        rewriter.visit_all(loop.body.ops)
+        moves = zip(offsets, shifts.values(), strict=True)
+        body.yields = rewriter.all(loop.body.yields)
+        body.yields += [b.apply(move.name, offset, rewriter[move.operands[1]]) for offset, (_, move) in moves]
+    b.location, types = loop.location, [x.type for x in (*loop.results, *zeros)]
+    results = b.add(loop.name, [*rewriter.all(loop.operands), *zeros], types, [body], **loop.attrs).results
+    lasts = shifted(results[count:])
+    return [lasts.get(arg, result) for arg, result in zip(loop.body.args[-count:], results, strict=False)]
 
 
 def _multiples(grid: ir.Op) -> dict[ir.Value, int]:
