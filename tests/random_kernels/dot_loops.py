@@ -33,7 +33,10 @@ def _span_loop(p, k, m):
     }
     if (arguments := p.weighted(ends)) is None:
         lengths = p.generator.integers(0, k.length + 1, tile_number(m).length)
-        arguments = f"{p.tensor(lengths.shape, 'int32', lengths)}[{tile_number(m).index}], {k.capacity}"
+        length = f"{p.tensor(lengths.shape, 'int32', lengths)}[{tile_number(m).index}]"
+        if p.chance(0.4):
+            length = f"({length} if {views.fresh(p, (m,), 'float32')[0]}.sum() > 0 else {length} // 2)"
+        arguments = f"{length}, {k.capacity}"
     steps = f"tw.tiles({arguments})"
     with p.block(f"for {k.index} in {f'reversed({steps})' if p.chance(0.1) else steps}", is_loop=True):
         yield f"{k.index}.start", True
@@ -136,6 +139,7 @@ class _Body:
             lambda: f"{start} // {self.k.capacity} % 3 == {p.pick(1, 2)}",
             lambda: f"{start} > {self.m.index}.stop",
             lambda: f"{views.fresh(p, (self.k,), 'int32')[0]}.sum() % 3 == 0",
+            lambda: f"{views.fresh(p, (self.k,), 'float32')[0]}.sum() > 4",
             lambda: scalars.condition(p),
         )()
 
@@ -221,7 +225,7 @@ class _Body:
 
 def _maybe_leave(body, start, may_continue, totals):
     p = body.p
-    if p.chance(0.1):
+    if p.chance(0.15):
         reads_total = p.chance(0.3)
         with p.block(f"if {f'{totals[0]}.max() > 150' if reads_total else body.condition(start)}"):
             p.line(p.pick("break", "continue") if may_continue else "break")

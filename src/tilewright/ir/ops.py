@@ -341,6 +341,15 @@ OPS: dict[str, OpInfo] = {
         "region",
         "condition, *inits",
         "Runs while the condition holds. The block yields the next condition, then the carried values.",
+        {},
+        {
+            "speculative": Option(
+                frozenset({"endless", "bounded"}),
+                Level.OUTLINED,
+                """The loads of a step that is not taken are safe: always, or while the first operand holds of
+                the `and` that is its next condition.""",
+            )
+        },
         places=Place.FLOW,
     ),
     "parallel": OpInfo(

@@ -23,8 +23,15 @@ def _view(x: object, what: str) -> ir.View:
 
 def _gathered(x: object) -> ir.View | None:
     """Indexing by a tile reads at once. Here that read is dropped, and the copy takes its elements."""
-    view = x.origin if isinstance(x, Tile) else None
-    return view if view and view.is_gather and not view.is_shared else None
+    if not (isinstance(x, Tile) and (view := x.origin) and view.is_gather and not view.is_shared):
+        return None
+    ops, load = builder().current.ops, x.value.op
+    if load is None or load not in ops or ir.tensors_touched(ops[ops.index(load) :], written=True):
+        fail(
+            "these rows were read earlier, and the tensor may have changed since",
+            hint="Index the tensor in the call, as in tw.copy_async(x[rows, k], ...).",
+        )
+    return view
 
 
 def _whole_shared(view: ir.View, what: str) -> ir.Value:

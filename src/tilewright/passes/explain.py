@@ -182,6 +182,9 @@ class _Launch:
             nbytes = width * itemsize
             how, text = "cp.async", f"cp.async, {nbytes} bytes at a time"
             miss = self._narrow(op, tensor, width)
+            if is_hopper and not (miss or tensor.is_gather or "acquired" in op.attrs):
+                why = tma_boxes.boxes_of(op, self._launch, self._plan.shared)
+                miss = why if isinstance(why, Miss) else None
         else:
             how, text, nbytes = "synchronous", "synchronous, element by element", itemsize
             if is_hopper and isinstance(why := tma_boxes.boxes_of(op, self._launch, self._plan.shared), Miss):

@@ -173,7 +173,8 @@ def _choose_cores(state: Lowered) -> None:
 
 def _schedule(state: Lowered) -> None:
     state.plain, state.misses = state.kernel, Misses()
-    state.kernel, state.schedules = schedule(state.kernel, state.chip, state.misses, partial(_usage, state))
+    usage_of = partial(_usage, state)
+    state.kernel, state.schedules = schedule(state.kernel, state.chip, state.misses, usage_of, state.debug)
 
 
 def _usage(state: Lowered, kernel: ir.Kernel) -> Usage:

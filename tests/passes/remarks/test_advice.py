@@ -56,7 +56,8 @@ def test_a_gemm_misses_nothing(chip):
 def walked(a, b, counts, out, *, way):
     for m, n in tw.parallel(out.shape, (128, 128)):
         acc, at = tw.zeros((m, n)), 0
-        for k in tw.tiles(counts[m].max() if way == "reduced" else min(counts[0], a.shape[1]), 64):
+        count = counts[m].astype(tw.float32).max().astype(tw.int32) if way == "reduced" else counts[0]
+        for k in tw.tiles(min(count, a.shape[1]), 64):
             if way == "carried":
                 acc += a[m, at : at + 64] @ b[at : at + 64, n]
                 at = acc.sum().astype(tw.int64) % 8 * 64
@@ -69,20 +70,26 @@ def walked(a, b, counts, out, *, way):
         out[m, n] = acc
 
 
+def test_an_address_that_the_step_before_computes_from_a_tile(chip):
+    slow, fast = (remarks_of(walked, X, X, INDICES, X, way=x, target=chip) for x in ("carried", "counted"))
+    assert hows(slow, "load").items() >= {"a": "synchronous", "b": "synchronous"}.items()
+    assert hows(slow, "loop") == ["sequential"]
+    reason = "address depends on a number that is computed from a tile"
+    assert heeded(slow, fast, "load", "a", reason, "earlier kernel") == ASYNC[chip]
+
+
 @pytest.mark.parametrize(
     ("way", "reason", "advice"),
     [
-        ("carried", "address depends on a number that is computed from a tile", "earlier kernel"),
         ("break", "control flow around it depends on a number that is computed", "earlier kernel"),
         ("reduced", "computed from a tile", "earlier kernel"),
         ("written", "memory that the loop also writes", "tensor of its own"),
     ],
 )
-def test_a_loop_that_a_producer_cannot_follow(chip, way, reason, advice):
-    slow, fast = (remarks_of(walked, X, X, INDICES, X, way=x, target=chip) for x in (way, "counted"))
-    assert hows(slow, "load").items() >= {"a": "synchronous", "b": "synchronous"}.items()
-    assert hows(slow, "loop") == ["sequential"]
-    assert heeded(slow, fast, "load", "a", reason, advice) == ASYNC[chip]
+def test_a_loop_that_a_producer_cannot_follow(way, reason, advice):
+    slow, fast = (remarks_of(walked, X, X, INDICES, X, way=x) for x in (way, "counted"))
+    assert hows(slow, "load").items() >= {"a": "cp.async", "b": "cp.async"}.items()
+    assert heeded(slow, fast, "loop", None, reason, advice) == "overlapped"
 
 
 @tw.jit
@@ -548,7 +555,7 @@ def copying(x, ends, out, *, padding=0, is_clipped=False, is_crossed=False):
 )
 def test_a_copy_that_threads_make(change, reason, advice):
     slow, fast = remarks_of(copying, X, INDICES, X, **change), remarks_of(copying, X, INDICES, X)
-    assert hows(slow, "load") == {"x": "synchronous"}
+    assert hows(slow, "load") == {"x": "cp.async"}
     assert heeded(slow, fast, "load", "x", reason, advice) == "tma"
 
 

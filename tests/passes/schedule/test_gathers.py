@@ -236,3 +236,17 @@ def test_pages_that_are_reshaped_to_rows_are_gathered_ahead(target):
     for b, count in enumerate(counts):
         keys = cache[table[b, :count], :, 1].double().flatten(0, 1)
         assert torch.equal(out[b].double(), (q[b].double() @ keys.T).clip(-4, 4) @ keys)
+
+
+@tw.jit
+def copies_stale_rows(x, rows):
+    with tw.launch(1):
+        stage, full, before = tw.shared((16, 64), x.dtype), tw.events(), x[rows[:16], :64]
+        x[:16, :64] = 9
+        tw.copy_async(before, stage, done=full[0])
+        full[0].wait()
+
+
+def test_rows_that_were_read_before_a_store_cannot_be_copied():
+    with pytest.raises(tw.CompileError, match="these rows were read earlier"):
+        copies_stale_rows.on("sim")(random(16, 64), torch.arange(16))

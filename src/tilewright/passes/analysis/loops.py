@@ -21,3 +21,11 @@ def narrowed(b: ir.Builder, position: ir.Value, loop: ir.Op) -> ir.Value:
     if position.facts.fits(ir.dtypes.int32) or not facts.fits(ir.dtypes.int32):
         return position
     return b.apply("max", b.apply("min", position, high), low)
+
+
+def may_go_on(loop: ir.Op) -> ir.Value:
+    """Of a `while`: whether loads can be made for its next step."""
+    condition, kind = loop.body.yields[0], loop.attrs.get("speculative")
+    if kind == "endless":
+        return ir.Const(True, ir.dtypes.bool_)
+    return both.operands[0] if kind and (both := condition.made_by("and")) else condition

@@ -121,7 +121,7 @@ def _affine(b: ir.Builder, x: ir.Value, depth: int = _MAX_DEPTH) -> _Affine | No
 class _Place(NamedTuple):
     """Along one axis of a tile: the index that each of the merged rows has, and the axis's extent."""
 
-    index: ir.Value
+    indices: ir.Value
     extent: ir.Value
 
 
@@ -162,7 +162,7 @@ class _RowMerger:
         for axis, place in places.items():
             base, step = view.axes[axis]
             if base is not None:
-                starts[base] = self._b.apply("add", starts[base], self._b.apply("mul", place.index, step))
+                starts[base] = self._b.apply("add", starts[base], self._b.apply("mul", place.indices, step))
         return tuple(starts)
 
     def _all(self, xs: Sequence[ir.Value], places: dict[int, _Place], depth: int) -> list[ir.Value] | None:
@@ -176,7 +176,7 @@ class _RowMerger:
             return None
         b, type = self._b, ir.tile_type(x.dtype, self._shape)
         if op.name == "iota":
-            return places[op.attrs["axis"]].index
+            return places[op.attrs["axis"]].indices
         if op.name in ELEMENTWISE and op.name != "native":
             operands = self._all(op.operands, places, depth)
             return b.emit(op.name, operands, type, **op.attrs) if operands else None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright import ir
 from tilewright.ir.ops import ELEMENTWISE, is_pure
 from tilewright.passes.analysis.aliasing import groups_touched
+from tilewright.passes.analysis.loops import may_go_on
 from tilewright.passes.remarks import Miss
 
 Node = ir.Op | ir.Value  # an operation stands for the fact that it runs
@@ -39,10 +40,13 @@ def carrying(loop: ir.Op, variables: list[ir.Value]) -> ir.Op:
 class DependenceGraph:
     """Data edges lead from a value to those that make it, also around loops and out of branches. Control
     edges lead from a value to its operation, and from there to the region around it and its steering.
+
+    A producer must work out for itself all that its copies depend on. Without one, the role that prefetches
+    for a loop also has whatever was computed before that loop.
     """
 
-    def __init__(self, loop: ir.Op) -> None:
-        self.loop, self.users = loop, ir.users_of(loop.body)
+    def __init__(self, loop: ir.Op, *, has_producer: bool = True) -> None:
+        self.loop, self.users, self.has_producer = loop, ir.users_of(loop.body), has_producer
         self.parents = {
             op: (owner, block) for owner in loop.walk() for block in owner.blocks for op in block.ops
         }
@@ -54,12 +58,10 @@ class DependenceGraph:
         # What cannot be known ahead of the tile work. Each reason is the end of "... depends on".
         self._unknown: dict[Node, Miss] = {}
         readers = _reversed(self._data, self._control)
-        for op in loop.body.walk():
-            if miss := self._obstacle(op):
-                sources = [x for x in op.results if x.is_tile or not op.blocks]
-                sources += [x for block in op.blocks for x in block.args if x.is_tile]
-                found = _closure(self._still_known(sources), lambda x: self._still_known(readers[x]))
-                self._unknown |= dict.fromkeys(found, miss)
+        self.obstacles = {op: miss for op in loop.body.walk() if (miss := self._obstacle(op))}
+        for op, miss in self.obstacles.items():
+            found = _closure(self._still_known(_blocked_by(op)), lambda x: self._still_known(readers[x]))
+            self._unknown |= dict.fromkeys(found, miss)
 
     def _still_known(self, nodes: Iterable[Node]) -> list[Node]:
         return [x for x in nodes if x not in self._unknown]
@@ -88,16 +90,52 @@ class DependenceGraph:
         return None if is_pure(op.name) or self.reads_constant_memory(op) else _FROM_WRITTEN
 
     def reads_constant_memory(self, op: ir.Op) -> bool:
-        return op.name == "load" and not groups_touched([op]) & self.written
+        is_of_tensor = op.name == "load" and not ir.View.of(op.operands[0]).is_shared
+        return is_of_tensor and not groups_touched([op]) & self.written
 
-    def why_not_ahead(self, subject: str, nodes: Iterable[Node]) -> Miss | None:
-        """Why a producer cannot compute these values, or know when these operations run."""
+    def why_not_ahead(self, subject: str, nodes: Sequence[Node], at: ir.Op) -> Miss | None:
+        """Why these values, or whether these operations run, cannot be known steps before `at` needs them."""
         source = next(filter(None, map(self._unknown.get, nodes)), None)
+        if source and not self.has_producer:
+            needed = self.backward_slice(nodes, at)
+            source = next(
+                (x for op, x in self.obstacles.items() if needed.intersection(_blocked_by(op))), None
+            )
         return source and replace(source, reason=f"{subject} depends on {source.reason}")
 
-    def backward_slice(self, nodes: Iterable[Node]) -> set[Node]:
-        """The nodes, and all that they depend on."""
-        return _closure(nodes, lambda x: (*self._data.get(x, ()), *self._control.get(x, ())))
+    def why_not_early(self, load: ir.Op) -> Miss | None:
+        if miss := self.why_not_ahead("The control flow around it", [load], load):
+            return miss
+        if miss := self.why_not_ahead("Its address", load.operands[0].definition.operands, load):
+            return miss
+        if not self.reads_constant_memory(load):
+            return Miss(
+                "The loop also writes this tensor, or one that overlaps it, so it cannot be read early.",
+                "Write to another tensor, or keep the running value in a tile.",
+            )
+        return None
+
+    def backward_slice(self, nodes: Iterable[Node], at: ir.Op) -> set[Node]:
+        """The nodes and all that they depend on, as far as it must be computed again to run ahead of `at`."""
+
+        def sources(x: Node) -> list[Node]:
+            return [*self._data.get(x, ()), *self._control.get(x, ())]
+
+        if self.has_producer:
+            return _closure(nodes, sources)
+        if (loop := self.loop_around(at)) is self.loop:
+            return set()
+        inside: set[Node] = {*loop.walk(), *loop.defined(), *loop.results}
+        # Only stages that each step takes can be counted, and so be fetched for steps that may not come.
+        may_speculate = "speculative" in loop.attrs and self.parents[at][0] is loop
+
+        def nearer(x: Node) -> set[Node]:
+            found = set(sources(x))
+            if may_speculate and (x is loop or x in loop.results):
+                found = found - {loop.body.yields[0]} | {may_go_on(loop)}
+            return found & inside
+
+        return _closure(inside.intersection(nodes), nearer)
 
     def dependents(self, axis: int) -> set[Node]:
         """The values that may differ between tiles along an axis of the loop, at equal steps inside it."""
@@ -146,6 +184,11 @@ class Slice(ir.Rewriter):
         blocks = [ir.Block(prune(x.args) if is_loop else [], x.ops, prune(x.yields)) for x in region.blocks]
         operands = prune(region.operands) if is_loop else region.operands
         return replace(region, operands=operands, results=prune(region.results), blocks=blocks)
+
+
+def _blocked_by(obstacle: ir.Op) -> list[Node]:
+    results = [x for x in obstacle.results if x.is_tile or not obstacle.blocks]
+    return [*results, *(x for block in obstacle.blocks for x in block.args if x.is_tile)]
 
 
 def _makes_indices(op: ir.Op) -> bool:

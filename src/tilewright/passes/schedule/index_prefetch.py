@@ -6,7 +6,7 @@ An index that is the same at each step is loaded once. Either load is made only 
 from __future__ import annotations
 
 from tilewright import ir
-from tilewright.passes.analysis.loops import has_direction, in_range, narrowed
+from tilewright.passes.analysis.loops import has_direction, in_range, may_go_on, narrowed
 from tilewright.passes.schedule.dependences import Node, Slice
 
 
@@ -47,7 +47,7 @@ class IndexPrefetch:
         if loop.name == "for":
             head = rewriter.b.apply("add", *rewriter.all([loop.body.args[0], loop.operands[2]]))
         else:
-            head = rewriter[loop.body.yields[0]]
+            head = rewriter[may_go_on(loop)]
         self._load(rewriter, self._varying, head, loop.body.yields, rewriter.all(self.variables))
         return set(loop.body.ops)
 

@@ -45,7 +45,7 @@ class LoadPlan:
         self._buffers: list[Buffer] = []
         # Operands come first, since any other load of the same tile can then share their buffer.
         for load in sorted(loads, key=lambda load: not self._operands(load)):
-            if miss := self._why_not_early(load) or self._give_buffer(load):
+            if miss := graph.why_not_early(load) or self._give_buffer(load):
                 self._note_synchronous(load, miss)
         for buffer in sorted(self._buffers, key=lambda x: (len(x.kept) == 1, loads.index(x.load))):
             self._join_group(buffer)
@@ -53,7 +53,7 @@ class LoadPlan:
         depths = {group: len(graph.loops_around(group.first)) for group in self.groups}
         for group, depth in depths.items():
             group.is_innermost = depth == max(depths.values())
-        if cores.is_asynchronous and any(group.operands for group in self.groups):
+        if graph.has_producer and cores.is_asynchronous and any(group.operands for group in self.groups):
             self._share_rings()
 
     @property
@@ -81,18 +81,6 @@ class LoadPlan:
     def is_read_at(self, op: ir.Op) -> bool:
         """Whether a tile goes from a stage into registers there."""
         return any(use.at is op and not use.operand for group in self.groups for use in group.uses)
-
-    def _why_not_early(self, load: ir.Op) -> Miss | None:
-        if miss := self.graph.why_not_ahead("The control flow around it", [load]):
-            return miss
-        if miss := self.graph.why_not_ahead("Its address", load.operands[0].definition.operands):
-            return miss
-        if not self.graph.reads_constant_memory(load):
-            return Miss(
-                "The loop also writes this tensor, or one that overlaps it, so it cannot be read early.",
-                "Write to another tensor, or keep the running value in a tile.",
-            )
-        return None
 
     def _note_synchronous(self, load: ir.Op, miss: Miss) -> None:
         loop = self.graph.loop_around(load)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright import ir
-from tilewright.passes.analysis.loops import has_direction, in_range, narrowed
+from tilewright.passes.analysis.loops import has_direction, in_range, may_go_on, narrowed
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.dependences import carrying
@@ -32,9 +32,8 @@ class _Prefetch:
     loop: ir.Op
     lead: int
     slots: list[int]  # of the loop's carried values that the slice has, counted from the end
-    variables: list[
-        ir.Value
-    ]  # stand for those as they are ahead, after a `while`'s condition and the indices
+    # A `while`'s condition, a count of the stages in flight if it speculates, the indices, and those slots.
+    variables: list[ir.Value]
     indices: IndexPrefetch
 
 
@@ -53,6 +52,7 @@ class MultistagePipeline(RingReader):
         needed = slice_of(self.plan.graph, [group])
         slots = [i for i in range(-len(loop.results), 0) if loop.results[i] in needed]
         variables = [ir.Value(loop.operands[0].type, name="ahead")] if loop.name == "while" else []
+        variables += [ir.Value(ir.INDEX, name="fetched")] if "speculative" in loop.attrs else []
         variables += (indices := IndexPrefetch(loop, needed)).variables
         variables += [ir.Value(x.type, x.facts, "ahead") for x in (loop.body.args[i] for i in slots)]
         return _Prefetch(group, loop, lead, slots, variables, indices)
@@ -65,30 +65,38 @@ class MultistagePipeline(RingReader):
         self.take(op)
         for x in prefetches:
             if x.lead == 1 and graph.holder(x.group.first, x.loop.body) is op:
-                self._fetch(x, x.loop.body.args[:1], x.lead)
+                self._step(x)
         variables = [variable for x in prefetches if x.loop is op for variable in self._prologue(x)]
         self.b.location = op.location
         if op not in self.skipped:
             super().visit(carrying(op, variables) if variables else op)
+        for x in (x for x in prefetches if x.loop is op and "speculative" in op.attrs):
+            with self.b.loop(0, self[x.variables[1]], 1, "unused"):
+                self.rings[x.group].discard()
         for group, ring in self.rings.items():
             if group.last is op:
                 ring.release()
             own = self._prefetches.get(group)
             if own and own.lead > 1 and graph.holder(group.last, own.loop.body) is op:
-                self._fetch(own, own.loop.body.args[:1], own.lead)
+                self._step(own)
+
+    def _step(self, prefetch: _Prefetch) -> None:
+        if "speculative" in prefetch.loop.attrs:
+            count = prefetch.variables[1]
+            self.mapping[count] = self.b.apply("sub", self[count], 1)
+        self._fetch(prefetch, prefetch.loop.body.args[:1], prefetch.lead)
 
     def _prologue(self, prefetch: _Prefetch) -> list[ir.Value]:
         """Starts the copies of the first iterations. Gives the variables that the loop must carry."""
         prefetch.indices.start(self)
-        self.mapping |= zip(
-            prefetch.variables, self.all(_state(prefetch, prefetch.loop.operands)), strict=True
-        )
         b, variables, start = self.b, prefetch.variables, prefetch.loop.operands[:1]
+        firsts = _state(prefetch, self, start[0], prefetch.loop.operands, ir.Const(0))
+        self.mapping |= zip(variables, firsts, strict=True)
         if prefetch.lead <= _MAX_UNROLLED:
             for ahead in range(prefetch.lead):
                 self._fetch(prefetch, start, ahead)
             return variables
-        firsts, args = self.all(variables), [ir.Value(x.type, x.facts) for x in variables]
+        args = [ir.Value(x.type, x.facts) for x in variables]
         with b.block(b.loop_variable(0, prefetch.lead, 1, "ahead"), *args) as body:
             self.bind(variables, args)
             self._fetch(prefetch, start, body.args[0])
@@ -111,12 +119,17 @@ class MultistagePipeline(RingReader):
         future.mapping |= zip((loop.body.args[i] for i in prefetch.slots[::-1]), state[::-1], strict=False)
         with b.block() as step_ahead:
             future.iteration(prefetch.indices)
-            step_ahead.yields = future.all(_state(prefetch, loop.body.yields))
+            count = b.apply("add", state[1], 1) if "speculative" in loop.attrs else runs
+            condition = may_go_on(loop) if loop.name == "while" else runs
+            step_ahead.yields = _state(prefetch, future, condition, loop.body.yields, count)
         whole = b.add("if", [runs], [x.type for x in state], [step_ahead, ir.Block(yields=state)])
         self.bind(prefetch.variables, whole.results)
 
 
-def _state(prefetch: _Prefetch, values: list[ir.Value]) -> list[ir.Value]:
-    """Those of the loop's operands, or of its yields, that the slice carries."""
-    condition = values[:1] if prefetch.loop.name == "while" else []
-    return [*condition, *prefetch.indices.variables, *(values[i] for i in prefetch.slots)]
+def _state(
+    prefetch: _Prefetch, rewriter: ir.Rewriter, condition: ir.Value, flows: list[ir.Value], count: ir.Value
+) -> list[ir.Value]:
+    """The values of the variables, where `flows` are the loop's operands or its yields."""
+    own = [rewriter[condition]] if prefetch.loop.name == "while" else []
+    own += [count] if "speculative" in prefetch.loop.attrs else []
+    return [*own, *rewriter.all([*prefetch.indices.variables, *(flows[i] for i in prefetch.slots)])]

@@ -15,7 +15,7 @@ def slice_of(graph: DependenceGraph, groups: Sequence[BufferGroup]) -> set[Node]
     """The scalars, index vectors and control flow that tell when the groups are fetched, and from where."""
     loads = [buffer.load for group in groups for buffer in group.buffers]
     views = [load.operands[0] for load in loads]
-    return graph.backward_slice([*views, *(x for load in loads for x in graph.ancestors(load))])
+    return graph.backward_slice([*views, *(x for load in loads for x in graph.ancestors(load))], loads[0])
 
 
 class Producer(Slice):

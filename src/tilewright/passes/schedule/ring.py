@@ -87,6 +87,11 @@ class Ring:
         pairs = zip(group.buffers, self._arrays, strict=False)
         return {use: use.view(array, stage) for buffer, array in pairs for use in buffer.uses}
 
+    def discard(self) -> None:
+        """Frees a stage that was filled for a step which never came, once its copies have landed."""
+        self._b.add("wait", [self._full, self._next(self._use)])
+        self.release()
+
     def oldest(self) -> ir.Value:
         """The stage that was taken first. The caller must release it by this number."""
         return self._next(self._free)

@@ -25,6 +25,7 @@ from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.multistage import MultistagePipeline
 from tilewright.passes.schedule.producer import Producer
 from tilewright.passes.schedule.ring import Ring
+from tilewright.passes.schedule.speculation import speculate_loads
 from tilewright.passes.schedule.stages import Estimate, choose_schedule, epilogues_of
 from tilewright.passes.schedule.streaming import needs_rings, with_rings
 from tilewright.passes.schedule.taken_steps import visit_only_taken_steps
@@ -38,12 +39,15 @@ _SHARED = Miss(
 
 
 def schedule(
-    kernel: ir.Kernel, chip: Chip, misses: Misses, usage_of: Callable[[ir.Kernel], Usage]
+    kernel: ir.Kernel, chip: Chip, misses: Misses, usage_of: Callable[[ir.Kernel], Usage], debug: bool
 ) -> tuple[ir.Kernel, list[Schedule]]:
     """`usage_of` lays out an explicit kernel. Each fast path that is refused is noted in `misses`."""
     found = [causal_axis(grid) for grid in _grids(kernel)]  # while each loop still has its range
-    if chip.max_stages and (compact := visit_only_taken_steps(kernel, chip.tensor_cores)) is not kernel:
-        kernel = hoist_invariants(compact)  # what a branch held is now done at each step
+    if chip.max_stages:
+        written, kernel = kernel, visit_only_taken_steps(kernel, chip.tensor_cores)
+        kernel = kernel if debug else speculate_loads(kernel, chip.tensor_cores)
+        if kernel is not written:  # what a branch held is now done at each step
+            kernel = hoist_invariants(kernel)
     causal_axes = dict(zip(_grids(kernel), found, strict=True))
 
     def estimate(loops: Sequence[Schedule]) -> Usage:
@@ -133,13 +137,13 @@ class _Scheduler(ir.Rewriter):
         return spread_of(loop, self._options, self._chip)
 
     def _epilogues(self, plan: LoadPlan) -> list[Epilogue]:
-        return epilogues_of(plan, self._chip)
+        return epilogues_of(plan)
 
     def _cluster(self, plan: LoadPlan) -> tuple[int, int, list[Buffer]]:
         """The cluster's size, the axis along which it lies, and the buffers that are multicast."""
         # Only on request: on an H100, multicast made no GEMM that was tried faster.
         size = self._options.cluster or 1
-        if size == 1 or not plan.groups or not self._chip.is_hopper or has_spin_loop(plan.loop):
+        if size == 1 or not plan.groups or not plan.graph.has_producer or has_spin_loop(plan.loop):
             return 1, 0, []
         choices = [(axis, plan.shared_along(axis)) for axis in range(len(plan.loop.operands))]
         axis, shared = max(choices, key=lambda choice: sum(x.type.nbytes for x in choice[1]))
@@ -158,7 +162,7 @@ class _Scheduler(ir.Rewriter):
         if has_spin_loop(plan.loop):  # an iteration may wait for any that comes before it
             return TileOrder(sizes, steps, band=1)
         if cluster == 1 and (causal := self.causal_axes[plan.loop]):
-            is_persistent = bool(plan.groups) and self._chip.is_hopper
+            is_persistent = bool(plan.groups) and plan.graph.has_producer
             return CausalOrder(sizes, steps, axis=causal[0], grows=causal[1], is_persistent=is_persistent)
         band = BAND if any(op.name == "dot" for op in plan.loop.walk()) else 1
         # If the last axis does not change what the inner loops stream, its tiles had best run together.

@@ -23,15 +23,36 @@ Estimate = Callable[[Sequence[Schedule]], Usage]  # of the launch that runs thes
 
 
 def choose_schedule(loop: ir.Op, kernel: ir.Kernel, chip: Chip, estimate: Estimate) -> Schedule:
-    graph, options = DependenceGraph(loop), kernel.options
+    options = kernel.options
     warps = options.warps or choose_warps(loop, chip.tensor_cores, spread_of(loop, options, chip))
-    alone = _Room(graph, warps, options, chip)
+    alone = _with_or_without_producer(loop, warps, options, chip)
     if _has_idle_issue_slots(alone) and not kernel.early:  # `tw.start_early` settles what shares the SM
         paired = _fitted(replace(alone, chip=chip.shared_between(2), blocks=2), estimate)
         fits = paired.usage and paired.usage.registers + _SPARE_REGISTERS <= paired.register_budget
         if fits and paired.stages > 1 and len(paired.plan.buffers) == len(alone.schedule().plan.buffers):
             return paired
     return _fitted(alone, estimate)
+
+
+def _with_or_without_producer(loop: ir.Op, warps: int, options: ir.Options, chip: Chip) -> _Room:
+    """Hopper has one, unless tiles steer an inner loop's loads, which one role could still prefetch."""
+    one_role = _Room(DependenceGraph(loop, has_producer=False), warps, options, chip)
+    if not chip.is_hopper or not any(op.name == "dot" for op in loop.walk()):
+        return one_role
+    two_roles = replace(one_role, graph=(graph := DependenceGraph(loop)))
+    loads = [op for op in loop.walk() if op.name == "load" and graph.loops_around(op)]
+    missed = (x for op in loads if (x := graph.why_not_early(op)) and not one_role.graph.why_not_early(op))
+    if (miss := next(missed, None)) is None:
+        return two_roles
+    one_role = replace(
+        one_role, no_producer=replace(miss, reason=f"No producer can fetch a tile. {miss.reason}")
+    )
+
+    def streamed_bytes(room: _Room) -> int:
+        buffers = room.schedule().plan.buffers
+        return sum(x.type.nbytes for x in buffers if x.load in loads and (x.operands or x.uses[0].prologue))
+
+    return max(two_roles, one_role, key=streamed_bytes)
 
 
 def _has_idle_issue_slots(room: _Room) -> bool:
@@ -65,8 +86,8 @@ def _rebalanced(schedule: Schedule, usage: Usage) -> tuple[int, int] | None:
     return producer + groups * spared, consumer - spared
 
 
-def epilogues_of(plan: LoadPlan, chip: Chip) -> list[Epilogue]:
-    if not (plan.groups and chip.is_hopper):
+def epilogues_of(plan: LoadPlan) -> list[Epilogue]:
+    if not (plan.groups and plan.graph.has_producer):
         return []
     epilogues = []
     for op in (op for op in plan.loop.walk() if op.name in ("store", "atomic")):
@@ -87,6 +108,7 @@ class _Room:
     chip: Chip
     blocks: int = 1  # on an SM
     scratch: int = 0
+    no_producer: Miss | None = None
 
     def schedule(self) -> Schedule:
         plan = self._plan()
@@ -94,14 +116,17 @@ class _Room:
         # One stage of each outer ring is not among the free bytes to begin with.
         taken = sum((depth - (not group.is_innermost)) * group.nbytes for group, depth in depths.items())
         free = self._free_bytes(plan) - taken
-        if not (depths and self.chip.is_hopper):
+        if self.no_producer:
+            for group in depths:
+                plan.misses.note(self.graph.loop_around(group.first), "overlap", self.no_producer)
+        if not (depths and self.graph.has_producer):
             return Schedule(plan, depths, free_bytes=free, blocks_per_sm=self.blocks)
         schedule = Schedule.warp_specialized(plan, depths, self._consumer_registers(plan))
         return replace(schedule, free_bytes=free, blocks_per_sm=self.blocks, budgets=self._budgets(plan))
 
     def _plan(self) -> LoadPlan:
         cores = self.chip.tensor_cores
-        takes_vectors = cores.is_asynchronous and not self.options.stages
+        takes_vectors = self.graph.has_producer and cores.is_asynchronous and not self.options.stages
         plan_with = partial(LoadPlan, self.graph, self.warps, cores, takes_vectors=takes_vectors)
         plan = plan_with()
         no_gathers = self._why_no_gathers(plan) if plan.gathers else None
@@ -147,12 +172,14 @@ class _Room:
         """With a second stage, the next tile's operands arrive before this tile is done."""
         needed = sum(group.nbytes * (stages if group.is_innermost else 1) for group in plan.groups)
         return (
-            2 if self.chip.is_hopper and not self.options.stages and needed <= self._free_bytes(plan) else 1
+            2
+            if self.graph.has_producer and not self.options.stages and needed <= self._free_bytes(plan)
+            else 1
         )
 
     def _why_no_producer(self, plan: LoadPlan, spare: int) -> Miss | None:
         """A producer takes its registers from the consumers, whose accumulators cannot spill."""
-        if not self.chip.is_hopper:
+        if not self.graph.has_producer:
             return None
         dots = [op for op in plan.loop.walk() if op.name == "dot" and plan.cores.supports(op, plan.warps)]
         words = [plan.cores.split(dot.result.shape, plan.warps).accumulator().count for dot in dots]
@@ -178,7 +205,7 @@ class _Room:
 
     def _free_bytes(self, plan: LoadPlan) -> int:
         """The shared bytes that scratch arrays, staging and one stage of each outer ring leave."""
-        subtiles = {epilogue.subtile for epilogue in epilogues_of(plan, self.chip)}
+        subtiles = {epilogue.subtile for epilogue in epilogues_of(plan)}
         outer = sum(group.nbytes for group in plan.groups if not group.is_innermost)
         return self.chip.buffer_bytes - self.scratch - sum(slots_for(x) * x.nbytes for x in subtiles) - outer
 

@@ -54,7 +54,7 @@ def _guarded_dots(block: ir.Block, cores: mma.TensorCores) -> bool:
 def _guard(loop: ir.Op, graph: DependenceGraph) -> _Guard | None:
     """The branch outside which an iteration has no effect, and changes no tile."""
     branch = next(op for op in loop.body.ops if any(inner.name == "dot" for inner in op.walk()))
-    if branch.name != "if" or not has_direction(loop) or graph.why_not_ahead("It", [branch]):
+    if branch.name != "if" or not has_direction(loop) or graph.why_not_ahead("It", [branch], branch):
         return None
     side = 0 if any(op.name == "dot" for op in branch.blocks[0].walk()) else 1
     work = set(branch.blocks[side].walk())
