@@ -47,6 +47,7 @@ class Device:
     index = 0
     is_only_one = False
     sm_count = 4
+    bandwidth = 3.4
 
     def __init__(self, seconds=60, architecture="sm_90a"):
         self.seconds = seconds
