@@ -48,6 +48,13 @@ def test_scattered_rows(target, dtype, columns):
     assert_sums(whole, out, before.index_add(0, ids, x))
 
 
+def test_adding_zeros(target):
+    before = torch.tensor([-0.0, 0.0, 1e-40, -1e-40]).repeat(2, 18)
+    x, out = torch.tensor([[0.0], [-0.0]]).repeat(1, 72), before.clone()
+    target.run(add_rows, x, torch.arange(2), out)
+    assert torch.equal(out.view(torch.int32), (before + x).view(torch.int32))
+
+
 @tw.jit
 def fetch_and_add(x, out, held):
     for m in tw.parallel(x.shape[0], 32):

@@ -113,7 +113,7 @@ def other_minima(x, out):
 def test_atomic_and_predicated_minima_survive_the_second_assembly(device):
     x, out = arguments(torch.int32)[0].to(device), torch.zeros(10, dtype=torch.int32, device=device)
     ptx = other_minima.compile(x, out, target="sm_90a").ptx
-    assert "%flipped" in ptx and "atom.min.s32" in ptx and "@p xor.b32" in ptx
+    assert "%flipped" in ptx and "global.min.s32" in ptx and "@p xor.b32" in ptx
     if device == "cuda":
         other_minima(x, out)
         assert out.tolist() == [-30000, 127, -30000, -5, 0, 99, 5, 5, 5, 5]

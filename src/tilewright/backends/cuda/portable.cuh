@@ -136,12 +136,12 @@ template <auto ATOM> DEVICE float fetch_add_float(float *at, float x) {
 template <int N, auto RED, auto ATOM, class Element> DEVICE void add_floats(float *at, Element element) {
   float x[N];
   u32 words[N];
-  bool has_tiny = false, has_any = false;
+  bool has_tiny = false;
 #pragma unroll
-  for (int j = 0; j < N; j++) words[j] = bits_of(x[j] = element(j)), has_tiny |= is_tiny(x[j]), has_any |= x[j] != 0;
+  for (int j = 0; j < N; j++) words[j] = bits_of(x[j] = element(j)), has_tiny |= is_tiny(x[j]);
   if (!has_tiny) {
     RED(at, words);
-  } else if (has_any) {
+  } else {
     ATOM(at, words);
 #pragma unroll
     for (int j = 0; j < N; j++) restore_flushed(at + j, bit_cast<float>(words[j]), x[j]);
