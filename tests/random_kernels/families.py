@@ -63,9 +63,9 @@ def _parallel(p, slots, sizes=None):
         yield
 
 
-def _one_loop(p, spans, statement):
+def _one_loop(p, spans, statement, any_order=False):
     points = [_point(p, 1, 2, 3)] if len(spans) < 3 and p.chance(0.3) else []
-    with _parallel(p, [*points, *spans]):
+    with _parallel(p, [*spans, *points] if any_order and points and p.chance(0.5) else [*points, *spans]):
         statement(p, spans, points)
 
 
@@ -75,7 +75,7 @@ def _dot_spans(p):
 
 
 def _dots(p):
-    _one_loop(p, _dot_spans(p), dot_loops.dot_loop)
+    _one_loop(p, _dot_spans(p), dot_loops.dot_loop, any_order=True)
 
 
 def _fused_gemm(p):

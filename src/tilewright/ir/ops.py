@@ -406,6 +406,7 @@ OPS: dict[str, OpInfo] = {
                 frozenset({"few", "many"}),
                 "It is one of two versions of a loop, between which the host chooses.",
             ),
+            "nesting": _scheduled(str, "For remarks: the order of the grid's axes, if not the author's."),
             "min_blocks": _scheduled(int, "How many blocks must fit on an SM; it limits their registers."),
             "pdl": _lowered(bool, "It may start before the kernel ahead of it in the stream has ended."),
             "reserved_registers": _lowered(int, "Each thread takes this many, whether or not it needs them."),

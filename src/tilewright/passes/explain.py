@@ -146,6 +146,8 @@ class _Launch:
             how, text = "one role", f"blocks of {_count(roles[0].attrs['warps'], 'warp')}"
         if (cluster := self._launch.attrs["cluster"] * spread_in(self._launch)) > 1:
             text += f", in clusters of {cluster} blocks"
+        if nesting := self._launch.attrs.get("nesting"):
+            text += f"; tiles go in the order ({nesting}), so that neighbouring blocks share operands"
         if "for_tiles" in self._launch.attrs:
             text += "; a call with many tiles or few steps runs a version that copies nothing ahead"
         return remark(grid.location, "launch", how, text, self._why(grid, "stages"))

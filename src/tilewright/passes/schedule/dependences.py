@@ -141,6 +141,13 @@ class DependenceGraph:
         """The values that may differ between tiles along an axis of the loop, at equal steps inside it."""
         return _closure([self.loop.body.args[axis]], _reversed(self._data).__getitem__)
 
+    def reached_from(self, axis: int) -> set[Node]:
+        """The `dependents`, and what differs because an inner loop starts elsewhere, as in split-K."""
+        readers = _reversed(self._data)
+        for loop in (op for op in self.parents if op.name == "for"):
+            readers[loop.operands[0]].append(loop.body.args[0])
+        return _closure([self.loop.body.args[axis]], readers.__getitem__)
+
     def ancestors(self, op: ir.Op) -> list[ir.Op]:
         """The operations around `op`, innermost first, inside the loop."""
         owner = self.parents[op][0]

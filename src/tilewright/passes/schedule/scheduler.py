@@ -9,7 +9,7 @@ from typing import Any
 from tilewright import ir
 from tilewright.ir.ordering import has_spin_loop
 from tilewright.ir.signals import has_signals
-from tilewright.ir.tiling import BAND, TileOrder
+from tilewright.ir.tiling import TileOrder
 from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.analysis.resources import Usage
 from tilewright.passes.expand.lower_dot import DotLowering
@@ -24,6 +24,7 @@ from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.multistage import MultistagePipeline
 from tilewright.passes.schedule.producer import Producer
+from tilewright.passes.schedule.reuse import InterchangedOrder, order_for_reuse
 from tilewright.passes.schedule.ring import Ring
 from tilewright.passes.schedule.speculation import speculate_loads
 from tilewright.passes.schedule.stages import Estimate, choose_schedule, epilogues_of
@@ -164,12 +165,7 @@ class _Scheduler(ir.Rewriter):
         if cluster == 1 and (causal := self.causal_axes[plan.loop]):
             is_persistent = bool(plan.groups) and plan.graph.has_producer
             return CausalOrder(sizes, steps, axis=causal[0], grows=causal[1], is_persistent=is_persistent)
-        band = BAND if any(op.name == "dot" for op in plan.loop.walk()) else 1
-        # If the last axis does not change what the inner loops stream, its tiles had best run together.
-        streamed = {x.load.result for group in plan.groups if group.is_innermost for x in group.buffers}
-        if streamed and streamed.isdisjoint(plan.graph.dependents(len(sizes) - 1)):
-            band = 1
-        return TileOrder(sizes, steps, cluster, axis, band)
+        return order_for_reuse(plan, TileOrder(sizes, steps, cluster, axis))
 
     def _launch(self, schedules: list[Schedule]) -> None:
         """The loops of a launch share its rings."""
@@ -236,7 +232,9 @@ class _Scheduler(ir.Rewriter):
         loops = [schedule.plan for schedule in schedules]
         b, orders, warps = self.b, [self._order(plan) for plan in loops], loops[0].warps
         first_ids = self._first_ids(orders)
-        with self._region("launch", first_ids[-1], cluster=1, exit_sync=True, **_occupancy(schedules[0])):
+        with self._region(
+            "launch", first_ids[-1], cluster=1, exit_sync=True, **_attributes(schedules[0], orders[0])
+        ):
             block = self._block_index(first_ids[-1])
 
             stages = [Ring(b, [group], depth, by_tma=False) for group, depth in schedules[0].depths.items()]
@@ -272,7 +270,9 @@ class _Scheduler(ir.Rewriter):
         blocks, stride = b.apply("mul", clusters, cluster), b.apply("max", clusters, 1)
         # Tiles that the order cannot count are refused at launch, as that many blocks would be.
         grid = b.apply("select", b.apply("gt", first_ids[-1], MAX_TILES), first_ids[-1], blocks)
-        with self._region("launch", grid, cluster=cluster, exit_sync=True, **_occupancy(schedules[0])):
+        with self._region(
+            "launch", grid, cluster=cluster, exit_sync=True, **_attributes(schedules[0], orders[0])
+        ):
             block = self._block_index(blocks)
             hosted = {}
             for host in (group for group in lead.groups if not group.host):
@@ -351,8 +351,11 @@ class _OneLaunch(_Scheduler):
                 super().visit_all([op])
 
 
-def _occupancy(schedule: Schedule) -> dict[str, int]:
-    return {"min_blocks": schedule.blocks_per_sm} if schedule.blocks_per_sm > 1 else {}
+def _attributes(schedule: Schedule, order: TileOrder) -> dict[str, Any]:
+    attrs: dict[str, Any] = {"min_blocks": schedule.blocks_per_sm} if schedule.blocks_per_sm > 1 else {}
+    if isinstance(order, InterchangedOrder):
+        attrs["nesting"] = ", ".join(schedule.plan.loop.body.args[axis].name for axis in order.nesting)
+    return attrs
 
 
 def _contiguous(view: ir.View) -> tuple[bool, ...]:
