@@ -73,6 +73,33 @@ def test_values(target):
         assert torch.equal(got, torch.cat([reference(tile + 1) for tile in x.split(32)])), name
 
 
+@pytest.mark.parametrize(("dtype", "shuffles"), [(torch.bfloat16, 16), (torch.int8, 8)])
+def test_narrow_elements_share_a_shuffle(target, dtype, shuffles):
+    x, out = (9 * random(50, 128, dtype=torch.float32)).to(dtype), torch.full((50, 128), 99, dtype=dtype)
+    function, reference = MOVES["flip"]
+    target.run(rearranged, x, out, function=function)
+    assert torch.equal(out, reference(x + 1))
+    if target.name == "shim":
+        source = rearranged.compile(x, out, function=function, target="sm_90a").source
+        assert source.count("= shuffle_from(") == shuffles
+
+
+@tw.jit
+def shifted_operand(a, b, out):
+    for m in tw.parallel(a.shape[0], 64):
+        acc = tw.zeros((m, 16))
+        for k in tw.tiles(a.shape[1], 16):
+            inverse = 1 / a[m, k]  # infinite past the edge
+            acc += tw.concatenate([inverse[:32], inverse[32:]]) @ b[k, :]
+        out[m, :] = acc
+
+
+def test_a_dot_finds_zeros_past_the_edge_of_a_shuffled_operand(target):
+    a, b = random(64, 24).sign().half(), (4 * random(24, 16)).round().half()
+    target.run(shifted_operand, a, b, out := torch.full((64, 16), torch.nan))
+    assert torch.equal(out.double(), a.double() @ b.double())
+
+
 @tw.jit
 def decayed_scores(q, g, out):
     for c in tw.parallel(q.shape[0], 64):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from tilewright import ir
@@ -77,16 +78,32 @@ def _routed(role: Role, op: ir.Op, readers: Sequence[Reader]) -> list[str]:
             role.line(f"const {type} {names[stem, key]} = {bare(text)};")
         return names[stem, key]
 
+    route = role.plan.routes[op]
+    # Narrow elements that go the same way share a word, and so a shuffle.
+    words: dict[Hashable, set[int]] = defaultdict(set)
+    per_word, bits = max(4 // x.dtype.itemsize, 1), 8 * x.dtype.itemsize
+    for registers, local, lane_key, _ in route:
+        for register in set(registers) - local:
+            words[lane_key, register // per_word].add(register)
+
+    def own(register: int) -> str:
+        return f"({type}){role.readers[x](str(register))}"
+
+    def moved(register: int, lane_key: Hashable, holder: str) -> str:
+        key = lane_key, register // per_word
+        if len(together := sorted(words[key])) == 1:
+            return once(key, type, "moved", f"shuffle_from({own(register)}, {holder})")
+        word = " | ".join(f"(u32)bits_of({own(r)}) << {bits * i}" for i, r in enumerate(together))
+        word = once(key, "u32", "moved", f"shuffle_from({word}, {holder})")
+        return f"from_bits<{type}>({word} >> {bits * together.index(register)})"
+
     texts = []
-    for i, (registers, local, lane_key, choice_key) in enumerate(role.plan.routes[op]):
+    for i, (registers, local, lane_key, choice_key) in enumerate(route):
         indices, choices = [f"(u32){read(str(i))}" for read in readers], []
-        for register in registers:
-            text = f"({type}){role.readers[x](str(register))}"
-            if register not in local:
-                lane = total([_number(indices, lanes), f"(lane & {replicas})" if replicas else "0"])
-                shuffle = f"shuffle_from({text}, {once(lane_key, 'int', 'holder', lane)})"
-                text = once((lane_key, register), type, "moved", shuffle)
-            choices.append((register - registers[0], text))
+        lane = total([_number(indices, lanes), f"(lane & {replicas})" if replicas else "0"])
+        for r in registers:
+            text = own(r) if r in local else moved(r, lane_key, once(lane_key, "int", "holder", lane))
+            choices.append((r - registers[0], text))
         which = ""
         if choices[1:]:
             which = once(choice_key, "u32", "which", f"{_number(indices, source.registers)} - {registers[0]}")

@@ -5,21 +5,37 @@ Each load of a scratch array becomes a `gather` from each tile that was stored t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
 from tilewright import ir
+from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.routes import Route, find_route
 from tilewright.passes.layout.scratch import Scratch, digits_along, scratch_arrays
 
 
 def use_shuffles(plan: LaunchPlan) -> None:
+    only_stored = _only_stored(plan.launch)
     for scratch in [scratch for role in plan.roles for scratch in scratch_arrays(role)]:
         # Debug mode checks an author's indices where they meet an array.
         if not plan.debug or scratch.array in plan.transfers:
-            _forward(_narrowed(scratch, plan), plan)
+            _forward(_narrowed(scratch, plan), plan, only_stored)
+
+
+def _only_stored(launch: ir.Op) -> set[ir.Value]:
+    """The tiles that only go, element by element, to tensors. Nothing sees what lies past their edges."""
+    users, found = ir.users_of(launch.body), set[ir.Value]()
+
+    def only_stores(op: ir.Op) -> bool:
+        if op.name == "store":
+            return not ir.View.of(op.operands[0]).is_shared
+        return op.name in ELEMENTWISE and op.result in found
+
+    for op in reversed(list(launch.walk())):
+        found.update(x for x in op.results if all(map(only_stores, users[x])))
+    return found
 
 
 def _narrowed(scratch: Scratch, plan: LaunchPlan) -> Scratch:
@@ -61,9 +77,9 @@ def _narrowed(scratch: Scratch, plan: LaunchPlan) -> Scratch:
     return Scratch(narrow, block, [store], [load])
 
 
-def _forward(scratch: Scratch, plan: LaunchPlan) -> None:
+def _forward(scratch: Scratch, plan: LaunchPlan, only_stored: Container[ir.Value]) -> None:
     gathers = [_Gathers(load, plan) for load in scratch.loads]
-    if all(each.build(scratch.stores) for each in gathers):
+    if all(each.build(scratch.stores, only_stored) for each in gathers):
         for each in gathers:
             each.replace_load(scratch.block)
         _remove(scratch)
@@ -83,6 +99,12 @@ def _insert(ops: Sequence[ir.Op], block: ir.Block, at: int) -> None:
         result.block = block
 
 
+def _placing(view: ir.View, base: int) -> Hashable:
+    """Which indices along an axis of its array a view covers."""
+    axes = [i for i, axis in enumerate(view.axes) if axis.base == base]
+    return view.starts[base], *((view.axes[i].step, view.extents[i]) for i in axes)
+
+
 class _Gathers:
     """The operations that give a load's result from the tiles that were stored."""
 
@@ -92,15 +114,18 @@ class _Gathers:
         self._b.location = load.location
         self._routes: dict[ir.Op, Route] = {}
 
-    def build(self, stores: Sequence[ir.Op]) -> bool:
+    def build(self, stores: Sequence[ir.Op], only_stored: Container[ir.Value]) -> bool:
         b, view, result, plan = self._b, self._view, self._load.result, self._plan
         places, value = list(view.starts), None
         for i, axis in enumerate(view.axes):
             if axis.base is not None and view.shape[i] > 1:
                 offset = b.apply("mul", b.iota(view.shape, i), axis.step)
                 places[axis.base] = b.apply("add", places[axis.base], offset)
-        for store in stores:
-            x, (indices, is_inside) = store.operands[1], self._locate(places, ir.View.of(store.operands[0]))
+        views = [ir.View.of(store.operands[0]) for store in stores]
+        # Only these axes of the array tell in which of the tiles an element lies.
+        telling = [base for base in range(len(places)) if len({_placing(x, base) for x in views}) > 1]
+        for store, written in zip(stores, views, strict=True):
+            x, (indices, is_inside) = store.operands[1], self._locate(places, written, telling)
             part = b.add("gather", [x, *indices], [result.type]).result
             part.facts = x.facts
             if x not in plan.rematerialized:
@@ -109,12 +134,14 @@ class _Gathers:
                 self._routes[part.definition] = route
             value = part if value is None else b.add("select", [is_inside, part, value], [result.type]).result
         assert value is not None
-        if not all(map(view.is_full, range(len(view.shape)))):
+        if result not in only_stored and not all(map(view.is_full, range(len(view.shape)))):
             value = b.add("mask", [value, ir.constant(0, result.dtype), *view.extents], [result.type]).result
         self._last = value.definition
         return True
 
-    def _locate(self, places: Sequence[ir.Value], store: ir.View) -> tuple[list[ir.Value], ir.Value]:
+    def _locate(
+        self, places: Sequence[ir.Value], store: ir.View, telling: Sequence[int]
+    ) -> tuple[list[ir.Value], ir.Value]:
         """The indices of the stored element at each of these places, and whether there is one."""
         b, indices = self._b, list[ir.Value]([ir.Const(0)] * len(store.shape))
         tests: list[ir.Value] = []
@@ -126,9 +153,11 @@ class _Gathers:
                     b.apply("floordiv", rest, step),
                     b.apply("mod", rest, step) if step != 1 else ir.Const(0),
                 )
-            tests.append(b.apply("eq", rest, 0))
-        for index, extent in zip(indices, store.extents, strict=True):
-            tests += [b.apply("ge", index, 0), b.apply("lt", index, extent)]
+            if base in telling:
+                tests.append(b.apply("eq", rest, 0))
+        for index, axis, extent in zip(indices, store.axes, store.extents, strict=True):
+            if axis.base is None or axis.base in telling:
+                tests += [b.apply("ge", index, 0), b.apply("lt", index, extent)]
         return indices, reduce(partial(b.apply, "and"), tests, ir.as_value(ir.Const(True, ir.dtypes.bool_)))
 
     def replace_load(self, block: ir.Block) -> None:
