@@ -83,6 +83,7 @@ class _Body:
         self.m, self.n, self.k, self.e = axes
         self.dtype = p.pick("float16", "bfloat16")
         self.tiles = []  # each with its axes
+        self.start = None  # of the step, once the loop has begun
 
     def _gather(self, axes):
         """Rows are looked up one by one, or by their page."""
@@ -118,6 +119,9 @@ class _Body:
             text = self._gather(axes) if p.chance(0.7) else f"{self._gather(axes[::-1])}.T"
         else:
             text = views.fresh(p, axes, self.dtype, [x for x in self.points if p.chance(0.6)])[0]
+        if self.start and p.chance(0.06):
+            other = views.fresh(p, axes, self.dtype)[0]
+            text = p.assign(f"{text}.copy() if {self.condition(self.start)} else {other}.copy()")
         text = p.pick(str, str, p.assign, lambda x: p.assign(f"{x}.copy()"))(text)
         self.tiles.append((text, axes))
         return text
@@ -252,6 +256,7 @@ def dot_loop(p, spans, points):
         body.load((m, e))
 
     with _span_loop(p, k, m) if k.index[0] == "m" else _slice_loop(p, k) as (start, may_continue):
+        body.start = start
         p.scalars += [start, *filter(None, [count])]
         _maybe_leave(body, start, may_continue, totals)
         for total, axes in zip(totals, results, strict=True):

@@ -8,6 +8,7 @@ from data import Output, random
 from passes.lowering import find, lowered
 from passes.schedule.test_epilogue_overlap import on_hopper
 from remarks import about, like, remarks_of
+from targets import Target
 
 
 @tw.jit
@@ -24,6 +25,20 @@ def two_sources(a, b, c, takes_b, out, *, form, bm=64, bn=64):
                     acc += a[m, k] @ c[k, n]
                 else:
                     acc += a[m, k] @ a[k, n]
+        elif form == "choice":
+            for k in tw.tiles(K, 64):
+                if takes_b[k.start] == 1:
+                    right = b[k, n].copy()
+                elif takes_b[k.start] == 0:
+                    right = c[k, n].copy()
+                else:
+                    right = a[k, n].copy()
+                acc += a[m, k] @ right
+        elif form == "gathers":
+            for k in tw.tiles(min(K, 128), 64):
+                acc += a[m, k] @ b[tw.minimum(k.indices(), K), n]
+            for k in tw.tiles(K, 64, start=128):
+                acc += a[m, k] @ c[k, n]
         else:
             for k in tw.tiles(min(K, 128), 64):
                 acc += a[m, k] @ b[k, n]
@@ -32,19 +47,31 @@ def two_sources(a, b, c, takes_b, out, *, form, bm=64, bn=64):
         out[m, n] = acc
 
 
-@pytest.mark.parametrize("form", ["branch", "loops"])
+@pytest.mark.parametrize("form", ["branch", "choice", "loops", "gathers"])
 def test_each_source_gets_all_the_stages_and_the_mmas_never_drain(form):
     x, table = like(4096, 4096), like(4096, dtype=torch.int32)
     loops = about(remarks_of(two_sources, x, x, x, table, x, form=form, bm=128, bn=256), "loop")
     assert {(loop.stages, loop.overlapped) for loop in loops} == {(4, True)}
 
 
+def test_loops_share_a_ring_without_a_producer_too():
+    x, table = like(4096, 4096), like(4096, dtype=torch.int32)
+    remarks = remarks_of(two_sources, x, x, x, table, x, form="loops", bm=128, bn=256, target="sm_80")
+    assert [loop.stages for loop in about(remarks, "loop")] == [3, 3]
+
+
+@pytest.mark.parametrize("name", ["sim:sm_80", "shim:sm_80"])
+@pytest.mark.parametrize("form", ["choice", "gathers"])
+def test_each_step_reads_its_own_source_without_a_producer(name, form):
+    test_each_step_reads_its_own_source(Target(name), form)
+
+
 @on_hopper
-@pytest.mark.parametrize("form", ["branch", "loops"])
+@pytest.mark.parametrize("form", ["branch", "choice", "loops", "gathers"])
 def test_each_step_reads_its_own_source(target, form):
     a, b, c, out = random(600, 584), random(584, 136, seed=1), random(584, 136, seed=2), Output(600, 136)
     steps = torch.arange(584) // 64
-    takes_b = steps % 3 == 1 if form == "branch" else steps < 2
+    takes_b = steps % 3 == 1 if form in ("branch", "choice") else steps < 2
     target.run(two_sources, a, b, c, takes_b.int(), out.tensor, form=form)
     out.check(a.double() @ torch.where(takes_b[:, None], b, c).double(), sums=584)
 

@@ -205,10 +205,8 @@ class BufferGroup:
 
     def fits_in(self, other: BufferGroup) -> bool:
         """Whether each of its buffers could lie where that group's buffer of the same number does."""
-        if any(buffer.view.is_gather for buffer in (*self.buffers, *other.buffers)):
-            return False
         mine, theirs = ([(x.type, tma.unit_axis(x.view)) for x in group.buffers] for group in (self, other))
-        return mine == theirs[: len(mine)]
+        return self.is_innermost == other.is_innermost and mine == theirs[: len(mine)]
 
     @property
     def uses(self) -> list[Use]:

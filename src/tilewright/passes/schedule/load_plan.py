@@ -53,7 +53,7 @@ class LoadPlan:
         depths = {group: len(graph.loops_around(group.first)) for group in self.groups}
         for group, depth in depths.items():
             group.is_innermost = depth == max(depths.values())
-        if graph.has_producer and cores.is_asynchronous and any(group.operands for group in self.groups):
+        if any(group.operands for group in self.groups):
             self._share_rings()
 
     @property
@@ -276,16 +276,19 @@ class LoadPlan:
     def _share_rings(self) -> None:
         """Loops that follow each other, and the sides of a branch, share a ring, which can then be deeper."""
         users: dict[BufferGroup, list[BufferGroup]] = {}
-        for group in sorted((x for x in self.groups if x.is_innermost), key=lambda x: -len(x.buffers)):
+        for group in sorted(self.groups, key=lambda x: -len(x.buffers)):
             free = (host for host, others in users.items() if all(self._are_apart(group, x) for x in others))
             group.host = next(filter(group.fits_in, free), None)
             users.setdefault(group.host or group, []).append(group)
 
     def _are_apart(self, one: BufferGroup, other: BufferGroup) -> bool:
         """Whether each has released all its stages by the time that the other takes one."""
-        return not (
-            self.graph.is_inside(one.first, other.block) or self.graph.is_inside(other.first, one.block)
-        )
+        graph = self.graph
+        # One role prefetches for each group by itself, so within a loop their stages would interleave.
+        loops = {graph.loop_around(group.first) for group in (one, other)}
+        if not graph.has_producer and len(loops) == 1 and self.loop not in loops:
+            return False
+        return not (graph.is_inside(one.first, other.block) or graph.is_inside(other.first, one.block))
 
     def shared_along(self, axis: int) -> list[Buffer]:
         """The buffers that neighbouring tiles along an axis can share by multicast.

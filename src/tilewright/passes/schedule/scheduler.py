@@ -17,6 +17,7 @@ from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.plain.licm import hoist_invariants
 from tilewright.passes.remarks import Miss, Misses
 from tilewright.passes.schedule.buffers import Buffer, BufferGroup
+from tilewright.passes.schedule.chosen_operands import sink_into_branches
 from tilewright.passes.schedule.consumer import Consumer
 from tilewright.passes.schedule.epilogue import Epilogue, Staging
 from tilewright.passes.schedule.epilogue_overlap import EpilogueOverlap, OverlappingConsumer, start_mmas_first
@@ -46,6 +47,7 @@ def schedule(
     found = [causal_axis(grid) for grid in _grids(kernel)]  # while each loop still has its range
     if chip.max_stages:
         written, kernel = kernel, visit_only_taken_steps(kernel, chip.tensor_cores)
+        kernel = sink_into_branches(kernel, chip.tensor_cores)
         kernel = kernel if debug else speculate_loads(kernel, chip.tensor_cores)
         if kernel is not written:  # what a branch held is now done at each step
             kernel = hoist_invariants(kernel)
@@ -228,6 +230,15 @@ class _Scheduler(ir.Rewriter):
         body.bind(loop.body.args, order.starts(self.b, tile_id, block))
         body.visit_all(loop.body.ops)
 
+    def _rings(self, schedule: Schedule) -> list[Ring]:
+        """The ring of each group."""
+        groups, hosted, (cluster, _, multicast) = schedule.plan.groups, {}, self._cluster(schedule.plan)
+        for host in (group for group in groups if not group.host):
+            users = [host, *(group for group in groups if group.host is host)]
+            partners = cluster if any(x in multicast for group in users for x in group.buffers) else 1
+            hosted[host] = Ring(self.b, users, schedule.depths[host], partners, by_tma=schedule.has_producer)
+        return [hosted[group.host or group] for group in groups]
+
     def _one_tile_each(self, schedules: Sequence[Schedule]) -> None:
         loops = [schedule.plan for schedule in schedules]
         b, orders, warps = self.b, [self._order(plan) for plan in loops], loops[0].warps
@@ -237,7 +248,7 @@ class _Scheduler(ir.Rewriter):
         ):
             block = self._block_index(first_ids[-1])
 
-            stages = [Ring(b, [group], depth, by_tma=False) for group, depth in schedules[0].depths.items()]
+            stages = self._rings(schedules[0])
 
             def run(i: int) -> None:
                 tile_id, loop = b.apply("max", b.apply("sub", block, first_ids[i]), 0), loops[i].loop
@@ -259,7 +270,7 @@ class _Scheduler(ir.Rewriter):
     def _warp_specialized(self, schedules: Sequence[Schedule]) -> None:
         loops = [schedule.plan for schedule in schedules]
         b, orders, lead = self.b, [self._order(plan) for plan in loops], loops[0]
-        first_ids, (cluster, _, multicast) = self._first_ids(orders), self._cluster(lead)
+        first_ids, cluster = self._first_ids(orders), self._cluster(lead)[0]
         places = b.apply("mul", self._sm_count, schedules[0].blocks_per_sm)
         available = b.apply("max", b.apply("floordiv", places, cluster), 1)
         # The fewest clusters that need no more waves: the rest would only compete for power and cache.
@@ -274,12 +285,7 @@ class _Scheduler(ir.Rewriter):
             "launch", grid, cluster=cluster, exit_sync=True, **_attributes(schedules[0], orders[0])
         ):
             block = self._block_index(blocks)
-            hosted = {}
-            for host in (group for group in lead.groups if not group.host):
-                users = [host, *(group for group in lead.groups if group.host is host)]
-                partners = cluster if any(x in multicast for group in users for x in group.buffers) else 1
-                hosted[host] = Ring(b, users, schedules[0].depths[host], partners)
-            rings = [hosted[group.host or group] for group in lead.groups]
+            rings = self._rings(schedules[0])
             stagings = {form: Staging(b, form[0]) for form in dict.fromkeys(self._needs(lead)[-1])}
 
             def staging(epilogue: Epilogue) -> Staging:
