@@ -67,6 +67,19 @@ def with_break(x, m, length, add):
     return acc
 
 
+@tw.inline
+def by_slices(x, steps, stride):
+    acc = tw.zeros(32)
+    for i in steps:
+        acc += x[i * stride : i * stride + 32]
+    return acc
+
+
+@tw.inline
+def masked(acc, x, k):
+    return acc + tw.where(k.indices() >= 0, x[k], 0)
+
+
 # Each goes over all of a row. With it, whether a GPU has to check when the row is a multiple of the tiles.
 LOOPS = {
     "plain": (lambda x, m, length, add: over(tw.tiles(x.shape[0], 32), x, add), False),
@@ -80,6 +93,11 @@ LOOPS = {
     "while": (by_while, True),
     "pieces": (in_pieces, False),
     "break": (with_break, False),
+    "reversed": (lambda x, m, length, add: over(reversed(tw.tiles(len(x), 32)), x, add), False),
+    "slices": (lambda x, m, length, add: by_slices(x, range(0, length, 32), 1), False),
+    "numbered": (lambda x, m, length, add: by_slices(x, range(tw.cdiv(length, 32)), 32), False),
+    "masked": (lambda x, m, length, add: over(tw.tiles(length, 32), x, masked), True),
+    "cut row": (lambda x, m, length, add: over(tw.tiles(len(x), 32), x[:length], add), True),
 }
 
 
@@ -109,7 +127,20 @@ def checks(kernel, *args, **constants):
 def test_a_call_waits_only_if_the_arguments_do_not_tell(name):
     steps, waits = LOOPS[name]
     assert checks(sums, *arguments(128), steps=steps, add=whole) == waits
-    assert not checks(sums, *arguments(140), steps=steps, add=cut)
+
+
+@pytest.mark.parametrize("name", ["plain", "data", "two halves", "while", "pieces", "break", "reversed"])
+def test_that_spelling_needs_no_check(name):
+    assert not checks(sums, *arguments(140), steps=LOOPS[name][0], add=cut)
+
+
+def test_whole_tiles_of_a_longer_row_need_no_check():
+    def first_tiles(x, m, length, add):
+        return over(tw.tiles(x.shape[0] - 12, 32), x, add)
+
+    sums.on("sim")(*(args := arguments(140)), steps=(steps := tw.inline(first_tiles)), add=whole)
+    torch.testing.assert_close(args[2], args[0][:, :128].double().sum(1).float())
+    assert not checks(sums, *args, steps=steps, add=whole)
 
 
 def test_a_number_that_becomes_an_accumulator_and_a_multiple_of_data(target):

@@ -21,6 +21,9 @@ class Span:
     def __init__(self, start, stop):
         self.start, self.stop = start, stop
 
+    def __len__(self):
+        return self.stop - self.start
+
     def indices(self):
         return Array(np.arange(self.start, self.stop))
 

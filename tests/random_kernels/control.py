@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 from random_kernels import dtypes, scalars
-from random_kernels.program import Axis, Variable
-from random_kernels.tiles import fold, rule
+from random_kernels.program import Axis, Variable, fixed
+from random_kernels.tiles import fold, key_at, rule
 
 
 def condition(g):
@@ -96,6 +96,23 @@ def tiled_reduction(g):
         folded = f"{fold(g, (*g.axes[:i], k, *g.axes[i:]), i)[0]}.astype(tw.{dtype})"
         p.line(f"{total} = {_combined(p, dtype, total, folded)}")
     return total, dtype
+
+
+@rule(1.5)
+def cut_accumulator(g):
+    """A whole tile takes the clipped ones of a loop, whose end may be data, and is reduced after it."""
+    p = g.p
+    if g.room < 2 or len(g.axes) > 3 or p.loop_depth > 1:
+        return None
+    k, i, dtype = p.span(p.width(g.room)), p.random.randint(0, len(g.axes)), dtypes.working(g.dtype)
+    whole, clipped = ((*g.axes[:i], axis, *g.axes[i:]) for axis in (fixed(k.capacity), k))
+    total = p.assign(f"{g.operand(whole, dtype)}.copy()")
+    stop = p.pick(k.size, f"{scalars.integer(p, 1)} % ({k.size} + 1)")
+    with p.block(f"for {k.index} in tw.tiles({stop}, {k.capacity})", is_loop=True):
+        _maybe_leave(g)
+        part = total + key_at(i, f": len({k.index})")
+        p.line(f"{part} = {_combined(p, dtype, part, g.operand(clipped, dtype))}")
+    return f"{total}.max({i})", dtype
 
 
 @rule(3)

@@ -154,11 +154,8 @@ class Context:
             )
         return max(extent.facts.high, 1)
 
-    def demand(self, condition: ir.Value, *message: str | ir.Value, always: bool = False) -> None:
-        """Makes it an error for `condition` to be false here: before launch, if that can be known.
-
-        If it cannot, GPUs test it only in debug mode, or `always`.
-        """
+    def demand(self, condition: ir.Value, *message: str | ir.Value) -> None:
+        """Makes it an error for `condition` to be false here: before launch, if that can be known."""
         condition = ir.as_value(condition)
         if ir.is_const(condition, True):
             return
@@ -167,14 +164,29 @@ class Context:
             self._require(self.conditions, condition, texts, values)
             self._learn_multiple(condition)
             return
-        self.b.add("check", [condition, *values], message=texts, **{"always": True} if always else {})
-        # Most such faults show in the first or the last iteration, which the host can try.
-        guards = [*self.conditions, *self._entries]
+        self.b.add("check", [condition, *values], message=texts)
+        self._require_at_ends(condition, texts, values)  # where most such faults show
+
+    def insist(self, condition: ir.Value, *message: str | ir.Value) -> bool:
+        """A `demand` that GPUs test outside debug mode too, unless the host does, which is what it returns.
+
+        It is for a condition that holds at every step of the loops if it holds at their first and last.
+        """
+        texts, values = split_message(message)
+        is_settled = self._require_at_ends(condition, texts, values) and self.is_predictable
+        self.b.add("check", [condition, *values], message=texts, **{} if is_settled else {"always": True})
+        return is_settled
+
+    def _require_at_ends(self, condition: ir.Value, texts: Sequence[str], values: Sequence[ir.Value]) -> bool:
+        """Whether the host can try the loops' first and last steps."""
+        guards, tried = [*self.conditions, *self._entries], 0
         for ends in self._ends:
             known: dict[ir.Value, ir.Value | None] = dict(ends)
             there = [y for x in [*guards, condition, *values] if (y := self._on_host(x, known)) is not None]
             if len(there) == len(guards) + 1 + len(values):
                 self._require(there[: len(guards)], there[len(guards)], texts, there[len(guards) + 1 :])
+                tried += 1
+        return tried == len(self._ends)
 
     def _learn_multiple(self, condition: ir.Value) -> None:
         """After `assert K % 128 == 0`, the facts of K say so."""

@@ -27,16 +27,20 @@ def may_fall_short(clipped: ir.Value, other: ir.Value) -> bool:
 
 def _may_be_ragged(extent: ir.Value) -> bool:
     """It specialises on the arguments that rule it out."""
+    if op := extent.made_by("min"):  # of two axes that have met
+        return any(_may_be_ragged(ir.as_value(x)) for x in op.operands)
     if (op := extent.made_by("extent")) is None:
         return False
-    start, capacity = _unwrapped(op.operands[0]), op.attrs["capacity"]
-    stops = [stop for _, stop, _ in current().open_loops.values()]
+    start, capacity, loops = _unwrapped(op.operands[0]), op.attrs["capacity"], current().open_loops
+    stops, unknowns = [stop for _, stop, _ in loops.values()], [x for x in _terms(start) if not x.host]
+    # A start that is read from memory is like an index: that it lies inside the tensor is taken on trust.
+    is_walked = any(map(_is_carried, unknowns)) or (unknowns and all(x in loops for x in unknowns))
     for end in _alternatives(op.operands[1]):
         length = builder().difference(end, start)
         if length.made_by("extent"):
             if _may_be_ragged(length):
                 return True
-        elif (end in stops or any(map(_is_carried, _terms(start)))) and not _divides(capacity, length):
+        elif (end in stops or is_walked) and not _divides(capacity, length):
             return True
     return False
 

@@ -31,8 +31,8 @@ def agree(a: ir.Value, b: ir.Value) -> ir.Value:
     if _agree_before_launch(a, b):
         return b if isinstance(a, ir.Const) else a
     if edges.may_fall_short(b, a) or edges.may_fall_short(a, b):
-        message = *_mismatch(a, b, " at the edge"), f". {_AT_THE_EDGE}"
-        context.demand(build.apply("eq", a, b), *message, always=True)
+        if context.insist(build.apply("eq", a, b), *_mismatch(a, b, " at the edge"), f". {_AT_THE_EDGE}"):
+            return a if isinstance(a, ir.Const) else b
     else:
         context.demand(build.apply("eq", a, b), *_mismatch(a, b))
     # Where nothing checks, the shorter one at least keeps every access in bounds.
