@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright import cli, ops, timeline
+from tilewright import cli, harness, ops, timeline
 from tilewright.backends.cuda import arguments
 from tilewright.runtime import aliasing
 from tilewright.runtime.call_cache import MISS
@@ -91,10 +91,17 @@ def test_steps_may_share_a_tensor(target, is_atomic, how):
     assert launches(clip_together, xs, squares, 3.0, is_atomic=is_atomic)[1] == [how, "batched"]
 
 
+@tw.jit
+def look_up(tables, ids, out):
+    for t, table in enumerate(tables):
+        for i in tw.parallel(ids.shape[0]):
+            out[t, i] = table[ids[i]]
+
+
 def test_a_failed_check_quotes_its_own_step():
-    xs, squares = operands([70] * 12)[0], torch.zeros(10)
-    with pytest.raises(tw.ExecutionError, match="index 10 is out"):
-        clip_together(xs, squares, 3.0, is_atomic=False)
+    tables = operands([20, 30, 20, 30, 20, 9, 20])[0]
+    with pytest.raises(tw.ExecutionError, match=r"index 10 is out of bounds .*tables\[5\].* 9"):
+        look_up(tables, torch.tensor([3, 10]), torch.empty(7, 2))
 
 
 @tw.jit
@@ -158,6 +165,13 @@ def test_the_call_cache_tells_lists_apart(device, count):
     overlapping, regrouped = ([*xs[:-1], ys[0][:]], ys, factors), (xs[:-1], [xs[-1], *ys], factors)
     for args in (overlapping, regrouped, (xs[1:], ys[1:], factors[1:]), ([[xs[0]], *xs[1:]], ys, factors)):
         assert kernel._cache.latest((*args, 128)) is MISS
+
+
+@pytest.mark.gpu
+def test_a_race_times_the_device_that_holds_the_lists():
+    xs, ys, factors = operands([1 << 26] * 4, "cuda")
+    (timing,) = harness.race({"axpy": axpy}, [(xs, ys, factors)], rounds=1).values()
+    assert 3 * sum(x.nbytes for x in xs) / timing.microseconds < 10e6  # no GPU moves 10 TB/s
 
 
 def test_the_overlaps_are_those_of_each_pair():

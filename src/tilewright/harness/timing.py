@@ -39,14 +39,17 @@ class Timing:
         return cls(statistics.median(times), (high - low) / statistics.median(times))
 
 
+def _on_gpu(inputs: Inputs) -> list[torch.Tensor]:
+    return [x for x in flattened([("", inputs)]).values() if isinstance(x, torch.Tensor) and x.is_cuda]
+
+
 def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
     """Enough sets of inputs that a GPU's L2 cache has lost each before its turn comes again.
 
     Sets under a sixty-fourth of the cache fall short of that, because their number is capped.
     """
     first = make()
-    tensors = [x for x in flattened([("", first)]).values() if isinstance(x, torch.Tensor) and x.is_cuda]
-    if not tensors:
+    if not (tensors := _on_gpu(first)):
         return [first]
     cache = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
     count = math.ceil(4 * cache / max(sum(x.nbytes for x in tensors), 1))
@@ -76,7 +79,7 @@ def race(
 
     For functions that change their inputs, `reset` puts them back. It runs off the clock, before each round.
     """
-    if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in input_sets[0]):
+    if not _on_gpu(input_sets[0]):
         if reset is None:
             return _time_on_cpu(rivals, input_sets, rounds)
         reset()
