@@ -41,3 +41,23 @@ def test_a_float32_gemm_is_right(shape):
     a, b = torch.randn(m, k, generator=generator), torch.randn(n, k, generator=generator).T
     tw.jit(auto_kernels.matmul)(a, b, out := torch.full((m, n), torch.nan))
     torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=2e-5 * k**0.5)
+
+
+def test_a_transpose_and_a_row_sum_take_few_long_rows():
+    @tw.jit
+    def transpose(x, out):
+        for m, n in tw.parallel(x.shape, tw.auto):
+            out[n, m] = x[m, n].T
+
+    @tw.jit
+    def row_sums(x, out):
+        for m in tw.parallel(x.shape[0], tw.auto):
+            acc = tw.zeros(m)
+            for n in tw.tiles(x.shape[1], tw.auto):
+                acc += x[m, n].sum(1)
+            out[m] = acc
+
+    x = np.empty((2048, 2048), np.float32)
+    for kernel, out in ((transpose, np.empty_like(x)), (row_sums, np.empty(2048, np.float32))):
+        rows, columns = jit.specialise(kernel, (x, out), {}, "cpu").auto.sizes.values()
+        assert rows <= 16 and columns >= 256

@@ -22,23 +22,28 @@ _BYTE = 0.06  # to or from a tensor
 _RUN = 20  # of adjacent bytes, whose first lines the prefetcher misses
 _ACCESS = 10  # its checks and its loop
 _WAKING = 3000  # the other threads
-_CACHED_ELEMENTS = 1 << 16  # arithmetic on a larger tile leaves the L2 cache
+_CACHED_ELEMENTS = 1 << 12  # arithmetic on a larger tile leaves the L1 cache, and then the L2
+_STRIDED = 1.5  # for each element of a copy that cycles through 16 cache lines; more lines cost more
+_MAX_CONTIGUOUS = 3  # sizes that vary independently
 _STRAGGLING = 0.05  # of a tile's time, for which the other threads wait at the end
 
 
 def tilings(work: Workload, chip: Chip) -> list[Tiling]:
-    if work.dots:
-        found = [Tiling(dots.sizes_for(work, *shape)) for shape in _dot_shapes(work)]
-    else:
-        contiguous = contiguous_sizes(work)
-        found = [
-            Tiling(tuple(along if size in contiguous else across for size in work.sizes))
-            for along, across in itertools.product((16, 64, 256, 1024, 4096), (1, 4, 16, 64))
-        ]
+    sizes = (dots.sizes_for(work, *x) for x in _dot_shapes(work)) if work.dots else _sizes_without_dots(work)
+    found = list(map(Tiling, sizes))
     # An axis may be a fraction of a size, as that of packed numbers is.
     table = Table(work, chip, found)
     is_whole = np.all([table.length(dim) % 1 == 0 for dim in work.dims.values()], axis=0)
     return list(itertools.compress(found, is_whole)) or found
+
+
+def _sizes_without_dots(work: Workload) -> Iterator[tuple[int, ...]]:
+    contiguous = sorted(contiguous_sizes(work).intersection(work.sizes))[-_MAX_CONTIGUOUS:]
+    for across, *along in itertools.product(
+        (1, 4, 16, 64), *[(4, 16, 64, 128, 256, 1024, 4096)] * len(contiguous)
+    ):
+        own = dict(zip(contiguous, along, strict=True))
+        yield tuple(own.get(size, across) for size in work.sizes)
 
 
 def _dot_shapes(work: Workload) -> Iterator[tuple[int, int, int]]:
@@ -77,8 +82,12 @@ def _tile_time(table: Table, measures: Sequence[Array], extents: dict[Dim, Array
         shape = lengths(*x.shape)
         elements = math.prod(shape)
         runs = 0 if x.unit_axis is None else elements / shape[x.unit_axis]
-        padding = 0 if x.feeds_dot else (table.elements(x.shape) - elements) * _INSTRUCTION
-        return _ACCESS + runs * _RUN + elements * x.itemsize * _BYTE + padding
+        time = _ACCESS + runs * _RUN + elements * x.itemsize * _BYTE
+        if x.feeds_dot:
+            return time
+        is_strided = x.unit_axis not in (None, len(shape) - 1)
+        padding = table.elements(x.shape) - elements
+        return time + padding * _INSTRUCTION + is_strided * elements * _STRIDED * (shape[-1] / 16) ** 0.5
 
     time = np.zeros(len(table.tilings)) + sum(counts.repeats(x.loops) * access_time(x) for x in work.accesses)
     for dot in work.dots:
@@ -86,7 +95,7 @@ def _tile_time(table: Table, measures: Sequence[Array], extents: dict[Dim, Array
         time = time + counts.repeats(dot.loops) * m * n * (k * _FMA + _UPDATE)
     for x in work.arithmetic:
         elements = table.elements(x.shape)
-        slowdown = np.clip(4 * elements / _CACHED_ELEMENTS, 1, 4) ** 0.5
+        slowdown = np.clip(elements / _CACHED_ELEMENTS, 1, 64) ** 0.25
         time = time + counts.repeats(x.loops) * elements * x.weight * _INSTRUCTION * slowdown
     return time
 
