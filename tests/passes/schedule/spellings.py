@@ -23,6 +23,17 @@ LOOPS = {
         ["at += STEP", "if at >= K:", "    break"],
     ),
     "linked": (["while at < K:", "    k = slice(at, at + STEP)"], ["at = links[at // STEP] * STEP"]),
+    "counted": (
+        [
+            "for i in range((tw.arange(64) * STEP < K).sum()):",
+            "    k = slice(i * STEP, i * STEP + STEP)",
+        ],
+        [],
+    ),
+    "tile break": (
+        ["while True:", "    k = slice(at, at + STEP)"],
+        ["at += STEP", "if (tw.zeros(8) + at).max() >= K:", "    break"],
+    ),
     "continue": (
         [
             "for i in range(2 * steps + 1):",

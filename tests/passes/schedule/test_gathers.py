@@ -250,3 +250,19 @@ def copies_stale_rows(x, rows):
 def test_rows_that_were_read_before_a_store_cannot_be_copied():
     with pytest.raises(tw.CompileError, match="these rows were read earlier"):
         copies_stale_rows.on("sim")(random(16, 64), torch.arange(16))
+
+
+@tw.jit
+def odd_rows(a, b, out):
+    for m, n in tw.parallel(out.shape, (64, 64)):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(b.shape[0], 64):
+            acc += a[2 * m.indices() + 1, k] @ tw.pad(b[3:50], ((2, 300), (0, 0)))[k, n]
+        out[m, n] = acc
+
+
+def test_slices_that_tma_cannot_describe_go_by_cp_async(target):
+    a, b, out = random(300, 72).round(), random(72, 40, seed=1).round(), torch.full((150, 40), torch.nan)
+    assert hows(remarks_of(odd_rows, a, b, out), "load") == {"a": "cp.async", "b": "cp.async"}
+    target.run(odd_rows, a, b, out)
+    assert torch.equal(out.double(), a[1::2, 2:49].double() @ b[3:50].double())

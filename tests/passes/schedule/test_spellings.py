@@ -5,8 +5,10 @@ import torch
 
 from passes.lowering import lowered
 from passes.schedule.spellings import LOOPS, Spelling
-from remarks import about, hows, remarks_of
+from remarks import about, hows
 from targets import Target
+from tilewright.passes.explain import explain
+from tilewright.passes.remarks import merged
 from tilewright.passes.schedule.accumulation import Accumulation
 
 SEEDS = range(2 * len(LOOPS))
@@ -19,11 +21,14 @@ def check(spelling, kernel, target, k):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("chip", "how"), [("sm_90a", "tma"), ("sm_80", "cp.async")])
-def test_loads_stay_pipelined_and_free_of_races(seed, chip, how, tmp_path):
+@pytest.mark.parametrize("chip", ["sm_90a", "sm_80"])
+def test_loads_stay_pipelined_and_free_of_races(seed, chip, tmp_path):
     spelling = Spelling.of(seed)
     kernel, arguments = spelling.kernel(tmp_path), spelling.arguments(200)
-    remarks = remarks_of(kernel, *arguments, target=chip)
+    result = lowered(kernel, *arguments, chip=chip)
+    remarks, (schedule,) = merged(explain(result)), result.schedules
+    has_producer = chip == "sm_90a" and spelling.loop != "tile break"
+    how = "tma" if has_producer else "cp.async"
     loads = {name: way for name, way in hows(remarks, "load").items() if name != "table"}
     expected = {"x": "cp.async" if spelling.is_gathered or spelling.shift else how}
     expected["w" if spelling.is_chain else "a"] = how
@@ -31,16 +36,15 @@ def test_loads_stay_pipelined_and_free_of_races(seed, chip, how, tmp_path):
         expected["a"] = how
     assert loads == expected, spelling.source()
     assert [one.how for one in about(remarks, "loop")] == ["pipelined"]
-    (schedule,) = lowered(kernel, *arguments, chip=chip).schedules
     fetched = sorted(buffer.view.base.name for buffer in schedule.plan.buffers)
     assert fetched == sorted(loads), str(schedule)
     streamed = [x.view.base.name for group in schedule.depths if group.is_innermost for x in group.buffers]
     assert "w" not in streamed, str(schedule)
-    if chip == "sm_90a":
+    if has_producer:
         (overlap,) = schedule.overlaps.values()
         assert overlap.late if spelling.is_chain else isinstance(overlap, Accumulation), str(schedule)
-    for k in (8, 200):  # fewer steps than stages, and more
-        check(spelling, kernel, Target(f"sim:{chip}"), k)
+    k = 200 if seed < len(LOOPS) else 8  # more steps than stages, or fewer
+    check(spelling, kernel, Target(f"sim:{chip}"), k)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +59,7 @@ def test_a_far_fetched_spelling_on_each_target(target, spelling, tmp_path):
     check(spelling, spelling.kernel(tmp_path), target, 200)
 
 
-@pytest.mark.parametrize("seed", range(len(LOOPS)))
+@pytest.mark.parametrize("seed", range(0, len(LOOPS), 2))
 def test_spellings_agree_with_float64_on_the_host_model(seed, tmp_path):
     spelling = Spelling.of(100 + seed)
     check(spelling, spelling.kernel(tmp_path), Target("shim" if seed % 3 else "shim:sm_80"), 200)

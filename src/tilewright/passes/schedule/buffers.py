@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tilewright import ir
 from tilewright.passes.analysis import tma
@@ -62,13 +63,10 @@ class Buffer:
         rewriter.copy(self.load.operands[0].definition)
         return self._of_kept_axes(ir.View.of(rewriter[self.load.operands[0]]))
 
-    @property
+    @cached_property
     def is_by_threads(self) -> bool:
-        """Whether cp.async makes the copy even on Hopper: TMA needs slices of rows that lie on 16 bytes."""
-        view = self.view
-        if view.is_gather or view.remap or len(self.kept) != 2 or (inner := tma.unit_axis(view)) is None:
-            return view.is_gather
-        return vectors.widest(view.box((tma.ALIGNMENT,) * 2), inner, {})[1] is not None  # at any width
+        """Whether cp.async makes the copy even on Hopper, because TMA cannot."""
+        return self.view.is_gather or bool(len(self.kept) == 2 and self.why_no_tma())
 
     @property
     def axes(self) -> range:
@@ -134,12 +132,14 @@ class Buffer:
 
     def source(self, view: ir.View, b: ir.Builder, by_tma: bool = True) -> ir.View:
         """What to copy for `view`. Where TMA cannot clip, it reads as far as the tensor goes."""
-        extents, shape, loose = list(view.extents), self.type.shape, self.loose_axis
+        shape = self.type.shape
         if view.is_gather:  # cp.async stops at any extent, and has no indices for the rows of the padding
             rows = 1 - (tma.unit_axis(view) or 0)
             return replace(view, shape=tuple(view.shape[i] if i == rows else shape[i] for i in (0, 1)))
-        if self.is_by_threads:
-            return replace(view, shape=shape)
+        return replace(view, shape=shape) if self.is_by_threads else self._box(view, b, by_tma)
+
+    def _box(self, view: ir.View, b: ir.Builder, by_tma: bool) -> ir.View:
+        extents, shape, loose = list(view.extents), self.type.shape, self.loose_axis
         widened = [] if loose is None or self._tma_clips(view, loose) else [loose]
         if by_tma:
             widened += [axis for axis in self.axes if axis != loose and not self._tma_clips(self.view, axis)]
@@ -158,10 +158,9 @@ class Buffer:
                 "Its uses may take different lengths of it.",
                 "Index both operands of each dot with the same span along K.",
             )
-        source = self.source(self.view, ir.Builder())
-        if miss := self._why_no_cp_async() if self.is_by_threads else _why_no_tma(source):
+        if miss := self._why_no_cp_async() if self.is_by_threads else self.why_no_tma():
             return miss
-        dtype, inner = self.load.result.dtype, tma.unit_axis(source)
+        dtype, inner = self.load.result.dtype, tma.unit_axis(replace(self.view, shape=self.type.shape))
         if not cores.can_transpose(dtype) and any(x.k_axis not in (inner, None) for x in self.uses):
             return Miss(
                 f"The tensor cores read {dtype} only with K as the contiguous axis.",
@@ -171,7 +170,9 @@ class Buffer:
 
     def _why_no_cp_async(self) -> Miss | None:
         view = self.view
-        if (inner := tma.unit_axis(view)) is None or view.remap:
+        if (inner := tma.unit_axis(view)) is None and not view.is_gather:
+            return tma.NOT_CONTIGUOUS
+        if inner is None or (view.is_gather and view.remap):
             return Miss(
                 "Only contiguous rows of a tensor that is not padded or merged are gathered ahead.",
                 "Index the contiguous axis with a span or a slice.",
@@ -182,9 +183,9 @@ class Buffer:
         width, miss = vectors.widest(view, inner, {})
         return miss if width * view.base.dtype.itemsize < vectors.MIN_CP_ASYNC_BYTES else None
 
-
-def _why_no_tma(view: ir.View) -> Miss | None:
-    return spec if isinstance(spec := tma.tensor_map_spec(view), Miss) else None
+    def why_no_tma(self) -> Miss | None:
+        spec = tma.tensor_map_spec(self._box(self.view, ir.Builder(), by_tma=True))
+        return spec if isinstance(spec, Miss) else None
 
 
 @dataclass(eq=False)

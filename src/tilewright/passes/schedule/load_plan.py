@@ -135,6 +135,8 @@ class LoadPlan:
             return refused or own
         if own.is_by_threads and self._no_gathers:
             return self._no_gathers
+        if self.graph.has_producer and not view.is_gather and (miss := own.why_no_tma()):
+            self.misses.note(load, "stages", miss)
         if refused:
             reason = f"This tile is copied a second time. {refused.reason}"
             self.misses.note(load, "stages", replace(refused, reason=reason))
