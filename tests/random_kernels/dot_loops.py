@@ -239,7 +239,10 @@ def dot_loop(p, spans, points):
     m, dots = spans[0], p.pick(1, 1, 1, 2, 2, 2, 3, 4, 5)
     widest = 128 if dots < 3 or m.capacity <= 64 else 64
     e = fixed(p.pick(32, 64, 64, widest))
-    n = spans[1] if spans[1:] else e
+    is_wide = (
+        m.capacity == 64 and dots in (2, 3) and e.capacity <= 64
+    )  # then two warpgroups share its columns
+    n = spans[1] if spans[1:] else fixed(288) if is_wide else e
     k = _step_axis(p, p.pick(32, 64, 64, 64, p.pick(16, 48, widest)))
     body = _Body(p, spans, points, (m, n, k, e))
 

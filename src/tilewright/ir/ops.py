@@ -533,6 +533,14 @@ OPS: dict[str, OpInfo] = {
         places=Place.ROLE,
         since=Level.LOWERED,
     ),
+    "is_lead_warp": OpInfo(
+        "read",
+        "",
+        "True in the role's first `warps` warps only. Both sides of a branch on it have as many barriers.",
+        {"warps": int},
+        places=Place.ROLE,
+        since=Level.LOWERED,
+    ),
     "proxy_fence": OpInfo(
         "write",
         "",

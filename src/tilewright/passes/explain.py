@@ -42,6 +42,7 @@ _TRIPS = {
     "reshape": ("to be reshaped", "Reshape the tensor, and load the tile in its new shape."),
     "exchange": ("for a sort across warps", ""),
     "shared": ("to be indexed or joined", ""),
+    "is_lead_warp": ("from the warpgroup that computes it to the others", ""),
     "mma": ("to reach the layout of an MMA", ""),
 }
 
@@ -88,6 +89,12 @@ class _Launch:
             if loop.name in _LOOPS and self._cores.is_asynchronous
             if any(op.name == "mma_wait" and op.attrs["pending"] for op in _own_ops(loop))
         ]
+        self._in_turns = {
+            loop.location
+            for loop in self._roles
+            if loop.name in _LOOPS
+            if any(op.name == "turn_wait" and op.attrs["cyclic"] for op in loop.body.ops)
+        }
         # The wait that the compiler adds to a loop's end has the loop's location.
         self._cut_short = {
             loop.location
@@ -167,6 +174,8 @@ class _Launch:
                 parts, miss = [*parts, "an MMA is waited for as each iteration ends"], _CUT_SHORT
             elif overlapped := any(other.location == loop.location for other in self._overlapping):
                 parts.append("an MMA stays in flight while the loop goes on")
+            elif overlapped := loop.location in self._in_turns:
+                parts.append("one warpgroup's MMAs run beside another's arithmetic")
             else:
                 parts, miss = [*parts, "each wait drains the MMAs"], miss or self._why(loop, "overlap")
         text = "; ".join(parts) or "has no load to pipeline"

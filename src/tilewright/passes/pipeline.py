@@ -29,6 +29,7 @@ from tilewright.passes.analysis.resources import (
 from tilewright.passes.cuda.copies import select_copies
 from tilewright.passes.cuda.divisions import divide_by_reciprocals
 from tilewright.passes.cuda.events import lower_events
+from tilewright.passes.cuda.lead_warpgroup import assign_lead_warpgroup, with_narrow_dots
 from tilewright.passes.cuda.occupancy import choose_launch_bounds
 from tilewright.passes.cuda.packing import pack_halves
 from tilewright.passes.cuda.pdl import place_pdl
@@ -70,6 +71,7 @@ from tilewright.passes.remarks import Misses, Remark, remark
 from tilewright.passes.schedule.induction import find_induction_variables
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.scheduler import schedule
+from tilewright.passes.schedule.steady_state import split_steady_steps
 from tilewright.passes.target import Chip
 
 
@@ -168,13 +170,19 @@ def _reroll(state: Lowered) -> None:
 def _choose_cores(state: Lowered) -> None:
     cores = state.chip.tensor_cores
     cores = cores if cores.is_exact else FmaCores.of(state.kernel) or cores
-    state.chip = replace(state.chip, tensor_cores=cores.for_kernel(state.kernel))
+    state.chip = replace(
+        state.chip, tensor_cores=with_narrow_dots(state.kernel, cores.for_kernel(state.kernel))
+    )
 
 
 def _schedule(state: Lowered) -> None:
     state.plain, state.misses = state.kernel, Misses()
     usage_of = partial(_usage, state)
     state.kernel, state.schedules = schedule(state.kernel, state.chip, state.misses, usage_of, state.debug)
+
+
+def _split_steady_steps(state: Lowered) -> None:
+    state.kernel = split_steady_steps(state.kernel, state.schedules)
 
 
 def _usage(state: Lowered, kernel: ir.Kernel) -> Usage:
@@ -264,6 +272,7 @@ PASSES = [
     Pass("elide_masks", rewrite_for_chip(elide_masks), _gpus, needs=Has.CORES),
     # Plain to explicit
     Pass("schedule", _schedule, _gpus, needs=Has.SIMPLIFIED | Has.OUTLINED | Has.CORES, gives=Has.EXPLICIT),
+    Pass("steady_state", _split_steady_steps, _cuda, needs=Has.EXPLICIT),
     Pass("skip_zeroing", rewrite(skip_zeroing), _wgmma, needs=Has.EXPLICIT),
     # Explicit to lowered
     Pass("strip_checks", _strip_checks, _gpus, needs=Has.EXPLICIT),
@@ -275,6 +284,7 @@ PASSES = [
     Pass("infer_layouts", each_launch(infer_layouts), _gpus, needs=Has.LOWERED, gives=Has.LAYOUTS),
     Pass("conversions", each_launch(insert_conversions), _gpus, needs=Has.LAYOUTS, gives=Has.CONVERSIONS),
     Pass("shuffles", each_launch(use_shuffles), _gpus, needs=Has.CONVERSIONS),
+    Pass("lead_warpgroup", each_launch(assign_lead_warpgroup), _wgmma, needs=Has.CONVERSIONS),
     Pass("check_registers", each_launch(check_registers), _gpus, needs=Has.CONVERSIONS),
     Pass("shared_layouts", each_launch(choose_shared_layouts), _gpus, Has.CONVERSIONS, Has.SHARED_LAYOUTS),
     Pass("allocate_shared", each_launch(allocate_shared_memory), _gpus, Has.SHARED_LAYOUTS, Has.OFFSETS),

@@ -92,7 +92,7 @@ def test_warpgroups_take_turns_and_no_vector_is_waited_for():
     assert "bias 64: read" in text and "left of dot 0 from registers" in text
     assert "issue dot 0, dot 1, dot 2 of the previous iteration, in turns" in text
     result = lowered(gated_mlp, *arguments)
-    *_, loop = (op for op in find(result, "for") if any(x.name == "turn_wait" for x in op.body.ops))
+    *_, loop = find(result, "while")
     assert {ir.View.of(op.operands[0]).base.name for op in find(loop, "load")} == {"bias_stages"}
     compiled_remarks(gated_mlp, *arguments)
 
@@ -153,3 +153,75 @@ def test_a_recurrence_at_ragged_sizes(target):
     for c in (slice(start, start + 64) for start in range(0, 200, 64)):
         assert torch.equal(out[c].double(), q[c].double() @ state.clip(-8, 8))
         state = state * (g[c][-1] + 1) + k[c].double().T @ v[c].double()
+
+
+@tw.jit
+def latent(q, cache, out, *, is_scaled):
+    """Its accumulator needs two warpgroups, and its scores one. The keys are the values too."""
+    C = out.shape[1]
+    for m in tw.parallel(q.shape[0], 64):
+        queries = q[m, :C] * 2 if is_scaled else q[m, :C]
+        top, acc = tw.full((m, 1), -tw.inf), tw.zeros((m, C))
+        for n in tw.tiles(cache.shape[0], 64):
+            s = tw.clip(queries @ cache[n, :C].T, -9, 9) - tw.clip(q[m, C:] @ cache[n, C:].T, -40, 40)
+            new_top = tw.maximum(top, s.max(1, keepdims=True))
+            acc = acc * tw.where(new_top > top, -1.0, 1.0) + (s - new_top).astype(q.dtype) @ cache[n, :C]
+            top = new_top
+        out[m, :] = acc + top
+
+
+def test_one_warpgroup_computes_the_narrow_dots():
+    arguments = like(4096, 576), like(4096, 576), like(4096, 512)
+    assert steps_of(latent, *arguments, is_scaled=False)[0] == "issue dot 0, dot 1, in one warpgroup"
+    result = lowered(latent, *arguments, is_scaled=False)
+    *_, branch = (op for op in find(result, "if") if op.operands[0].made_by("is_lead_warp"))
+    notable = ("mma", "mma_wait", "reduce", "barrier")
+    lead, others = ([op.name for op in side.walk() if op.name in notable] for side in branch.blocks)
+    assert lead == ["mma", "mma", "mma_wait", "reduce", "mma", "barrier", "barrier", "mma_wait"]
+    assert others == ["barrier", "barrier", "mma", "mma_wait"]
+    compiled_remarks(latent, *arguments, is_scaled=False)
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+@pytest.mark.parametrize("name", ["sim:sm_90a", "shim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_wide_accumulator_at_ragged_sizes(name, is_scaled):
+    q, cache, out = integers(70, 576, seed=0), integers(330, 576, seed=1), torch.full((70, 512), torch.nan)
+    Target(name).run(latent, q, cache, out, is_scaled=is_scaled)
+    q, top, acc = q.double(), torch.full((70, 1), -torch.inf), 0
+    for rows in cache.double().split(64):
+        s = (q[:, :512] * (1 + is_scaled) @ rows[:, :512].T).clip(-9, 9) - (
+            q[:, 512:] @ rows[:, 512:].T
+        ).clip(-40, 40)
+        new_top = top.maximum(s.amax(1, keepdim=True))
+        acc, top = acc * torch.where(new_top > top, -1, 1) + (s - new_top) @ rows[:, :512], new_top
+    assert torch.equal(out.double(), acc + top)
+
+
+@tw.jit
+def banded(q, k, v, shift, out):
+    """Its mask matters in the first steps and in the last, and the last tile is short."""
+    for m in tw.parallel(q.shape[0], 128):
+        acc = tw.zeros((m, v.shape[1]))
+        for n in tw.tiles(k.shape[0], 32):
+            distance = n.indices() - m.indices()[:, None]
+            p = tw.clip(q[m, :] @ k[n, :].T + shift[n], -3, 3)
+            acc += tw.where((distance >= 0) & (distance < 250), p, 0).astype(q.dtype) @ v[n, :]
+        out[m, :] = acc
+
+
+@pytest.mark.parametrize("chip", ["sm_90a", "sm_80"])
+def test_steady_steps_have_no_mask_and_wait_for_no_vector(chip):
+    result = lowered(banded, HEADS, HEADS, HEADS, ROWS, HEADS, chip=chip)
+    general, steady = find(result, "while")
+    assert len(find(general, "mma")) == 2 * len(find(steady, "mma")) == 4
+    tests = [op for op in find(general, "select", "mask") if op.result.is_tile]
+    assert tests and not set(tests) & set(steady.walk())
+    assert all(ir.View.of(op.operands[0]).is_shared for op in find(general, "load"))
+
+
+def test_steady_steps_between_masked_ones(target):
+    q, k, v = (integers(rows, 32, seed=seed) for seed, rows in enumerate((200, 410, 410)))
+    shift, out = integers(410, seed=3, dtype=F32), torch.full((200, 32), torch.nan)
+    target.run(banded, q, k, v, shift, out)
+    p = (q.double() @ k.double().T + shift).clip(-3, 3).triu().tril(249)
+    assert torch.equal(out.double(), p @ v.double())

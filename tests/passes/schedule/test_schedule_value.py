@@ -72,11 +72,8 @@ def test_attention_backward_has_one_buffer_for_each_tensor():
         ring of 6
           do 32 x 128: right of dot 1, right of dot 2 transposed
         issue dot 0, dot 2, dot 1 of the previous iteration, dot 3 of the previous iteration, in turns
-        wait for dot 0
-          exp2
-        wait for dot 2
-        wait for dot 1
         wait for dot 3
+          exp2
     """)
 
 
@@ -95,7 +92,7 @@ def test_no_wait_stands_between_dots_that_add_up():
     arguments = like(4096, 96), like(4096, 96), like(4096, 1)
     assert schedule_of(two_parts, *arguments).endswith("issue dot 0, dot 1\nwait for dot 1\n  reduce")
     steps = [op.name for op in find(lowered(two_parts, *arguments).scheduled, "mma", "mma_wait")]
-    assert steps == ["mma", "mma", "mma_wait"]
+    assert steps == ["mma", "mma", "mma_wait"] * 2  # a general step, and a steady one
     compiled_remarks(two_parts, *arguments)
 
 

@@ -9,6 +9,7 @@ from tilewright import ir
 from tilewright.backends.cuda import mma_operands
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.expressions import total
+from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Reader, along
 from tilewright.passes.layout.fma import VECTOR
 
@@ -27,7 +28,7 @@ def _read(role: Role, op: ir.Op, side: int, name: str, k: str) -> Reader:
         order = -1 if side else 1
         first, steps = [role.origin(whole, side), "0"], [along(i, own, side), total([k, depth])]
         return role.shared_pointer(
-            view.base, mma_operands.operand_offset(role, view, first[::order], steps[::order])
+            view.base, addresses.periodic_offset(role, view, first[::order], steps[::order])
         )
 
     role.line(f"float {name}[{count * VECTOR}];")

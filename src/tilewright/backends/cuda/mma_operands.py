@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tilewright import ir
 from tilewright.backends.cuda.role import Role
-from tilewright.backends.expressions import digit, times, total
-from tilewright.backends.simt import addresses
+from tilewright.backends.expressions import digit, times
 from tilewright.passes.layout.mma import Split
 
 
@@ -20,24 +17,6 @@ def own_corner(role: Role, split: Split) -> tuple[str, str]:
     row = digit("warp", split.group, split.row_groups, role.warps) if split.row_groups > 1 else "0"
     column = f"(warp / {split.group * split.row_groups})" if split.column_groups > 1 else "0"
     return times(row, split.height), times(column, split.width)
-
-
-def operand_offset(role: Role, view: ir.View, own: Sequence[str], steps: Sequence[str]) -> str:
-    """Bytes into a shared array, for indices that add a thread's `own` to `steps` that unrolling makes known.
-
-    Whole periods of the swizzle are kept apart from the rest, so that they end up in the instruction.
-    """
-    layout, near, far = role.plan.shared[view.base], [], []
-    for axis, first, step in zip(view.axes, own, steps, strict=True):
-        period, nbytes = (
-            (layout.panel_width, layout.panel_bytes)
-            if axis.base == layout.inner
-            else (8, 8 * layout.row_bytes)
-        )
-        near.append(total([first, f"((u32)({step}) % {period})"]))
-        far.append(f"(u32)({step}) / {period} * {nbytes}")
-    at = addresses.base_indices(view, [role.scalar(x) for x in view.starts], near)
-    return total([addresses.shared_offset(layout, at), *far])
 
 
 def accumulator(role: Role, op: ir.Op) -> str:

@@ -7,6 +7,7 @@ from tilewright.backends.cuda import mma_operands
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.cuda.sparsity import Positions
 from tilewright.backends.expressions import bare, total
+from tilewright.backends.simt import addresses
 from tilewright.ir.sparsity import positions_of
 from tilewright.passes.layout import mma
 
@@ -24,7 +25,7 @@ def _load_fragments(role: Role, op: ir.Op, side: int, to: str, across: str, dept
     corner = mma_operands.own_corner(role, mma_operands.split_of(role, op))[side]
     own = total([corner, f"{second} * 8", within[0]]), total([f"{deeper} * {half_step}", within[1]])
     order = -1 if side else 1
-    offset = mma_operands.operand_offset(role, view, own[::order], (across, str(depth))[::order])
+    offset = addresses.periodic_offset(role, view, own[::order], (across, str(depth))[::order])
     address = role.shared_address(view.base, offset)
     return f"ldmatrix<{str(is_transposed).lower()}>({to}, {address});"
 

@@ -12,7 +12,7 @@ from tilewright.backends.cuda import mma_operands
 from tilewright.backends.cuda.role import Role, Rule
 from tilewright.backends.cuda.sparsity import Positions
 from tilewright.backends.expressions import bare, total
-from tilewright.backends.simt import addresses
+from tilewright.backends.simt import addresses, tiles
 from tilewright.passes.analysis.resources import registers_at_launch
 from tilewright.passes.target import WARP, WARPGROUP
 
@@ -36,7 +36,12 @@ class SharedOperand:
             leading >> 4 << 16 | 8 * layout.swizzle >> 4 << 32 | _SWIZZLE_CODES[layout.swizzle] << 62
         )
         self._name = role.names.fresh("right" if side else "left")
-        role.line(f"const u64 {self._name} = {self._descriptor(0, 0)};")
+        address = self._address(0, 0)
+        if not side and _stays_the_same(role, op):
+            # Lifted out of the loop, each instruction's descriptor would take registers of its own.
+            role.line(f"u32 {(pinned := role.names.fresh('address'))} = {address};")
+            role.line(f"pin_word({(address := pinned)});")
+        role.line(f"const u64 {self._name} = descriptor({address}, {self._fields:#x});")
 
     def _offset(self, starts: list[str], across: str, depth: int) -> str:
         indices = [str(depth), across] if self._side else [across, str(depth)]
@@ -44,17 +49,23 @@ class SharedOperand:
             self._layout, addresses.base_indices(self._view, starts, indices), swizzled=False
         )
 
-    def _descriptor(self, across: int, depth: int) -> str:
+    def _address(self, across: int, depth: int) -> str:
         offset = self._offset(
             [self._role.scalar(x) for x in self._view.starts], total([self._own, str(across)]), depth
         )
-        return f"descriptor({self._role.shared_address(self._view.base, offset)}, {self._fields:#x})"
+        return self._role.shared_address(self._view.base, offset)
 
     def at(self, across: int, depth: int) -> str:
         if self._view.starts[self._layout.inner].facts.multiple % self._layout.panel_width:
-            return self._descriptor(across, depth)
+            return f"descriptor({self._address(across, depth)}, {self._fields:#x})"
         terms = bare(self._offset(["0"] * len(self._view.starts), str(across), depth)).split(" + ")
         return bare(total([self._name, str(sum(map(int, terms)) >> 4)]))
+
+
+def _stays_the_same(role: Role, op: ir.Op) -> bool:
+    """Whether the left operand lies in one place at each step of a `while`, such as a steady state."""
+    is_fixed = all(x.block is not op.result.block for x in ir.View.of(op.operands[0]).starts)
+    return is_fixed and any(loop.name == "while" and op in loop.body.ops for loop in role.op.walk())
 
 
 class _LeftInParts:
@@ -129,13 +140,20 @@ def _overlapped(role: Role, wait: ir.Op) -> list[ir.Value]:
     ]
 
 
+def _maybe_running(role: Role, wait: ir.Op) -> list[ir.Value]:
+    """No MMA runs into a branch between warpgroups. An older array, if pinned there, would stay live."""
+    branches = [op for op in role.op.walk() if op.name == "if" and op.operands[0].made_by("is_lead_warp")]
+    sides = [side for op in branches for side in op.blocks if wait in side.ops]
+    return [x for x in role.accumulators if not sides or x.block in sides]
+
+
 def _mma_wait(role: Role, op: ir.Op) -> None:
     if overlapped := _overlapped(role, op):
         for value in overlapped:
             role.pin(value)
         role.line("end_schedule();")
     role.line(f"mma_wait<{op.attrs['pending']}>();")
-    by_array = {role.arrays[value]: value for value in role.accumulators}
+    by_array = {role.arrays[value]: value for value in _maybe_running(role, op)}
     # With one accumulator and MMAs still pending, there is nothing yet that may be read.
     for value in by_array.values() if len(by_array) > 1 or not op.attrs["pending"] else ():
         role.pin(value)
@@ -152,6 +170,10 @@ def _turn(role: Role, op: ir.Op) -> None:
             role.line(f"named_barrier_arrive({first} + ({own} + 1) % {groups}, {_PAIR});")
 
 
+def _is_lead_warp(role: Role, op: ir.Op) -> None:
+    tiles.define_scalar(role, op.result, f"warp < {op.attrs['warps']}")
+
+
 @contextmanager
 def taking_turns(role: Role) -> Iterator[None]:
     """Around a role's code. The last warpgroup gives the first its turn, which that hands in at the end."""
@@ -164,4 +186,10 @@ def taking_turns(role: Role) -> Iterator[None]:
         role.line(f"if (warp < {WARPGROUP}) named_barrier_sync({barrier}, {_PAIR});")
 
 
-RULES: dict[str, Rule] = {"mma": _mma, "mma_wait": _mma_wait, "turn_wait": _turn, "turn_pass": _turn}
+RULES: dict[str, Rule] = {
+    "mma": _mma,
+    "mma_wait": _mma_wait,
+    "turn_wait": _turn,
+    "turn_pass": _turn,
+    "is_lead_warp": _is_lead_warp,
+}

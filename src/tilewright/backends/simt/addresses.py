@@ -62,6 +62,24 @@ def shared_offset(
     return total([*outside, *inside])
 
 
+def periodic_offset(role: Role, view: ir.View, own: Sequence[str], steps: Sequence[str]) -> str:
+    """Bytes into a shared array, for indices that add a thread's `own` to `steps` that unrolling makes known.
+
+    Whole periods of the swizzle are kept apart from the rest, so that they end up in the instruction.
+    """
+    layout, near, far = role.plan.shared[view.base], [], []
+    for axis, first, step in zip(view.axes, own, steps, strict=True):
+        period, nbytes = (
+            (layout.panel_width, layout.panel_bytes)
+            if axis.base == layout.inner
+            else (8, 8 * layout.row_bytes)
+        )
+        near.append(total([first, f"((u32)({step}) % {period})"]))
+        far.append(f"(u32)({step}) / {period} * {nbytes}")
+    at = base_indices(view, [role.scalar(x) for x in view.starts], near)
+    return total([shared_offset(layout, at), *far])
+
+
 def global_offset(role: Role, tensor: ir.Value, indices: Sequence[str]) -> str:
     """Elements from the start of a tensor."""
     terms = []

@@ -45,6 +45,20 @@ class Access:
             self._first = role.names.fresh(f"{self.view.base.name}_at")
             role.line(f"{role.arguments.pointer_type(self.view.base)}const {self._first} = {bare(first)};")
 
+    @property
+    def _is_periodic(self) -> bool:
+        """Beside accumulators, there are no registers for a swizzled address of each vector's own."""
+        view = self.view
+        if (
+            not (self.role.overlaps_mmas and view.is_shared and view.base.dtype is ir.dtypes.float32)
+            or view.is_gather
+            or view.remap
+        ):
+            return False
+        shared = self.role.plan.shared[view.base]
+        is_matrix = len(view.axes) == 2 and set(view.axes) == {ir.Axis(shared.inner), ir.Axis(shared.outer)}
+        return bool(shared.swizzle) and is_matrix
+
     def _locate(self, i: str) -> tuple[list[str], list[str]]:
         indices = self.role.indices(self.layout, len(self.view.shape), i)
         return addresses.locate(self.role, self.view, [read(i) for read in self._starts], indices)
@@ -58,6 +72,12 @@ class Access:
 
     def pointer(self, i: str) -> str:
         view = self.view
+        if self._is_periodic:
+            origins = [self.role.origin(self.layout, axis) for axis in (0, 1)]
+            steps = [along(i, self.layout.registers, axis) for axis in (0, 1)]
+            return self.role.shared_pointer(
+                view.base, addresses.periodic_offset(self.role, view, origins, steps)
+            )
         if not self._first:
             return addresses.pointer(self.role, view.base, self.base_indices(i), is_vector=self.width > 1)
         starts = [read(i) if x.is_tile else "0" for x, read in zip(view.starts, self._starts, strict=True)]

@@ -45,6 +45,8 @@ class Role(ABC):
         self.prologue: dict[str, str] = {}  # constants of the thread, by their definition
         self.is_one_thread = "one_thread" in op.attrs
         self.warps = all_warps(op) if op.name == "role" and not self.is_one_thread else 1
+        is_asynchronous = plan.chip.tensor_cores.is_asynchronous
+        self.overlaps_mmas = is_asynchronous and any(x.name == "mma" for x in op.walk())
         self.readers: dict[ir.Value, Reader] = {}
         self.depths: dict[ir.Value, int] = {}  # of the expressions of tiles that have no array
         self.arrays: dict[ir.Value, str] = {}  # tiles that own an array of their elements

@@ -12,7 +12,8 @@ def pack_halves(plan: LaunchPlan) -> None:
         # An MMA takes pairs, and packing them just before it would keep the tensor cores waiting.
         operands = ir.flowing_into([op.operands[0] for op in role.walk() if op.name == "mma"], role)
         # In a loop with MMAs registers are scarce, and `ptxas` would not pack what the loop carries.
-        loops = [op for op in role.walk() if op.name == "for" and any(x.name == "mma" for x in op.walk())]
+        loops = [op for op in role.walk() if op.name in ("for", "while")]
+        loops = [op for op in loops if any(x.name == "mma" for x in op.walk())]
         carried = ir.flowing_into([x for loop in loops for x in loop.results], role)
         # The end of K is masked in a rare branch, which a packed tile enters with no copy.
         masks = [

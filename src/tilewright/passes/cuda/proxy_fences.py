@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright import ir
+from tilewright.ir.ops import is_pure
 from tilewright.passes.layout.plan import LaunchPlan
 from tilewright.passes.layout.tma_boxes import needs_threads
 
@@ -25,6 +26,13 @@ def insert_proxy_fences(plan: LaunchPlan) -> None:
 def _touched(ops: Iterable[ir.Op], *, written: bool = False) -> set[Memory]:
     arrays = [ir.View.of(x).base for op in ops for x, writes in ir.accesses(op) if writes or not written]
     return {x if x.type.kind == "shared" else x.definition.attrs["group"] for x in arrays}
+
+
+def _only_stores(op: ir.Op) -> bool:
+    """One fence after a loop of stores serves all its iterations."""
+    if op.name == "for":
+        return all(inner.name == "store" or is_pure(inner.name) for inner in op.body.walk())
+    return op.name in ("store", "atomic")
 
 
 def _fence(memories: Iterable[Memory], beside: ir.Op) -> ir.Op:
@@ -64,10 +72,10 @@ class _Fences:
             if pending and (memories := self._handed_over(op, pending)):
                 block.ops.insert(i, _fence(memories, op))
                 continue
-            is_new_store = op.name in ("store", "atomic") and op not in self._published
-            if is_new_store and (memories := frozenset(_touched([op]) & self._used)):
+            is_new_store = _only_stores(op) and op not in self._published
+            if is_new_store and (memories := frozenset(_touched(op.walk()) & self._used)):
                 block.ops.insert(i + 1, _fence(memories, op))
-                self._published.add(op)
+                self._published.update(op.walk())
             if op.name == "wait" and op.operands[0] in self._after_cp_async and op not in self._published:
                 block.ops.insert(i + 1, _fence((), op))
                 self._published.add(op)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from tilewright import ir
@@ -61,6 +62,13 @@ def _not_retired_by(wait: ir.Op, ops: list[ir.Op]) -> set[ir.Op]:
     return others
 
 
+def _parts(op: ir.Op) -> list[ir.Op]:
+    """Warps take different sides of some branches. All that precedes a barrier there needs one before it."""
+    if op.name == "if" and op.operands[0].made_by("is_lead_warp"):
+        return [x for side in op.blocks for x in takewhile(lambda x: x.name != "barrier", side.walk())]
+    return [op]
+
+
 class _Barriers:
     """`before` holds the operations that need a barrier first."""
 
@@ -96,13 +104,15 @@ class _Barriers:
         for op in block.ops:
             if op.attrs.get("acquired"):
                 continue
-            touches = frozenset(self._touches(op))
+            touches = frozenset(x for part in _parts(op) for x in self._touches(part))
             # One thread starts a copy for the whole role, which must have got that far.
             is_elected = op.name == "copy_in" and pending
             if op in self.before or is_elected or any(a.clashes(b) for a in touches for b in pending):
                 self.before.add(op)
                 pending = frozenset()
-            if op.name == "if":
+            if op.name == "barrier":
+                pending = frozenset()
+            elif op.name == "if":
                 pending = frozenset().union(*(self._block(inner, pending) for inner in op.blocks))
             elif op.blocks:
                 pending = self._loop(op, pending)

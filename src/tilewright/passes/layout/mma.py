@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright import ir
 from tilewright.ir import dtypes
@@ -34,6 +34,8 @@ class Split:
     column_groups: int
     rows: int  # padded
     columns: int
+    # Groups that each hold all the columns, and so all of the left operand that is made of them.
+    replicas: int = field(default=1, kw_only=True)
 
     @property
     def height(self) -> int:
@@ -57,11 +59,15 @@ class Split:
         return Layout(lanes + warps, (*registers, Mode(self.passes, 0, self.height * self.row_groups)))
 
     def accumulator(self) -> Layout:
-        return self._layout(2, self.width, Mode(self.column_groups, 1, self.width))
+        return self._layout(
+            2,
+            self.width,
+            Mode(self.column_groups, 1, self.width) if self.replicas == 1 else Mode(self.replicas, None),
+        )
 
     def left_operand(self, depth: int, dtype: ir.DType) -> Layout:
         """Of A in registers. For 16-bit types it is the accumulator's, so one MMA can feed the next."""
-        return self._layout(4 // dtype.itemsize, depth, Mode(self.column_groups, None))
+        return self._layout(4 // dtype.itemsize, depth, Mode(self.column_groups * self.replicas, None))
 
 
 @dataclass(frozen=True)
@@ -165,6 +171,7 @@ class WarpgroupCores(TensorCores):
     """Those that four warps drive together, from swizzled shared memory and asynchronously: `wgmma`."""
 
     has_float8: bool = True
+    replicated: frozenset[ir.Shape] = frozenset()
 
     group = WARPGROUP
     is_asynchronous = True
@@ -182,9 +189,11 @@ class WarpgroupCores(TensorCores):
 
     def split(self, shape: ir.Shape, warps: int) -> Split:
         """By rows as far as they go, and then by columns."""
-        return self._grid(
-            shape, warps, math.gcd(warps // WARPGROUP, ceil_div(shape[0], WARP_ROWS * WARPGROUP))
-        )
+        row_groups = math.gcd(warps // WARPGROUP, ceil_div(shape[0], WARP_ROWS * WARPGROUP))
+        if shape in self.replicated:
+            alone = self._grid(shape, row_groups * WARPGROUP, row_groups)
+            return replace(alone, replicas=warps // WARPGROUP // row_groups)
+        return self._grid(shape, warps, row_groups)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 
 from tilewright import ir
 from tilewright.ir.integers import ceil_div, power_of_two
@@ -72,4 +72,4 @@ class SimdgroupMatrices(TensorCores):
         return min(power_of_two(wanted), _MAX_WARPS)
 
     def split(self, shape: ir.Shape, warps: int) -> MatrixSplit:
-        return MatrixSplit(*astuple(super().split(shape, warps)))
+        return MatrixSplit(**asdict(super().split(shape, warps)))

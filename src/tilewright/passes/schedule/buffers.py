@@ -218,6 +218,12 @@ class BufferGroup:
         return [operand for buffer in self.buffers for operand in buffer.operands]
 
     @property
+    def bounds(self) -> list[ir.Value]:
+        """What must be known when a stage is taken."""
+        places = [x for buffer in self.buffers for x in buffer.load.operands[0].definition.operands]
+        return [*places, *(use.k for use in self.uses if use.k)]
+
+    @property
     def deferred(self) -> set[ir.Op]:
         """What is left out where it stands, since the uses of a stage do it."""
         steps = {op for use in self.uses for op in use.prologue}

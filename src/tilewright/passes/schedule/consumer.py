@@ -196,16 +196,10 @@ class Consumer(RingReader):
         with b.block() as some:
             yields, lefts = self._skewed_iteration(loop, order, [*head[: loop.name == "for"], *inits], {})
             head_again, state = _split(loop, yields)
-            args = [ir.Value(x.type, x.facts) for x in loop.body.args]
+            results = [*state, *lefts]
             if loop.name == "for":
                 head_again = [b.apply("add", head[0], head[2]), *head[1:]]
-                args[0] = b.loop_variable(*head_again)  # type: ignore[arg-type]
-            carried = {dot: ir.Value(left.type) for dot, left in zip(order.late, lefts, strict=True)}
-            with b.block(*args, *carried.values()) as body:
-                yields, next_lefts = self._skewed_iteration(loop, order, args, carried)
-                body.yields = [*yields, *next_lefts]
-            b.location, types = loop.location, [x.type for x in (*state, *lefts)]
-            results = b.add(loop.name, [*head_again, *state, *lefts], types, [body]).results
+            results = self._skewed_loop(loop, order, head_again, results)
             self.bind(loop.body.args[-count:], results[:count])
             last_lefts = dict(zip(order.late, results[count:], strict=True))
             self._issue(list(order.late), last_lefts, order in self._schedule.turns)
@@ -214,6 +208,20 @@ class Consumer(RingReader):
         b.location = loop.location
         whole = b.add("if", [self._runs(loop)], [x.type for x in inits], [some, ir.Block(yields=inits)])
         self.bind(loop.results, whole.results)
+
+    def _skewed_loop(
+        self, loop: ir.Op, order: Order, head: list[ir.Value], inits: list[ir.Value]
+    ) -> list[ir.Value]:
+        """It carries the late dots' left operands after the loop's own values."""
+        b, args = self.b, [ir.Value(x.type, x.facts) for x in loop.body.args]
+        if loop.name == "for":
+            args[0] = b.loop_variable(*head)  # type: ignore[arg-type]
+        carried = {dot: ir.Value(dot.operands[0].type) for dot in order.late}
+        with b.block(*args, *carried.values()) as body:
+            yields, lefts = self._skewed_iteration(loop, order, args, carried)
+            body.yields = [*yields, *lefts]
+        b.location = loop.location
+        return b.add(loop.name, [*head, *inits], [x.type for x in inits], [body]).results
 
     def _skewed_iteration(
         self, loop: ir.Op, order: Order, args: list[ir.Value], lefts: Lefts

@@ -78,6 +78,9 @@ class LoadPlan:
                 found.add(op.result)
         return found
 
+    def replicas(self, dot: ir.Op) -> int:
+        return self.cores.split(dot.result.shape, self.warps).replicas
+
     def is_read_at(self, op: ir.Op) -> bool:
         """Whether a tile goes from a stage into registers there."""
         return any(use.at is op and not use.operand for group in self.groups for use in group.uses)

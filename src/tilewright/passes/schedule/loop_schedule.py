@@ -88,7 +88,11 @@ class Schedule:
                     f"dot {dots.index(x)}" + " of the previous iteration" * (x in order.late)
                     for x in step.dots
                 ]
-                yield f"issue {', '.join(names)}" + ", in turns" * (order in self.turns)
+                yield (
+                    f"issue {', '.join(names)}"
+                    + ", in turns" * (order in self.turns)
+                    + ", in one warpgroup" * (self.plan.replicas(step.dots[0]) > 1)
+                )
             elif isinstance(step, Wait):
                 yield f"wait for dot {dots.index(step.dot)}"
 

@@ -7,11 +7,12 @@ then is that dot waited for. A late dot is the previous iteration's, as in softw
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright import ir
-from tilewright.ir.ops import OPS
+from tilewright.ir.ops import ELEMENTWISE, FLOAT_UNARY, OPS
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.pressure import Pressure
 
@@ -75,6 +76,11 @@ class BlockDependences:
         }
         self._order_effects()
         self._order_stages()
+        # A warpgroup that skips some MMAs could not count those that are still running.
+        for first, second in itertools.combinations(self.dots, 2):
+            if plan.replicas(first) != plan.replicas(second):
+                self.before[second].add(first)
+                self.finished[second].add(first)
 
     def _makers(self, values: Iterable[ir.Value]) -> set[ir.Op]:
         return {x.op for x in values if x.op in self.place}
@@ -113,10 +119,8 @@ class BlockDependences:
         """A stage is taken at whichever use comes first, and a tile is read from it where the plan says."""
         graph = self.plan.graph
         for group in self.plan.groups:
-            bounds = [x for buffer in group.buffers for x in buffer.load.operands[0].definition.operands]
-            bounds += [use.k for use in group.uses if use.k]
             for use in (use for use in group.uses if use.at in self.place):
-                self.before[use.at] |= self._makers(bounds)
+                self.before[use.at] |= self._makers(group.bounds)
                 if not use.operand and not use.prologue:
                     readers = {graph.holder(op, self.block) for op in graph.users[use.value]}
                     for op in readers - self.deferred:
@@ -131,9 +135,22 @@ class BlockDependences:
         return found
 
 
-def order_of(graph: BlockDependences, pressure: Pressure, budget: int, late: Sequence[ir.Op] = ()) -> Order:
-    """`budget` is the registers that a thread's tiles may take. With 0, each dot waits for the one before."""
-    return _ListScheduler(graph, pressure, budget, tuple(late)).run()
+def order_of(
+    graph: BlockDependences,
+    pressure: Pressure,
+    budget: int,
+    late: Sequence[ir.Op] = (),
+    *,
+    is_hidden: bool = False,
+) -> Order:
+    """`budget` is the registers that a thread's tiles may take. With 0, each dot waits for the one before.
+
+    The arithmetic `is_hidden` if another warpgroup's MMAs run beside it, and then only has to be short.
+    """
+    scheduler = _ListScheduler(graph, pressure, budget, tuple(late))
+    if is_hidden:
+        scheduler.drain_before_maths()
+    return scheduler.run()
 
 
 class _ListScheduler:
@@ -161,6 +178,15 @@ class _ListScheduler:
             if op is not dot and (narrows or total in reads(op)):
                 self._before[op].add(dot)
                 self._finished[op].add(dot)
+
+    def drain_before_maths(self) -> None:
+        """A maths function leaves most issue slots free, which arithmetic that follows a wait cannot fill."""
+        users, slow = self._graph.plan.graph.users, set[ir.Op]()
+        for op in reversed(self._graph.block.ops):
+            is_matrix = op.name in ELEMENTWISE and self._pressure.takes_registers(op.result)
+            if is_matrix and (op.name in FLOAT_UNARY or slow.issuperset(users[op.result])):
+                slow.add(op)
+                self._finished[op].update(self._graph.dots)
 
     def run(self) -> Order:
         ops = self._graph.block.ops
@@ -208,19 +234,21 @@ class _ListScheduler:
         return bool(paths)
 
     def _fits(self, ops: Sequence[ir.Op]) -> bool:
+        if self._graph.plan.is_read_at(ops[-1]):
+            return self._registers(ops) + self._pressure.rows_after(self._done.union(ops)) <= self._budget
         return not self._work(ops) or self._registers(ops) <= max(self._budget, self._registers([]))
 
     def _fill(self, only_scalars: bool = False) -> bool:
-        """Does all that needs no MMA and fits. A tile is read from its stage only when something needs it."""
+        """Does all that needs no MMA and fits."""
         count, blocked = len(self._done), {dot for dot in self._graph.dots if dot not in self._done}
         for op in (op for op in self._graph.block.ops if op not in self._done):
             is_blocked = op in blocked or self._before[op] & blocked or self._finished[op] & {*self._running}
             if is_blocked or (only_scalars and op not in self._graph.scalar_work):
                 blocked.add(op)
-            elif op not in self._graph.deferred:
+            elif op not in self._graph.deferred or self._graph.plan.is_read_at(op):
                 if self._fits(path := [*self._path(op), op]):
                     self._do(path)
-                else:
+                elif op not in self._graph.deferred:  # a read can still come with what uses it
                     blocked.add(op)
         return len(self._done) > count
 
@@ -230,8 +258,14 @@ class _ListScheduler:
             self._wait(self._running[:1])
             return
         left = [op for op in (*self._late, *self._graph.block.ops) if op not in self._done]
-        if goal := next((op for op in left if op in self._graph.dots), left[0] if left else None):
-            self._do([*self._path(goal), goal])
+        # A reduction ends in a branch, so the arithmetic on matrices goes before any that it does not need.
+        goals = [
+            *(op for op in left if op in self._graph.dots),
+            *(op for op in left if self._work([op])),
+            *left,
+        ]
+        if goals:
+            self._do([*self._path(goals[0]), goals[0]])
 
     def _do(self, ops: Iterable[ir.Op]) -> None:
         for op in ops:
@@ -263,6 +297,7 @@ class _ListScheduler:
 
     def _wait(self, dots: Collection[ir.Op]) -> None:
         if newest := next((dot for dot in reversed(self._running) if dot in dots), None):
+            newest = self._running[-1] if self._graph.plan.replicas(newest) > 1 else newest
             del self._running[: self._running.index(newest) + 1]
             if isinstance(self._steps[-1], Wait):
                 self._steps.pop()

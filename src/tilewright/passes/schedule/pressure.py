@@ -10,18 +10,23 @@ from tilewright import ir
 from tilewright.passes.schedule.load_plan import LoadPlan
 
 OTHER_REGISTERS = 24  # for indices, addresses and vectors, which are not counted
+_LANES_IN_ROW = 4  # of an accumulator
 
 
 class Pressure:
     def __init__(self, block: ir.Block, plan: LoadPlan) -> None:
         self._block, self._plan = block, plan
         self._in_stages = {x for group in plan.groups for op in group.deferred for x in op.results}
+        self._in_stages -= {use.value for group in plan.groups for use in group.uses if not use.operand}
         self._readers: dict[ir.Value, set[ir.Op]] = defaultdict(set)
         for op in block.ops:
             for x in (x for inner in op.walk() for x in inner.inputs() if x.block is block):
                 self._readers[x].add(op)
         values = [*block.args, *(x for op in block.ops for x in op.results)]
         self._words = {x: self.words(x) for x in values if self.takes_registers(x)}
+        self._rows = {
+            x: x.type.size // _LANES_IN_ROW for x in values if x.shape[:-1] == (1,) and x.dtype.is_float
+        }
         self._outer = sum(map(self.words, self._live_through()))
 
     def takes_registers(self, x: ir.Value) -> bool:
@@ -63,3 +68,7 @@ class Pressure:
             is_needed = x in carried or x in held or not self._readers[x] <= done
             total += words if is_needed and (x.op is None or x.op in done) else 0
         return total + sum(self._words[dot.operands[0]] for dot in late if dot in running or dot not in done)
+
+    def rows_after(self, done: Set[ir.Op]) -> int:
+        """What row vectors take. One that is used as it is read needs little of this."""
+        return sum(words for x, words in self._rows.items() if x.op in done and not self._readers[x] <= done)

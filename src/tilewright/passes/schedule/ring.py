@@ -75,11 +75,16 @@ class Ring:
         b, view, (taken,) = self._b, buffer.view_in(rewriter), buffer.ends(axis)
         end = b.apply("min", view.extents[axis], rewriter[taken])
         with b.when(b.apply("lt", end, buffer.source(view, b, self._by_tma).extents[axis])):
-            starts, extents = list(stage.starts), list(stage.extents)
-            starts[1 + axis], extents[axis] = end, b.extent(end, stage.shape[axis], stage.shape[axis])
-            rest = b.view(replace(stage, starts=tuple(starts), extents=tuple(extents)))
-            # An event orders this, as a barrier would also stand in the way of every whole tile.
-            b.add("store", [rest, b.broadcast(ir.constant(0, rest.dtype), rest.shape)], acquired=True)
+            # Along the last axis a thread would test and store each element, in thousands of instructions.
+            size = stage.shape[axis]
+            lines = size if axis < len(stage.shape) - 1 else 1
+            with b.loop(end, size, lines, "line") as at:
+                starts, shape, extents = list(stage.starts), list(stage.shape), list(stage.extents)
+                starts[1 + axis], shape[axis], extents[axis] = at, lines, b.extent(at, size, lines)
+                part = replace(stage, starts=tuple(starts), shape=tuple(shape), extents=tuple(extents))
+                zeros = b.broadcast(ir.constant(0, part.base.dtype), part.shape)
+                # An event orders this, as a barrier would also stand in the way of every whole tile.
+                b.add("store", [b.view(part), zeros], acquired=True)
             b.add("arrive", [self._cleared, 0], cluster=False)
             b.add("wait", [self._cleared, 0])
 

@@ -126,7 +126,7 @@ class _Room:
 
     def _plan(self) -> LoadPlan:
         cores = self.chip.tensor_cores
-        takes_vectors = self.graph.has_producer and cores.is_asynchronous and not self.options.stages
+        takes_vectors = not (cores.is_exact or self.options.stages)
         plan_with = partial(LoadPlan, self.graph, self.warps, cores, takes_vectors=takes_vectors)
         plan = plan_with()
         no_gathers = self._why_no_gathers(plan) if plan.gathers else None

@@ -14,6 +14,7 @@ from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.ordering import BlockDependences, Order, order_of, reads, slot_of
 from tilewright.passes.schedule.pressure import OTHER_REGISTERS, Pressure
+from tilewright.passes.schedule.warpgroups import takes_turns
 
 Depths = Mapping[BufferGroup, int]
 Overlap = Accumulation | Order | Miss
@@ -65,12 +66,14 @@ def _skewed(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan, depths: Depths, regi
     graph, pressure = BlockDependences(loop.body, plan), Pressure(loop.body, plan)
     if graph.dots != dots:
         return Miss("One of its dots does not become an MMA; see the remark on that.")
+    if any(plan.replicas(dot) > 1 for dot in dots):
+        return Miss("One warpgroup computes the narrow dot, and the others wait for its result.")
     misses = {dot: _why_not_late(dot, loop, graph, depths) for dot in dots[1:]}
     late, miss = [dot for dot in misses if not misses[dot]], misses[dots[-1]]
     for first in range(len(late)):  # as many as fit
         order = order_of(graph, pressure, sys.maxsize, late[first:])
         if (needed := order.registers + OTHER_REGISTERS) <= registers:
-            return order
+            return order_of(graph, pressure, sys.maxsize, order.late, is_hidden=takes_turns(order, plan))
         miss = Miss(
             f"To run the last dot late would take about {needed} registers a thread, "
             f"and there are {registers}.",

@@ -38,7 +38,7 @@ def operands_to_hold(loop: ir.Op, order: Order, plan: LoadPlan, registers: int) 
         left, split = dot.operands[0], plan.cores.split(dot.result.shape, plan.warps)
         is_outer = any((dot, 0) in group.operands and group.block is not loop.body for group in plan.groups)
         is_whole = split.rows == left.shape[0] and left.shape[1] % plan.cores.step(left.dtype) == 0
-        words = left.type.nbytes * split.column_groups // (4 * WARP * plan.warps)
+        words = left.type.nbytes * split.column_groups * split.replicas // (4 * WARP * plan.warps)
         if is_outer and is_whole and left.dtype.itemsize == 2 and words <= free:
             held.append(dot)
             free -= words
