@@ -23,10 +23,9 @@ def _shares_divisors(role: Role, op: ir.Op) -> bool:
     if isinstance(divisor, ir.Const) and abs(math.frexp(divisor.value)[0]) == 0.5:  # an exact multiplication
         return False
     count = role.layouts[op.result].count
-    # All the quotients exist at once, for which accumulators leave no room.
-    if (count > _MAX_ADDED_REGISTERS and x not in role.arrays) or any(
-        y.name == "mma" for y in role.op.walk()
-    ):
+    if role.has_mmas or (
+        count > _MAX_ADDED_REGISTERS and x not in role.arrays
+    ):  # all quotients exist at once
         return False
     divisors = 1 if divisor.is_scalar else role.layouts[op.result].project(divisor.shape).count
     return count >= _MIN_SHARING * divisors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from tilewright.backends.simt import addresses
 from tilewright.backends.simt.role import Role, along
 from tilewright.passes.layout.register_layouts import Layout
 from tilewright.passes.layout.vectors import vector
+
+_WORTH_A_BRANCH = 16  # tests of one extent
 
 
 class Statements(NamedTuple):
@@ -91,8 +94,9 @@ class Access:
             ]
         )
 
-    def guarded(self, i: str, statement: str) -> str:
-        conditions = self.role.within(self.layout, self.view.extents, i) + self.unpadded(i)
+    def guarded(self, i: str, statement: str, whole_axis: int | None = None) -> str:
+        extents = [None if axis == whole_axis else x for axis, x in enumerate(self.view.extents)]
+        conditions = self.role.within(self.layout, extents, i) + self.unpadded(i)
         if self.role.plan.debug:
             conditions += self.role.in_bounds(self.op, self.base_indices(i))
         return guarded(conditions, statement)
@@ -106,7 +110,7 @@ class Access:
 
         mask = self.view.mask_axis
         if self.width == 1:
-            by(single, 1)
+            self._run_singly(single)
         elif mask is not None and self.view.starts[mask].shape[self.axis] > 1:
             self._run_masked(whole, single)
         elif (extent := self.view.extents[self.axis]).facts.multiple % self.width == 0:
@@ -116,6 +120,21 @@ class Access:
                 by(whole, self.width)
             with role.out.braces("else"):
                 by(single, 1)
+
+    def _run_singly(self, single: Callable[[str], str]) -> None:
+        """Most tiles are whole, so one branch saves a test for each element of a long row."""
+        role, layout = self.role, self.layout
+        for axis, extent in enumerate(() if role.has_mmas else self.view.extents):
+            covered, tests = (
+                layout.covered(axis),
+                math.prod(x.size for x in layout.registers if x.axis == axis),
+            )
+            if tests >= _WORTH_A_BRANCH and extent.facts.low < covered <= extent.facts.high:
+                with role.only_if(f"{role.scalar(extent)} == {covered}"), role.each(layout.count) as i:
+                    role.line(self.guarded(i, single(i), axis))
+                with role.out.braces("else"):
+                    return role.for_each(layout.count, lambda i: self.guarded(i, single(i)))
+        role.for_each(layout.count, lambda i: self.guarded(i, single(i)))
 
     def _run_masked(self, whole: Callable[[str], str], single: Callable[[str], str]) -> None:
         """Takes a vector where the mask picks all of it."""

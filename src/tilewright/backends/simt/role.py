@@ -40,6 +40,7 @@ class Role(ABC):
         self.launch, self.op, self.plan, self.arguments = plan.launch, op, plan, arguments
         self.names, self.scalar, self.layouts = arguments.names, arguments.scalar, plan.layouts
         self.users = ir.users_of(op.body)
+        self.has_mmas = any(x.name == "mma" for x in op.walk())  # its accumulators leave few registers
         self.out = Writer()
         self.line = self.out.line
         self.prologue: dict[str, str] = {}  # constants of the thread, by their definition
