@@ -144,8 +144,10 @@ def test_how_many_blocks_run_on_100_multiprocessors(form, M, blocks):
     call = jit.resolve(
         rows.on("sim"), [torch.empty_like(x) for x in arguments(M, 1 << 15 if M < 9 else 99)], {"form": form}
     )
-    (launch,) = passes.lower(call.specialization.kernel, passes.architecture("sm_80")).plans
-    assert HostValues([100, *call.parameters[1:]])[launch.operands[0]] == blocks
+    versions = passes.lower(
+        call.specialization.kernel, passes.architecture("sm_80")
+    ).plans  # with rings, or not
+    assert {HostValues([100, *call.parameters[1:]])[x.operands[0]] for x in versions} == {blocks}
 
 
 @pytest.mark.parametrize("chip", ["sm_90a", "sm_80"])

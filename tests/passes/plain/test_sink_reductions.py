@@ -195,3 +195,18 @@ def test_a_sum_keeps_the_sign_of_its_zero(target, kind, steps):
     target.run(columns, torch.zeros(300, 72), first, out, steps, kind=kind)
     expected = first + 0.0 if steps and kind == "add" else first
     assert torch.equal(out.view(torch.int32), expected.view(torch.int32))
+
+
+def test_a_decaying_accumulator_to_which_the_sum_is_broadcast():
+    @tw.jit
+    def kernel(x, acc):
+        for n in tw.parallel(x.shape[1], 64):
+            rows = acc[:4, n].copy()
+            for m in tw.tiles(x.shape[0], 32):
+                rows = rows * 0.5 + x[m, n].sum(0)
+            acc[:4, n] = rows
+
+    x, acc = torch.randint(-9, 9, (68, 72), generator=torch.Generator().manual_seed(0)).float().split(64)
+    expected = acc / 4 + x[:32].sum(0) / 2 + x[32:].sum(0)
+    simulated(kernel, x, acc := acc.clone())
+    assert torch.equal(acc, expected)

@@ -127,6 +127,8 @@ def _accumulator(arg: ir.Value, last: ir.Value, users: Users) -> _Accumulator | 
             return None
     if not found.updates or any(term.form != found.first.form for term in found.updates.values()):
         return None
+    if found.decays and found.first.reduces[-1].result.type.size != arg.type.size:
+        return None  # elements that share a sum may start and decay differently
     is_one_kind = len({_KINDS.get(op.name, "add") for op in (*found.updates, *found.decays)}) == 1
     is_private = all(len(users[x]) == found.uses[x] and x.type == arg.type for x in found.values)
     return found if is_one_kind and is_private else None
