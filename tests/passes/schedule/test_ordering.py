@@ -225,3 +225,30 @@ def test_steady_steps_between_masked_ones(target):
     target.run(banded, q, k, v, shift, out)
     p = (q.double() @ k.double().T + shift).clip(-3, 3).triu().tril(249)
     assert torch.equal(out.double(), p @ v.double())
+
+
+@tw.jit
+def cached(q, k, v, lengths, out):
+    """Only the kernel knows where the keys end, so TMA reads on past them."""
+    for b, m in tw.parallel(out.shape[:2], (None, 128)):
+        acc = tw.zeros((m, v.shape[2]))
+        for n in tw.tiles(lengths[b], 64):
+            acc += tw.clip(q[m, :] @ k[b, n, :].T, -3, 3).astype(q.dtype) @ v[b, n, :]
+        out[b, m, :] = acc
+
+
+def test_a_late_stage_is_waited_for_within_the_turn():
+    cache = like(4, 4096, 128)
+    *_, steady = find(lowered(cached, HEADS, cache, cache, like(4, dtype=torch.int32), cache), "while")
+    steps = [op.name for op in find(steady, "wait", "turn_wait", "mma", "turn_pass")]
+    assert steps == ["wait", "turn_wait", "mma", "wait", "mma", "turn_pass"]
+
+
+def test_a_late_stage_is_cleared_past_its_end(target):
+    lengths = torch.tensor([270, 0, 5, 128, 70], dtype=torch.int32)
+    q, k, v = integers(130, 32, seed=0), integers(5, 300, 32, seed=1), integers(5, 300, 32, seed=2)
+    is_past, out = (torch.arange(300) >= lengths[:, None])[..., None], torch.full((5, 130, 32), torch.nan)
+    target.run(cached, q, *(x.masked_fill(is_past, torch.nan) for x in (k, v)), lengths, out)
+    assert torch.equal(
+        out.double(), (q.double() @ k.double().mT).clip(-3, 3) @ v.double().masked_fill(is_past, 0)
+    )

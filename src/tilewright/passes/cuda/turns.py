@@ -29,9 +29,10 @@ def lower_turns(plan: LaunchPlan) -> None:
 
 def _meets_within_turn(role: ir.Op, turns: set[ir.Op], plan: LaunchPlan) -> bool:
     """The warpgroup whose turn it is would then wait for ever for the next, which waits for its turn."""
-    has_turn = False
+    has_turn, own = False, {op.operands[0] for op in role.walk() if op.name == "arrive"}
     for op in role.walk():
         has_turn = op.name == "turn_wait" if op in turns else has_turn
-        if has_turn and (op.name in ("barrier", "wait") or op in plan.scratch or "vote" in op.attrs):
+        is_mutual = op.name == "barrier" or (op.name == "wait" and op.operands[0] in own)
+        if has_turn and (is_mutual or op in plan.scratch or "vote" in op.attrs):
             return True
     return False

@@ -15,7 +15,8 @@ from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.ordering import Issue, Order, Wait, slot_of
 from tilewright.passes.schedule.ring import Ring, RingReader
 
-Lefts = Mapping[ir.Op, ir.Value]  # the left operand that each late dot got from the previous iteration
+# From the previous iteration: each late dot's left operand, and whether a stage has yet to be waited for.
+Lefts = Mapping[ir.Op | BufferGroup, ir.Value]
 
 
 class Consumer(RingReader):
@@ -41,6 +42,7 @@ class Consumer(RingReader):
         self._users = {x: {graph.holder(use.at, x.block) for use in x.uses} for x in rings}
         self._taken: dict[BufferGroup, set[ir.Op]] = {}  # each with the users that are still to come
         self._late_stages: dict[BufferGroup, tuple[ir.Value, set[ir.Op]]] = {}  # and the dots yet to finish
+        self._awaited: set[BufferGroup] = set()  # among those
         self._running: list[ir.Op] = []  # the dots of this block that have not been waited for
 
     def visit_all(self, ops: Iterable[ir.Op]) -> None:
@@ -65,8 +67,7 @@ class Consumer(RingReader):
         overlap = self._schedule.overlaps.get(op)
         if isinstance(overlap, Miss):
             self.misses.note(op, "overlap", overlap)
-        for dot in (dot for dot, loop in self._schedule.held.items() if loop is op):
-            self.held[dot] = self.b.load(self.placed[dot, 0])
+        self._hold_operands(op)
         if op in self._accumulating:
             self.start_mma(op)
         elif due := next((epilogue for epilogue in self._staged if epilogue.store is op), None):
@@ -77,6 +78,15 @@ class Consumer(RingReader):
             self._drain(op, self._overlap(op, *_split(op, self.all(op.operands))))
         elif op not in self.skipped:
             super().visit(op)
+
+    def _hold_operands(self, loop: ir.Op) -> None:
+        """A stage that has no other use is then free for the next tile's operands."""
+        held = {(dot, 0): dot for dot, holder in self._schedule.held.items() if holder is loop}
+        self.held |= {dot: self.b.load(self.placed[operand]) for operand, dot in held.items()}
+        for group, users in list(self._taken.items()):
+            if users == {loop} and all(use.operand in held for use in group.uses):
+                self.rings[group].release()
+                del self._taken[group]
 
     def _release_after(self, *ops: ir.Op) -> None:
         """Releases each stage whose last use has come, once no running MMA reads it."""
@@ -99,7 +109,7 @@ class Consumer(RingReader):
                 self.visit(step)
 
     def _issue(self, dots: list[ir.Op], lefts: Lefts, takes_turn: bool) -> None:
-        """In a turn, all that could hold up the MMAs comes before it."""
+        """All that could hold up a turn comes before it, but for the wait for a late dot's stage."""
         b, takes_turn = self.b, takes_turn and bool(dots)
         ready = {dot: self._operands_of(dot, lefts) for dot in dots if takes_turn}
         if takes_turn:
@@ -107,6 +117,10 @@ class Consumer(RingReader):
         for dot in dots:
             operands, b.location = ready.get(dot) or self._operands_of(dot, lefts), dot.location
             if dot in lefts:
+                if (group := self._late_groups[dot]) in lefts and group not in self._awaited:
+                    with b.when(lefts[group] if self.rings[group].is_ever_cleared else TRUE):
+                        self.rings[group].wait(self._late_stages[group][0])
+                    self._awaited.add(group)
                 body = self.plan.graph.parents[dot][1]
                 total = body.args[slot_of(dot, body)]
                 self.mapping[total] = b.emit("mma", [*operands, self[total], TRUE], total.type)
@@ -140,6 +154,7 @@ class Consumer(RingReader):
             if not readers:
                 self.rings[group].release(stage)
                 del self._late_stages[group]
+                self._awaited.discard(group)
 
     def _runs(self, loop: ir.Op) -> ir.Value:
         """Whether the loop has a first iteration."""
@@ -196,12 +211,12 @@ class Consumer(RingReader):
         with b.block() as some:
             yields, lefts = self._skewed_iteration(loop, order, [*head[: loop.name == "for"], *inits], {})
             head_again, state = _split(loop, yields)
-            results = [*state, *lefts]
+            results = [*state, *lefts.values()]
             if loop.name == "for":
                 head_again = [b.apply("add", head[0], head[2]), *head[1:]]
-            results = self._skewed_loop(loop, order, head_again, results)
+            results = self._skewed_loop(loop, order, head_again, results, lefts)
             self.bind(loop.body.args[-count:], results[:count])
-            last_lefts = dict(zip(order.late, results[count:], strict=True))
+            last_lefts = dict(zip(lefts, results[count:], strict=True))
             self._issue(list(order.late), last_lefts, order in self._schedule.turns)
             self._wait_for(self._running)
             some.yields = self.all(loop.body.args[-count:])
@@ -210,30 +225,31 @@ class Consumer(RingReader):
         self.bind(loop.results, whole.results)
 
     def _skewed_loop(
-        self, loop: ir.Op, order: Order, head: list[ir.Value], inits: list[ir.Value]
+        self, loop: ir.Op, order: Order, head: list[ir.Value], inits: list[ir.Value], firsts: Lefts
     ) -> list[ir.Value]:
-        """It carries the late dots' left operands after the loop's own values."""
+        """It carries what the late dots need after the loop's own values."""
         b, args = self.b, [ir.Value(x.type, x.facts) for x in loop.body.args]
         if loop.name == "for":
             args[0] = b.loop_variable(*head)  # type: ignore[arg-type]
-        carried = {dot: ir.Value(dot.operands[0].type) for dot in order.late}
+        carried = {key: ir.Value(x.type) for key, x in firsts.items()}
         with b.block(*args, *carried.values()) as body:
             yields, lefts = self._skewed_iteration(loop, order, args, carried)
-            body.yields = [*yields, *lefts]
+            body.yields = [*yields, *lefts.values()]
         b.location = loop.location
         return b.add(loop.name, [*head, *inits], [x.type for x in inits], [body]).results
 
     def _skewed_iteration(
         self, loop: ir.Op, order: Order, args: list[ir.Value], lefts: Lefts
-    ) -> tuple[list[ir.Value], list[ir.Value]]:
-        """Gives what the body yields, with the late dots not yet added, and their left operands."""
+    ) -> tuple[list[ir.Value], Lefts]:
+        """Gives what the body yields, with the late dots not yet added, and what those need."""
         self.bind(loop.body.args, args)
         self._follow(order, lefts)
-        following = []
+        following: dict[ir.Op | BufferGroup, ir.Value] = {}
         for dot in order.late:
             self.b.location = dot.location
-            self.take(dot)
-            following.append(self._masked(dot, 0))
+            group, following[dot] = self._late_groups[dot], self._masked(dot, 0)
+            if group not in self._taken and group not in following:
+                following[group] = self.rings[group].take_later(self, group)
         self._forget(loop.body)
         totals = {dot.result: dot.operands[3] for dot in order.late}
         return self.all(totals.get(x, x) for x in loop.body.yields), following

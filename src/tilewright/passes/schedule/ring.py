@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.passes.expand.lower_dot import DotLowering
+from tilewright.passes.expand.lower_dot import FALSE, DotLowering
 from tilewright.passes.schedule.buffers import Buffer, BufferGroup, Use
 from tilewright.passes.schedule.load_plan import LoadPlan
+
+
+class _Excess(NamedTuple):
+    """What was copied into a stage past the end of an axis."""
+
+    stage: ir.View
+    axis: int
+    end: ir.Value
+    exists: ir.Value
 
 
 class Ring:
@@ -28,7 +38,8 @@ class Ring:
         ]
         self._full = self._declare("events", "full", (stages,), arrivals=len(group.buffers), ready=False)
         self._empty = self._declare("events", "empty", (stages,), arrivals=partners, ready=True)
-        if any(buffer.overshot_axes(by_tma) for user in groups for buffer in user.buffers):
+        self.is_ever_cleared = any(buffer.overshot_axes(by_tma) for x in groups for buffer in x.buffers)
+        if self.is_ever_cleared:
             self._cleared = self._declare("events", "cleared", (1,), arrivals=1, ready=False)
         self._fill, self._use, self._free = (
             self._declare("cursor", f"next_to_{name}", (), count=stages) for name in ("fill", "use", "free")
@@ -64,17 +75,40 @@ class Ring:
 
     def take(self, rewriter: ir.Rewriter, group: BufferGroup) -> dict[Use, ir.View]:
         """Waits for a full stage, and gives each use's view of it."""
-        self._b.add("wait", [self._full, stage := self._next(self._use)])
-        for buffer, array in zip(group.buffers, self._arrays, strict=False):
-            for axis in buffer.overshot_axes(self._by_tma):
-                self._clear(rewriter, buffer, axis, ir.View.whole(array, stage))
+        self.wait(stage := self._next(self._use))
+        for excess in self._excesses(rewriter, group, stage):
+            self._clear(excess)
         return self.views(group, stage)
 
-    def _clear(self, rewriter: ir.Rewriter, buffer: Buffer, axis: int, stage: ir.View) -> None:
-        """Zeroes what was copied past an axis's end. It may be NaN, which no factor of zero would cancel."""
-        b, view, (taken,) = self._b, buffer.view_in(rewriter), buffer.ends(axis)
-        end = b.apply("min", view.extents[axis], rewriter[taken])
-        with b.when(b.apply("lt", end, buffer.source(view, b, self._by_tma).extents[axis])):
+    def take_later(self, rewriter: ir.Rewriter, group: BufferGroup) -> ir.Value:
+        """Takes a stage now only if it must be cleared. Gives whether the caller has yet to `wait` for it."""
+        b, stage = self._b, self._next(self._use)
+        is_short: ir.Value = FALSE
+        for excess in (excesses := self._excesses(rewriter, group, stage)):
+            is_short = b.apply("or", is_short, excess.exists)
+        with b.when(is_short):
+            self.wait(stage)
+            for excess in excesses:
+                self._clear(excess)
+        return b.apply("not", is_short)
+
+    def wait(self, stage: ir.Value) -> None:
+        self._b.add("wait", [self._full, stage])
+
+    def _excesses(self, rewriter: ir.Rewriter, group: BufferGroup, stage: ir.Value) -> list[_Excess]:
+        b, found = self._b, []
+        for buffer, array in zip(group.buffers, self._arrays, strict=False):
+            for axis in buffer.overshot_axes(self._by_tma):
+                view, (taken,) = buffer.view_in(rewriter), buffer.ends(axis)
+                end = b.apply("min", view.extents[axis], rewriter[taken])
+                exists = b.apply("lt", end, buffer.source(view, b, self._by_tma).extents[axis])
+                found.append(_Excess(ir.View.whole(array, stage), axis, end, exists))
+        return found
+
+    def _clear(self, excess: _Excess) -> None:
+        """The excess may be NaN, which no factor of zero would cancel."""
+        b, (stage, axis, end, exists) = self._b, excess
+        with b.when(exists):
             # Along the last axis a thread would test and store each element, in thousands of instructions.
             size = stage.shape[axis]
             lines = size if axis < len(stage.shape) - 1 else 1
@@ -94,7 +128,7 @@ class Ring:
 
     def discard(self) -> None:
         """Frees a stage that was filled for a step which never came, once its copies have landed."""
-        self._b.add("wait", [self._full, self._next(self._use)])
+        self.wait(self._next(self._use))
         self.release()
 
     def oldest(self) -> ir.Value:
