@@ -10,7 +10,6 @@ from tilewright.kernels.gemm.fp8_sm90 import halved_matmul
 from tilewright.kernels.gemm.gemv import gemv, gemv_down_columns
 from tilewright.kernels.gemm.gemv_tma import streamed_gemv
 from tilewright.kernels.gemm.pingpong import pingpong_matmul
-from tilewright.kernels.gemm.split_k import split_matmul
 from tilewright.kernels.gemm.tiled import tiled_matmul
 
 
@@ -18,9 +17,8 @@ from tilewright.kernels.gemm.tiled import tiled_matmul
     ("kernel", "shape", "layout", "constants"),
     [
         (tiled_matmul, (150, 200, 136), "padded", {"tile": (128, 64, 64)}),
-        (tiled_matmul, (19, 200, 264), "columns", {"tile": (16, 64, 128), "swap": True}),
-        (split_matmul, (70, 75, 328), "padded", {"tile": (64, 64, 64), "parts": 4}),
-        (split_matmul, (5, 72, 72), "columns", {"tile": (16, 64, 64), "parts": 3}),
+        (tiled_matmul, (19, 200, 264), "columns", {}),
+        (tiled_matmul, (70, 75, 8200), "padded", {}),
         (gemv, (2, 27, 600), "columns", {"tile": (4, 256)}),
         (gemv_down_columns, (2, 75, 150), "padded", {"tile": (32, 64)}),
     ],

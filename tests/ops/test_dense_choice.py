@@ -1,4 +1,4 @@
-"""Whatever the model may choose for a product on CUDA computes that product."""
+"""Whatever may be chosen for a GEMM on CUDA computes that GEMM."""
 
 import random as choices
 
@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from data import Output, laid_out, random
 from targets import Target
 from tilewright import passes
-from tilewright.ops.gemm import heuristics, launch
-from tilewright.ops.gemm.cost_model import Operand, Problem
+from tilewright.ops.gemm import heuristics, launch, tuned
+from tilewright.ops.gemm.heuristics import Problem
 from tilewright.runtime import targets
 
 H100 = passes.architecture("sm_90a")
@@ -30,23 +30,18 @@ def check_a_random_candidate(seed, target, chip, monkeypatch):
     )
     activation, out = rng.choice((None, None, "relu", "gelu")), Output(m, n, result)
 
-    def any_choice(problem):
-        if problem.m == 1 and rng.random() < 0.7:
-            choice = heuristics.choose.__wrapped__(problem)
-        else:
-            candidates = heuristics.ranked(problem)
-            kernel = rng.choice(sorted({c.kernel for c in candidates}))
-            choice = heuristics.realised(problem, rng.choice([c for c in candidates if c.kernel == kernel]))
+    def any_choice(p, device):
+        choice, *others = tuned.choices(p).values()
+        if others and (p.m > 1 or rng.random() < 0.3):
+            choice = (rng.random() < 0.2 and heuristics.explicit(p)) or rng.choice(others)
         return choice._replace(
             kernel=lambda *args, **constants: target.run(choice.kernel, *args, **constants)
         )
 
-    any_choice.__wrapped__ = heuristics.choose.__wrapped__
     monkeypatch.setattr(targets, "chip_of", lambda device: chip)
-    monkeypatch.setattr(heuristics, "choose", any_choice)
     repack = launch.repack
     monkeypatch.setattr(launch, "repack", lambda *args, **constants: target.run(repack, *args, **constants))
-    launch.multiply(a, b, out.tensor, bias=bias, residual=residual, activation=activation)
+    launch.multiply(a, b, out.tensor, bias=bias, residual=residual, activation=activation, choose=any_choice)
     expected = a.double() @ b.double() + (0 if bias is None else bias.double())
     expected = getattr(F, activation)(expected) if activation else expected
     out.check(expected + (0 if residual is None else residual.double()), sums=20)
@@ -68,30 +63,14 @@ def test_on_the_gpu(seed, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "traits", "expected"),
     [
-        ((4096, 4096, 4096), {}, ("tiled", 128, 256)),
-        ((4096, 4096, 1024), {"has_residual": True}, ("tiled", 128, 256)),
-        ((3072, 3072, 3072), {"has_residual": True, "has_slow_activation": True}, ("tiled", 128, 192)),
-        ((4096, 4096, 4096), {"itemsize": 1}, ("halved", 128, 256)),
-        ((1000, 50257, 768), {"out_alignment": 2}, ("pingpong", 128, 192)),
-        ((16, 8192, 8192), {}, ("skinny", 16, 64)),
-        ((16, 128, 65536), {}, ("split", 16, 64)),
+        ((4096, 4096, 1024), {"has_residual": True}, "tiled_matmul"),
+        ((4096, 4096, 4096), {"itemsize": 1}, "halved_matmul"),
+        ((4096, 2112, 4096), {"itemsize": 1}, "tiled_matmul"),
+        ((1000, 50257, 768), {"out_alignment": 2}, "pingpong_matmul"),
     ],
 )
 def test_each_kernel_is_chosen_where_it_was_measured_to_win(shape, traits, expected):
-    assert heuristics.ranked(Problem(H100, 1, *shape, **traits))[0][:3] == expected
-
-
-def test_rows_that_straddle_cache_lines_are_fetched_by_a_cluster():
-    straddling = Operand(alignment=16)
-    assert heuristics.ranked(Problem(H100, 1, 4000, 4008, 4104, a=straddling, b=straddling))[0].cluster == 2
-
-
-def test_a_split_borrows_no_more_than_the_manual_says():
-    rng = choices.Random(0)
-    for _ in range(50):
-        p = Problem(H100, rng.choice((1, 3)), *(int(2 ** rng.uniform(0, top)) for top in (11, 11, 18)))
-        for c in heuristics.ranked(p):
-            assert c.parts == 1 or 4 * c.parts * p.batch * p.m * -(-p.n // 4) * 4 <= 132 * 64 * 1024
+    assert heuristics.choose(Problem(H100, 1, *shape, **traits)).kernel.__name__ == expected
 
 
 @pytest.mark.parametrize(

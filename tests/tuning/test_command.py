@@ -105,15 +105,17 @@ def test_scripts_that_start_together_search_once(command, tmp_path):
 
 def launched_by(a, b):
     launched = []
-    with hooks.intercept(lambda kernel, _, kwargs: launched.append((kernel.__name__, kwargs["tile"]))):
+    with hooks.intercept(lambda *launch: launched.append(launch)):
         ops.matmul(a, b)
-    return launched[-1]
+    kernel, _, constants = launched[-1]
+    forced = kernel._specializations.forced
+    return kernel.__name__, forced[0].sizes if forced else constants.get("tile")
 
 
 def test_a_record_overrides_the_cost_model(command, folder, device, monkeypatch):
     monkeypatch.setattr(tuned, "_CPU_TILES", [(32, 64, 32)])
-    ranked = tuned.heuristics.ranked
-    monkeypatch.setattr(tuned.heuristics, "ranked", lambda p: ranked(p)[:3])
+    space = tuned.jit.auto_space
+    monkeypatch.setattr(tuned.jit, "auto_space", lambda *args: space(*args)[:3])
     status, _, err = command("ops.matmul", "--shape", "130x70x99", *["--cpu"] * (device == "cpu"))
     assert status == 0, err
     (path,) = folder.rglob("*.json")
@@ -125,14 +127,15 @@ def test_a_record_overrides_the_cost_model(command, folder, device, monkeypatch)
         tuned.forget()
         assert harness.compare(ops.matmul(a, b), a.double() @ b.double(), noise=3e-4).failure is None
         name, tile = launched_by(a, b)
-        assert label.startswith(name) and f"tile={tile}" in label
+        assert label.startswith(name) and (f"tile={tile}" in label if tile else label == name)
     # An upgrade changes the kernels' source, and so the digest that the record was saved under.
     path.unlink()
     older = record.key._replace(source="an earlier release")
     for label in record.ranking():
         records.save(dataclasses.replace(record, key=older, winner=label))
         tuned.forget()
-        assert f"tile={launched_by(a, b)[1]}" in label
+        name, tile = launched_by(a, b)
+        assert f"tile={tile}" in label if tile else label == name
     path = records.path_of(older)
     path.write_text("[]")
     tuned.forget()

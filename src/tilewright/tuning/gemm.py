@@ -1,4 +1,4 @@
-"""Tunes the library's dense GEMM, among the candidates that its cost model ranks."""
+"""Tunes the library's dense GEMM, among the candidates that `tw.auto` ranks."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from torch import Tensor
 
 from tilewright import ir
 from tilewright.ops.gemm import heuristics, launch, tuned
-from tilewright.ops.gemm.cost_model import Problem
-from tilewright.ops.gemm.heuristics import Choice
+from tilewright.ops.gemm.heuristics import Choice, Problem
 from tilewright.runtime import executors, hooks, jit, records, targets
 from tilewright.tuning import job, search
 from tilewright.tuning.space import Settings

@@ -1,5 +1,7 @@
 """The batch-reduce GEMM, which is the gradient of an operand that was broadcast along a batch."""
 
+from typing import Any
+
 import tilewright as tw
 
 
@@ -9,7 +11,7 @@ def summed_matmul(
     b: tw.Tensor,
     out: tw.Tensor,
     *,
-    tile: tuple[int, int, int] = (128, 128, 64),
+    tile: tuple[Any, Any, Any] = (tw.auto,) * 3,
     tf32: bool = False,
 ) -> None:
     """`a @ b`, summed over the leading axes that `out` lacks."""

@@ -6,20 +6,6 @@ import tilewright as tw
 from tilewright.kernels.gemm.epilogue import Epilogue
 
 
-@tw.inline
-def mainloop(
-    a: tw.Tensor, b: tw.Tensor, m: tw.Span, n: tw.Span, steps: Any, swap: bool, tf32: bool
-) -> tw.Tile:
-    """Hopper's tensor cores take at least 64 rows but as few as 8 columns, so `swap` suits a few rows.
-
-    Padding `a` instead would be slow: TMA takes longer over a row of zeros than over a real one.
-    """
-    acc = tw.zeros((n, m) if swap else (m, n), tw.float32)
-    for k in steps:
-        acc += tw.matmul(b[k, n].T, a[m, k].T, tf32=tf32) if swap else tw.matmul(a[m, k], b[k, n], tf32=tf32)
-    return acc.T if swap else acc
-
-
 @tw.jit
 def tiled_matmul(
     a: tw.Tensor,
@@ -30,8 +16,7 @@ def tiled_matmul(
     row_scale: tw.Tensor | None = None,
     column_scale: tw.Tensor | None = None,
     *,
-    tile: tuple[int, int, int] = (128, 128, 64),
-    swap: bool = False,
+    tile: tuple[Any, Any, Any] = (tw.auto,) * 3,
     activation: str | None = None,
     tf32: bool = False,
 ) -> None:
@@ -42,5 +27,7 @@ def tiled_matmul(
     epilogue = Epilogue(bias, residual, row_scale, column_scale, activation)
     epilogue.check(out)
     for *i, m, n in tw.parallel(out.shape, (*[None] * len(batch), bm, bn)):
-        acc = mainloop(a[*i, ...], b[*i, ...], m, n, tw.tiles(K, bk), swap, tf32)
+        acc = tw.zeros((m, n), tw.float32)
+        for k in tw.tiles(K, bk):
+            acc += tw.matmul(a[*i, m, k], b[*i, k, n], tf32=tf32)
         out[*i, m, n] = epilogue.apply(acc, i, m, n)

@@ -3,7 +3,6 @@
 import tilewright as tw
 from tilewright.kernels.gemm.blockscale import BLOCK
 from tilewright.kernels.gemm.blockscale.matmul import scaled_tile
-from tilewright.kernels.gemm.tiled import mainloop
 from tilewright.kernels.moe.tile_table import read_entry
 
 
@@ -19,13 +18,19 @@ def grouped_matmul(
     bk: int = 64,
     swap: bool = False,
 ) -> None:
-    """`out[start:stop] = a[start:stop] @ w[expert].T` for each tile in the table."""
+    """`out[start:stop] = a[start:stop] @ w[expert].T` for each tile in the table.
+
+    Hopper's tensor cores take at least 64 rows but as few as 16 columns, so `swap` suits a few rows.
+    """
     (M, K), N = a.shape, w.shape[1]
     assert w.shape[2] == K and out.shape == (M, N)
     for t, n in tw.parallel((table.shape[0], N), (None, bn)):
         expert, start, stop = read_entry(table, t)
         for m in tw.tiles(stop, bm, start=start):
-            out[m, n] = mainloop(a, w[expert].T, m, n, tw.tiles(K, bk), swap, tf32=False)
+            acc = tw.zeros((n, m) if swap else (m, n), tw.float32)
+            for k in tw.tiles(K, bk):
+                acc += w[expert, n, k] @ a[m, k].T if swap else a[m, k] @ w[expert, n, k].T
+            out[m, n] = acc.T if swap else acc
 
 
 @tw.jit

@@ -1,38 +1,48 @@
-"""Chooses the kernel and the tile for a dense GEMM, with no tuning: the candidate estimated fastest."""
+"""Chooses the kernel for a dense GEMM. Most get the plain one, whose tiles `tw.auto` chooses."""
 
-import functools
-from collections.abc import Iterator
+import math
 from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.ir.integers import ceil_div, round_up
+from tilewright.ir.integers import ceil_div
 from tilewright.kernels.gemm.batch_reduce import summed_matmul
-from tilewright.kernels.gemm.fp8_sm90 import halved_matmul
+from tilewright.kernels.gemm.fp8_sm90 import BM, BN, halved_matmul
 from tilewright.kernels.gemm.gemv import gemv, gemv_down_columns
 from tilewright.kernels.gemm.gemv_tma import streamed_gemv
 from tilewright.kernels.gemm.pingpong import pingpong_matmul
-from tilewright.kernels.gemm.split_k import split_matmul
 from tilewright.kernels.gemm.tiled import tiled_matmul
 from tilewright.ops.core.symbolic import opaque
-from tilewright.ops.gemm import cost_model
-from tilewright.ops.gemm.cost_model import LINE, Candidate, Problem
+from tilewright.passes import Chip
 
-_KERNELS: dict[str, tw.Kernel] = {
-    "tiled": tiled_matmul,
-    "summed": summed_matmul,
-    "skinny": tiled_matmul,
-    "split": split_matmul,
-}
-# Rows, columns and lines of K. Their number is a trade: each that a program meets is compiled apart.
-_HOPPER_TILES = [
-    (128, 256, 1), (256, 128, 1), (192, 192, 1), (128, 224, 1), (128, 192, 1), (192, 128, 1), (128, 160, 1),
-    (128, 128, 1), (128, 96, 1), (128, 64, 1), (64, 256, 1), (64, 128, 1), (64, 96, 1), (64, 64, 2),
-    (64, 32, 2),
-]  # fmt: skip
-_HOPPER_SPLIT_TILES = [(128, 128, 1), (64, 128, 1), (64, 64, 2)]
-_CLUSTER_TILES = [(128, 256), (256, 128), (192, 192), (128, 128)]
-_OTHER_TILES = [(128, 128, 1), (128, 64, 1), (64, 64, 1), (32, 64, 1), (16, 64, 2)]
-_PARTS = (2, 4, 8, 16, 32)
+LINE = 128  # bytes
+_PINGPONG_TILE = 128, 192, 64
+
+
+class Operand(NamedTuple):
+    is_along_k: bool = True  # K is its contiguous axis
+    alignment: int = LINE  # in bytes, of all its rows; 0 if it has no contiguous axis
+
+
+class Problem(NamedTuple):
+    chip: Chip
+    batch: int
+    m: int
+    n: int
+    k: int
+    itemsize: int = 2
+    a: Operand = Operand()
+    b: Operand = Operand()
+    out_itemsize: int = 2
+    out_alignment: int = LINE
+    tf32: bool = False
+    is_summed: bool = False  # over axes that could not be merged into K
+    is_irregular: bool = False  # it has more axes than TMA can take
+    has_residual: bool = False
+    has_slow_activation: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return self.itemsize == 4 and not self.tf32
 
 
 class Choice(NamedTuple):
@@ -48,84 +58,43 @@ def choose(p: Problem) -> Choice:
         return _for_cpu_or_metal(p)
     if p.m == 1 and not p.is_summed and (choice := _for_a_vector(p)):
         return choice
-    return realised(p, ranked(p)[0])
+    if p.is_summed:
+        return Choice(summed_matmul, {"tf32": p.tf32}, epilogue=0)
+    if (choice := explicit(p)) and (_suits_halves(p) if p.itemsize == 1 else _suits_pingpong(p)):
+        return choice
+    return Choice(tiled_matmul, {"tf32": p.tf32})
 
 
-def ranked(p: Problem) -> list[Candidate]:
-    """The candidates for a GEMM on CUDA, the fastest first."""
-    p = p._replace(a=_as_repacked(p, p.a), b=_as_repacked(p, p.b))
-    if p.chip.is_hopper and not p.is_exact:
-        return sorted(_on_hopper(p), key=lambda c: cost_model.on_hopper(p, c))
-    # Chips before sm_89 multiply 8-bit floats without tensor cores, in more registers.
-    tiles = _OTHER_TILES[2:] if p.itemsize == 1 else _OTHER_TILES
-    if p.chip.is_hopper:
-        tiles = [*tiles, (128, 256, 1)]
-    candidates = [Candidate("tiled", *tile) for tile in tiles] + list(_splits(p, tiles))
-    return sorted(candidates, key=lambda c: cost_model.elsewhere(p, c))
-
-
-def realised(p: Problem, c: Candidate) -> Choice:
-    if c.kernel == "halved":
+def explicit(p: Problem) -> Choice | None:
+    """The kernel scheduled by hand that can take the problem, if there is one."""
+    if not p.chip.is_hopper or not p.k or p.is_irregular or p.is_summed:
+        return None
+    if p.itemsize == 1 and not p.has_residual:
         return Choice(halved_matmul, {})
-    constants: dict[str, Any] = {"tile": (c.rows, c.columns, c.lines * LINE // p.itemsize)}
-    if c.kernel == "pingpong":
-        return Choice(pingpong_matmul, constants, epilogue=2)
-    constants |= {"tf32": p.tf32} | ({"parts": c.parts} if c.parts > 1 else {})
-    constants |= {"swap": True} if c.kernel == "skinny" else {}
-    # Small stages hide the latency of memory only if there are more than the scheduler would make.
-    is_small = p.chip.is_hopper and c.kernel == "tiled" and (c.rows + c.columns) * c.lines <= 192
-    stages = 8 if is_small and not (p.is_exact or p.has_residual or p.is_irregular) else None
-    kernel = _with_options("summed" if p.is_summed else c.kernel, stages, c.cluster)
-    return Choice(kernel, constants, 0 if p.is_summed else 4)
+    # With half the warps, a slow activation would take longer than the MMAs.
+    if p.itemsize == p.out_itemsize == 2 and not p.has_slow_activation:
+        return Choice(pingpong_matmul, {"tile": _PINGPONG_TILE}, epilogue=2)
+    return None
 
 
-def can_copy_async(p: Problem, operand: cost_model.Operand) -> bool:
+def can_copy_async(p: Problem, operand: Operand) -> bool:
     """Whether asynchronous copies can fetch it as it lies. The tensor cores transpose only 16-bit types."""
     return operand.alignment >= 16 and (operand.is_along_k or p.itemsize == 2 or p.is_exact)
 
 
-def _as_repacked(p: Problem, operand: cost_model.Operand) -> cost_model.Operand:
-    return operand if can_copy_async(p, operand) else cost_model.Operand()
+def _waves(p: Problem, rows: int, columns: int) -> float:
+    return p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns) / p.chip.num_sms
 
 
-@functools.cache
-def _with_options(name: str, stages: int | None, cluster: int) -> tw.Kernel:
-    return tw.jit(stages=stages, cluster=cluster if cluster > 1 else None)(_KERNELS[name])
+def _suits_halves(p: Problem) -> bool:
+    """Its tile is larger than the plain FP8 kernel has registers for, and wins where it fills the waves."""
+    room = math.ceil(_waves(p, BM, BN)) * p.chip.num_sms * BM * BN
+    return p.batch * p.m * p.n >= 0.84 * room
 
 
-def _on_hopper(p: Problem) -> Iterator[Candidate]:
-    # FP8 has two accumulators, the tensor cores' and one in float32, which takes twice the registers.
-    tiles = [tile for tile in _HOPPER_TILES if p.itemsize > 1 or tile[0] * tile[1] <= 128 * 128]
-    yield from (Candidate("tiled", *tile) for tile in tiles)
-    if p.is_summed or p.is_irregular or not p.k:
-        return
-    # Sharing an operand pays only where its rows straddle cache lines.
-    clusters = (1, 2) if min(p.a.alignment, p.b.alignment) < 64 else (1,)
-    yield from (
-        Candidate("tiled", *t, cluster=2) for t in _CLUSTER_TILES if 2 in clusters and (*t, 1) in tiles
-    )
-
-    rows = round_up(ceil_div(p.m, ceil_div(p.m, 112)), 16)
-    thin = [(rows, 64, 4 if rows <= 32 and p.itemsize > 1 else 2)] if p.m <= 224 and rows != 64 else []
-    if p.m <= 16 and not p.b.is_along_k and p.batch * p.n > 64 * p.chip.num_sms:
-        thin = [(16, 128, 4)]  # with tiles to spare, longer stretches of each row come faster from memory
-    yield from (Candidate("skinny", *tile) for tile in thin)
-    yield from _splits(p, _HOPPER_SPLIT_TILES + (thin if rows < 64 else []))
-
-    if p.itemsize == 1 and not p.has_residual:
-        yield Candidate("halved", 128, 256)
-    # With half the warps, a slow activation would take longer than the MMAs.
-    if p.itemsize == p.out_itemsize == 2 and not p.has_slow_activation:
-        yield Candidate("pingpong", 128, 192)
-
-
-def _splits(p: Problem, tiles: list[tuple[int, int, int]]) -> Iterator[Candidate]:
-    """Those that leave each part something to do, and fit in one wave."""
-    for rows, columns, lines in tiles if not p.is_summed else ():
-        count = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns)
-        steps = p.k * p.itemsize // (LINE * lines)
-        max_parts = min(p.chip.num_sms // count, steps)
-        yield from (Candidate("split", rows, columns, lines, parts=n) for n in _PARTS if n <= max_parts)
+def _suits_pingpong(p: Problem) -> bool:
+    """Where TMA cannot store the result, it hides the threads' stores behind several tiles' MMAs."""
+    return p.out_alignment < 16 and _waves(p, *_PINGPONG_TILE[:2]) >= max(2.6, 3000 / p.k)
 
 
 def _for_a_vector(p: Problem) -> Choice | None:

@@ -11,7 +11,7 @@ from tilewright.kernels.gemm.repack import repack
 from tilewright.ops.core.axes import Axis, merged
 from tilewright.ops.core.symbolic import opaque
 from tilewright.ops.gemm import heuristics, tuned
-from tilewright.ops.gemm.cost_model import LINE, Operand, Problem
+from tilewright.ops.gemm.heuristics import LINE, Operand, Problem
 from tilewright.runtime import targets
 
 _gcd = opaque(math.gcd)

@@ -20,7 +20,6 @@ from tilewright.kernels.gemm.gemv import gemv, gemv_down_columns
 from tilewright.kernels.gemm.gemv_tma import streamed_gemv
 from tilewright.kernels.gemm.pingpong import pingpong_matmul
 from tilewright.kernels.gemm.repack import repack
-from tilewright.kernels.gemm.split_k import split_matmul
 from tilewright.kernels.gemm.tiled import tiled_matmul
 from tilewright.ops.core.samples import (
     E4M3,
@@ -89,8 +88,8 @@ SAMPLES = [
         ops.linear, F.linear, _linear,
         [
             Launch(tiled_matmul, *fused(136, 200, 200), tile=(64, 64, 64), activation="gelu"),
-            Launch(tiled_matmul, *fused(19, 200, 392, along_k=True), tile=(16, 64, 128), swap=True),
-            Launch(split_matmul, *fused(70, 72, 648), tile=(64, 64, 64), parts=3),
+            Launch(tiled_matmul, *fused(19, 200, 392, along_k=True)),
+            Launch(tiled_matmul, *fused(70, 72, 8200)),
             Launch(gemv, *fused(2, 11, 600, along_k=True), tile=(4, 256)),
             Launch(gemv_down_columns, *fused(2, 75, 150), tile=(32, 64)),
             Launch(streamed_gemv, *fused(1, 172, 700, 2, dtype=F32)),

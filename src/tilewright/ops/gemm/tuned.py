@@ -1,19 +1,29 @@
 """Lets what `tilewright tune ops.matmul` recorded override the cost model. It never tunes."""
 
 import functools
+import math
 import os
+import re
 import warnings
+from collections.abc import Collection
 
+import numpy as np
 import torch
 
+import tilewright as tw
+from tilewright.ir.integers import round_up
+from tilewright.kernels.gemm.tiled import tiled_matmul
 from tilewright.ops.core.symbolic import opaque
 from tilewright.ops.gemm import heuristics
-from tilewright.ops.gemm.cost_model import Operand, Problem
-from tilewright.ops.gemm.heuristics import Choice
-from tilewright.runtime import call_cache, records, targets
+from tilewright.ops.gemm.heuristics import Choice, Operand, Problem
+from tilewright.passes.auto.tiling import Tiling
+from tilewright.runtime import call_cache, jit, records, targets
 from tilewright.runtime.fingerprints import Fingerprint
 
 NAME = "ops.matmul"
+_DTYPES = {1: tw.float8_e4m3fn, 2: tw.float16, 4: tw.float32}
+_TILED = re.compile(r"(?:tiled|split)_matmul, .*tile=\((\d+), (\d+), (\d+)\)")
+_WORDS = {"split": 8, "cluster": 0.5, "swap": 0.1}  # what a difference in each counts, in doublings of a tile
 _CPU_TILES = [(64, 256, 64), (128, 128, 128), (128, 256, 256), (256, 256, 128), (16, 64, 256), (32, 128, 256)]
 
 
@@ -29,16 +39,44 @@ def forget() -> None:
 
 
 def choices(p: Problem) -> dict[str, Choice]:
-    """By label, the model's own first. All of them take the operands in one form."""
+    """By label, the untuned one first. All of them take the operands in one form."""
     usual = heuristics.choose(p)
+    found = {_label(usual): usual}
     if p.chip.backend == "cpu":
         tiles = _CPU_TILES if len(usual.constants["tile"]) == 3 else []
         others = [usual._replace(constants=usual.constants | {"tile": tile}) for tile in tiles]
-    elif usual.needs_alignment or (heuristics.can_copy_async(p, p.a) and heuristics.can_copy_async(p, p.b)):
-        others = [heuristics.realised(p, candidate) for candidate in heuristics.ranked(p)]
-    else:
-        others = []
-    return {_label(choice): choice for choice in (usual, *others)}
+        return found | {_label(choice): choice for choice in others}
+    can_copy = heuristics.can_copy_async(p, p.a) and heuristics.can_copy_async(p, p.b)
+    if p.is_summed or not (usual.needs_alignment or can_copy):
+        return found
+    if explicit := heuristics.explicit(p):
+        found[_label(explicit)] = explicit
+    call = tiled_matmul._read(*tiled_matmul._complete(_stand_ins(p), {"tf32": p.tf32}))
+    for (tiling,) in jit.auto_space(tiled_matmul, call, p.chip.num_sms, p.chip):
+        found[f"tiled_matmul, {tiling}"] = Choice(_with_tiling(tiling), {"tf32": p.tf32})
+    return found
+
+
+@functools.cache
+def _with_tiling(tiling: Tiling) -> jit.Kernel:
+    return jit.forcing(tiled_matmul, (tiling,))
+
+
+def _stand_ins(p: Problem) -> list[np.ndarray]:
+    """Arrays with the problem's shapes and alignments, after any repacking. They have no memory."""
+
+    def array(rows: int, columns: int, itemsize: int, alignment: int, is_transposed: bool) -> np.ndarray:
+        pitch = round_up((rows if is_transposed else columns) * itemsize, heuristics.LINE) + alignment
+        strides = (itemsize, pitch) if is_transposed else (pitch, itemsize)
+        first = np.empty(heuristics.LINE, _DTYPES[itemsize].numpy)
+        return np.lib.stride_tricks.as_strided(first, (p.batch, rows, columns), (0, *strides))
+
+    a, b = (x if heuristics.can_copy_async(p, x) else Operand() for x in (p.a, p.b))
+    return [
+        array(p.m, p.k, p.itemsize, a.alignment, not a.is_along_k),
+        array(p.k, p.n, p.itemsize, b.alignment, b.is_along_k),
+        array(p.m, p.n, p.out_itemsize, max(p.out_alignment, p.out_itemsize), False),
+    ]
 
 
 def key_of(p: Problem, device: torch.device) -> records.Key:
@@ -50,7 +88,8 @@ def key_of(p: Problem, device: torch.device) -> records.Key:
     shape_class = ", ".join(
         [f"{p.batch}x{p.m}x{p.n}x{p.k}", f"{p.itemsize} to {p.out_itemsize} bytes", form, *flags]
     )
-    helpers = {choice.kernel._specializations.function: None for choice in choices(p).values()}
+    kernels = {tiled_matmul, *(x.kernel for x in (heuristics.choose(p), heuristics.explicit(p)) if x)}
+    helpers = [kernel._specializations.function for kernel in kernels]
     source = "+".join(sorted(map(_digest, helpers)))
     return records.Key(
         records.device_name(targets.executor(None, str(device))) or "", NAME, shape_class, source
@@ -63,10 +102,22 @@ def _digest(helper: object) -> str:
 
 
 def _label(choice: Choice) -> str:
-    kernel = choice.kernel._specializations
-    options = {name: x for name in ("warps", "stages", "cluster") if (x := getattr(kernel.options, name))}
-    settings = {name: x for name, x in (options | choice.constants).items() if name != "tf32"}
-    return ", ".join([kernel.function.function.__name__, *(f"{name}={x}" for name, x in settings.items())])
+    settings = [f"{name}={x}" for name, x in choice.constants.items() if name != "tf32"]
+    return ", ".join([choice.kernel._function.__name__, *settings])
+
+
+def nearest(winner: str, labels: Collection[str]) -> str | None:
+    """The candidate that stands for a record's winner, which another release may have named or tiled."""
+    if winner in labels or not (tile := _TILED.match(winner)):
+        return winner if winner in labels else None
+
+    def distance(other: re.Match[str]) -> float:
+        ratios = (max(int(x), 1) / int(y) for x, y in zip(tile.groups(), other.groups(), strict=True))
+        differences = (n for word, n in _WORDS.items() if (word in winner) != (word in other.string))
+        return sum(abs(math.log2(x)) for x in ratios) + sum(differences)
+
+    others = [found for label in labels if (found := _TILED.match(label))]
+    return min(others, key=distance).string if others else None
 
 
 @functools.cache
@@ -92,4 +143,7 @@ def _recorded(p: Problem, device: torch.device) -> Choice | None:
     except (records.DamagedRecord, records.NewerRecord) as error:
         warnings.warn(f"{NAME} runs untuned, because {error}", records.TuningWarning, stacklevel=1)
         return None
-    return choices(p).get(record.winner) if record and record.winner else None
+    if not record or not record.winner:
+        return None
+    label = nearest(record.winner, found := choices(p))
+    return found[label] if label else None
