@@ -1,4 +1,4 @@
-"""Times the first call of a GEMM, each time in a process of its own.
+"""Times the first call of the README's GEMM, each time in a process of its own.
 
 The clock starts with torch and the contender imported, CUDA initialised and the tensors made. It stops
 when the result is there.
@@ -79,12 +79,15 @@ def _spawn(contender: str, device: str, environment: dict[str, str]) -> list[dic
 
 
 def _time_calls(contender: str, device: str, shapes: list[list[int]]) -> list[dict[str, Any]]:
-    call = matmul.KERNELS["plain"]
+    # New sizes may get other tiles from `tw.auto`, and so a build. The kernel with fixed tiles never does.
+    calls = [matmul.KERNELS["auto"], matmul.KERNELS["plain"]]
     if contender == "triton":
-        from tilewright.bench.triton_peers import matmul as call
+        from tilewright.bench.triton_peers import matmul as peer
+
+        calls = [peer, peer]
     synchronize = torch.get_device_module(device).synchronize
     random, folder, samples = random_tensors("bf16", device), Path(os.environ["TILEWRIGHT_CACHE_DIR"]), []
-    for m, n, k in shapes:
+    for call, (m, n, k) in zip(calls, shapes, strict=True):
         a, b, out = random(m, k), random(k, n), poison(random(m, n))
         entries = set(folder.iterdir())
         synchronize()
@@ -95,6 +98,7 @@ def _time_calls(contender: str, device: str, shapes: list[list[int]]) -> list[di
         verdict = compare(out, a.double() @ b.double(), noise=matmul.NOISE)
         compiled = set(folder.iterdir()) != entries
         samples.append({"microseconds": microseconds, "compiled": compiled, **vars(verdict)})
+        calls[-1](a, b, out)
     return samples
 
 
