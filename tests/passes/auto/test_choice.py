@@ -6,6 +6,7 @@ import tilewright as tw
 from data import Output, random
 from passes.auto import auto_kernels
 from remarks import compiled_remarks, hows, like, remarks_of
+from tilewright import passes
 from tilewright.passes.auto.menu import MAX_BUILDS
 from tilewright.runtime import jit
 
@@ -134,3 +135,35 @@ def test_auto_is_refused_where_the_author_needs_the_number():
     for kernel, message in ((stepping, "cannot have a step"), (explicit, "inside tw.launch")):
         with pytest.raises(tw.CompileError, match=message):
             kernel.on("sim")(torch.zeros(8))
+
+
+def shifted(a, b, out, *, form):
+    """Each form is right for any tile size, though it uses where its tiles start."""
+    for m, n in tw.parallel(out.shape, tw.auto):
+        if form == "start":
+            shift = m.start + len(n)
+        elif form == "place":
+            shift = (m.indices() - m.start)[:, None]
+        elif form == "element":
+            shift = a[m.start, 0]
+        else:
+            shift = m.indices()[:, None] + b[0, n]
+        acc = tw.zeros((m, n), tw.float32)
+        for k in tw.tiles(a.shape[1], tw.auto):
+            acc += a[m, k] @ b[k, n]
+            if k.start == 0:
+                acc += shift
+        out[m, n] = acc - shift
+
+
+@pytest.mark.parametrize("form", ["start", "place", "element", "spans alone"])
+def test_both_launches_of_a_split_see_the_same_spans(form):
+    a, b, out, kernel = random(70, 520), random(520, 72), torch.full((70, 72), torch.nan), tw.jit(shifted)
+    space = jit.auto_space(
+        kernel, kernel._read((a, b, out), {"form": form}), 132, passes.architecture("sm_90a")
+    )
+    kernel = jit.forcing(kernel, next(x for x in space if x[0].split and x[0].sizes[0] == 64))
+    kernel.on("sim")(a, b, out, form=form)
+    torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=1e-5, atol=2e-3)
+    launches = [op for op in jit.specialise(kernel, (a, b, out), {"form": form}).body.ops if op.blocks]
+    assert (launches[0].attrs["steps"][1] != launches[1].attrs["steps"][0]) == (form == "spans alone")

@@ -14,7 +14,8 @@ from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.auto import cost_model
 from tilewright.passes.auto.streams import contiguous_sizes
-from tilewright.passes.auto.tiling import Model, Table, Tiling, pointwise_sizes
+from tilewright.passes.auto.retiling import pointwise_sizes
+from tilewright.passes.auto.tiling import Model, Table, Tiling
 from tilewright.passes.auto.workload import LINE, Dim, Workload
 from tilewright.passes.plain.split_loop import Split
 from tilewright.passes.target import Chip
@@ -23,7 +24,8 @@ from tilewright.passes.target import Chip
 Shape = tuple[int, int, int]
 _WGMMA = [
     *((128, n, 1) for n in range(256, 63, -16)),
-    *((256, 128, 1), (192, 192, 1), (192, 128, 1), (192, 96, 1), (192, 64, 1)),
+    *((256, n, 1) for n in (192, 176, 160, 144, 128)),
+    *((192, n, 1) for n in (208, 192, 160, 128, 96, 64)),
     *((64, n, 1) for n in (256, 192, 160, 128, 96, 64)),
     *((64, n, 2) for n in (96, 80, 64, 48, 32)),
     (128, 32, 2),
@@ -34,11 +36,13 @@ _TRANSPOSED = [
     *((m, 64, 2) for m in (16, 32, 48, 80, 96, 112)),
     *((m, 128, 2) for m in (16, 32)),
     *((m, 128, 1) for m in (48, 80, 96, 112, 144, 160, 176, 208)),
-    *((16, 128, 4), (16, 192, 2), (96, 192, 1), (144, 192, 1)),
+    *((16, 128, 4), (16, 192, 2), (32, 192, 2)),
+    *((m, 192, 1) for m in (96, 144, 176, 208)),
+    *((m, 256, 1) for m in (112, 144, 160)),
 ]
 _SPLIT = {
     *((128, n, 1) for n in (256, 192, 160, 128, 64)),
-    *((m, 128, 1) for m in (208, 160, 96, 64)),
+    *((m, 128, 1) for m in (208, 192, 160, 96, 64)),
     *((64, 64, 2), (48, 64, 2), (32, 64, 2), (16, 64, 2), (16, 128, 2), (16, 64, 4)),
 }
 _CLUSTERED = {(128, 256, 1), (256, 128, 1), (192, 192, 1), (128, 160, 1), (128, 128, 1), (64, 128, 1)}

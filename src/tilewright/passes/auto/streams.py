@@ -16,7 +16,8 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.ir.integers import ceil_div, power_of_two
-from tilewright.passes.auto.tiling import Array, Counts, Model, Table, Tiling, pointwise_sizes
+from tilewright.passes.auto.retiling import pointwise_sizes
+from tilewright.passes.auto.tiling import Array, Counts, Model, Table, Tiling
 from tilewright.passes.auto.workload import Access, Loop, Workload
 from tilewright.passes.plain.split_loop import Split
 from tilewright.passes.target import BLOCK_REGISTERS, WARP, Chip

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright import ir
 from tilewright.ir.auto import USUAL_SIZE
-from tilewright.ir.ops import ELEMENTWISE
+from tilewright.passes.auto.retiling import pointwise_sizes
 from tilewright.passes.auto.workload import Access, Dim, Loop, Workload
 from tilewright.passes.plain.split_loop import Axes, Split
 from tilewright.passes.target import Chip
@@ -95,43 +95,6 @@ class Counts(NamedTuple):
     def repeats(self, loops: Iterable[Loop]) -> Array:
         """How often a block does what stands in these loops."""
         return math.prod(self.own_steps[loop] for loop in loops)
-
-
-def pointwise_sizes(work: Workload) -> list[int]:
-    """The grid's open sizes that a split's second loop can have others for, in the accumulators' order.
-
-    Each accumulator has one axis of that size, and the loop treats each place along it by itself.
-    """
-    assert work.accumulation
-    shapes = [work.shape(x) for x in work.accumulation.loop.results]
-    steps, found = [axis.step for axis in work.grid], list[int]()
-    for dim in shapes[0]:
-        is_own = dim.factor == len(dim.sizes) == steps.count(dim) == 1 and dim.sizes[0] in work.sizes
-        if is_own and all(dim in shape for shape in shapes):
-            found += dim.sizes if all(_is_pointwise(op, dim, work) for op in work.op.walk()) else ()
-    return found
-
-
-def _is_pointwise(op: ir.Op, dim: Dim, work: Workload) -> bool:
-    def along(value: ir.Value) -> list[Dim]:
-        return [x for x in work.shape(value) if dim.sizes[0] in x.sizes]
-
-    def lengths(value: ir.Value) -> list[int]:
-        return [n for n in value.shape if n > 1]
-
-    values = [x for x in (*op.operands, *op.results) if x.type.kind in ("tile", "view", "shared")]
-    if any(along(x) not in ([], [dim]) for x in values):
-        return False
-    if not any(map(along, values)) or op.blocks:
-        return True
-    if op.name == "reshape":
-        return lengths(op.operands[0]) == lengths(op.result)
-    if op.name in ("reduce", "dot"):
-        return bool(along(op.result))
-    if op.name == "view":  # a span of the grid moves it forward, one element for each place
-        view = ir.View.of(op.result)
-        return view.axes[work.shape(op.result).index(dim)].step > 0
-    return op.name in ELEMENTWISE | {"mask", "transpose", "iota", "load", "store", "atomic", "undefined"}
 
 
 def applies_to(tiling: Tiling, work: Workload) -> bool:
