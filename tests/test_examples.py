@@ -88,6 +88,7 @@ MISTAKES = {
     "beginner/hello_world.py": ("a[m, n] + b[m, n]", "a[m, n] - b[m, n]"),
     "beginner/matmul.py": ("a[m, :] @ b[:, n]", "a[m, 1:] @ b[1:, n]"),
     "intermediate/gemm.py": ("tw.tiles(K, bk)", "tw.tiles(K // bk * bk, bk)"),
+    "intermediate/auto_tiles.py": ("acc + bias[n], 0)", "acc, 0) + bias[n]"),
     "intermediate/layer_norm.py": ("variance + eps", "variance"),
     "intermediate/rms_norm.py": ("squares / N", "squares / (N + 100)"),
     "intermediate/rope.py": (":half].copy()", ":half]"),
