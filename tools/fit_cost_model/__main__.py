@@ -25,6 +25,7 @@ from tilewright.passes.auto import cost_model, streams
 from tilewright.runtime import targets
 from tilewright.runtime.files import write_atomically
 from tools.fit_cost_model.fit import Problem, Timed
+from tools.fit_cost_model.fused import KINDS, FusedCase, fused_cases
 from tools.fit_cost_model.timings import (
     AnyCase,
     Bench,
@@ -48,21 +49,24 @@ def save(path: Path, device: str, bandwidth: float, timings: Mapping[AnyCase, Ma
     write_atomically(path, json.dumps(found, separators=(",", ":")).replace("]],", "]],\n").encode())
 
 
-def load(path: Path, kind: type[AnyCase]) -> list[Timed]:
+def load(path: Path, dots: bool) -> list[Timed]:
     found = json.loads(path.read_text())
     chip = replace(passes.architecture("sm_90a"), bandwidth=found["bandwidth"])
-    return [
-        (chip, kind(*case), {label: x for label, x in zip(found["tilings"], times, strict=True) if x})
-        for *case, times in found["microseconds"]
-    ]
+    timed: list[Timed] = []
+    for *fields, times in found["microseconds"]:
+        case = (FusedCase if fields[0] in KINDS else Case if dots else RowCase)(*fields)
+        timed.append((chip, case, {label: x for label, x in zip(found["tilings"], times, strict=True) if x}))
+    return timed
 
 
 @app.command()
 def measure(path: Path, count: int = 200, seconds: float = 60, dots: bool = True) -> None:
-    """Times the tilings at `count` random shapes in each layout, or of each kernel without dots."""
+    """Times the tilings at `count` random shapes of each kernel and layout."""
     bench, chip = Bench(), targets.chip_of("cuda")
-    for seed, kind in enumerate(("nk", "kn") if dots else KERNELS):
-        found: Iterator[AnyCase] = cases(seed, kind) if dots else row_cases(seed, kind)
+    for seed, kind in enumerate(("nk", "kn", *KINDS) if dots else KERNELS):
+        found: Iterator[AnyCase] = (fused_cases if kind in KINDS else cases if dots else row_cases)(
+            seed, kind
+        )
         for case in itertools.islice(found, count):
             bench.add(case, {str(x): kernel_with(case.kernel, x) for x in worth_timing(case, chip)})
     save(path, torch.cuda.get_device_name(), chip.bandwidth, bench.run(seconds))
@@ -72,7 +76,7 @@ def measure(path: Path, count: int = 200, seconds: float = 60, dots: bool = True
 def fit(paths: Annotated[list[Path] | None, typer.Argument()] = None, dots: bool = True) -> None:
     """Prints the constants, and what choosing by the model loses against the fastest tiling."""
     paths = paths or sorted((RECORDED if dots else RECORDED / "no-dots").glob("*.json"))
-    timings = [x for path in paths for x in load(path, Case if dots else RowCase)]
+    timings = [x for path in paths for x in load(path, dots)]
     present = cost_model.COSTS if dots else streams.COSTS
     whole, held_out = Problem(timings), Problem(timings[::4])
     others = Problem([x for i, x in enumerate(timings) if i % 4])

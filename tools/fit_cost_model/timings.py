@@ -20,6 +20,7 @@ from tilewright.passes.auto.chooser import MAX_TUNED, LoopChooser
 from tilewright.passes.auto.tiling import Tiling
 from tilewright.runtime import jit
 from tilewright.runtime.specialization import Probe
+from tools.fit_cost_model.fused import FusedCase
 
 _WIDTHS = [
     512,
@@ -78,7 +79,7 @@ class RowCase(NamedTuple):
         return KERNELS[self.name][0]
 
 
-AnyCase = Case | RowCase
+AnyCase = Case | FusedCase | RowCase
 
 
 def _meta_tensors(case: AnyCase) -> tuple[torch.Tensor, ...]:
@@ -115,14 +116,20 @@ def cases(seed: int, layout: str) -> Iterator[Case]:
     while True:
         m = round(2 ** rng.uniform(*rng.choice([(0, 13.3), (4, 13.3), (6, 12)])))
         n, k = width(7), width(10)
-        if m * n * k < 7e10 and 1e6 < m * k + n * k + m * n < 1.1e8:
+        if rng.random() < 0.12:  # many short tiles, as in a batch of small GEMMs
+            m, n, k = (
+                128 * round(2 ** rng.uniform(4, 9)),
+                *(64 * round(2 ** rng.uniform(0, x)) for x in (5, 3)),
+            )
+        if m * n * k < 1e11 and 1e6 < m * k + n * k + m * n < 1.1e8:
             yield Case(m, n, k, layout)
 
 
 def worth_timing(case: AnyCase, chip: passes.Chip) -> list[Tiling]:
     loop, measures = chooser_of(case, chip)
     times = loop.estimates(measures)
-    return loop.ranked(measures)[: min((times < _WORTH_TIMING * times.min()).sum(), MAX_TUNED)]
+    count = min((times < _WORTH_TIMING * times.min()).sum(), MAX_TUNED)
+    return list(filter(loop.fits, loop.ranked(measures)[:count]))
 
 
 class Bench:

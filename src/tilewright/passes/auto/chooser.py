@@ -41,7 +41,7 @@ class LoopChooser:
         self.smallest = min(tilings, key=lambda x: (bool(x.split), math.prod(x.sizes)))
         # The rows, whose number changes most often, lie along the first axis that has an open size.
         self._rows = next((axis for axis in work.grid if axis.step.sizes), work.grid[0]).length
-        self._fits = functools.cache(functools.partial(fits, work))
+        self.fits = functools.cache(functools.partial(fits, work))
         self._menu = functools.lru_cache(_MAX_REMEMBERED)(self._menu_for)
         self._choose = functools.lru_cache(_MAX_REMEMBERED)(self._fastest)
 
@@ -67,7 +67,7 @@ class LoopChooser:
             ranked = [self.table.tilings[i] for i in self._menu(others)[ROWS.searchsorted(rows)]]
         else:
             ranked = self.ranked(self._with_rows(rows, others))
-        return next(filter(self._fits, ranked), self.smallest)
+        return next(filter(self.fits, ranked), self.smallest)
 
     def _menu_for(self, others: tuple[int, ...]) -> Array:
         times = self.estimates(self._with_rows(ROWS.astype(float)[:, None], others))

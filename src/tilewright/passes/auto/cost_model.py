@@ -13,11 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.passes.analysis.resources import SUBTILE_BYTES
 from tilewright.passes.auto.tiling import Array, Counts, Table
-from tilewright.passes.auto.workload import LINE, Access, Dot
-from tilewright.passes.target import BLOCK_REGISTERS, MAX_REGISTERS, WARP
+from tilewright.passes.auto.workload import LINE, Access, Dim
+from tilewright.passes.layout.mma import WARP_ROWS
+from tilewright.passes.target import BLOCK_REGISTERS, MAX_REGISTERS, WARP, WARPGROUP
 
 _MAX_STAGES = 8
+_MAX_TABLES = 64  # for which what depends on no call is kept
 _SPARE_REGISTERS = 48  # beside the tiles that a dot leaves in a thread's registers
 _PRODUCER_REGISTERS = 4 * 32  # four warps', for each lane
 
@@ -52,21 +55,24 @@ class Costs(NamedTuple):
     transposed_finish: float = 1.72  # how much dearer it is if the dot was transposed
     partial_finish: float = 0.000104  # one sum of a split, stored in the workspace
     idle: float = 0.245  # the share of an idle SM's time that the others gain, in power and cache
+    unhidden: float = 0.8  # the share of the finish that remains when the next tile's MMAs run beside it
+    instruction: float = 2.5e-06  # on one element
+    one_warpgroup: float = 1.6  # how much dearer that is when no other warps fill its waits
+    round_trip: float = 0.5  # from the MMAs through a reduction or a function, and back
 
 
 COSTS = Costs()
-_ROUND_TRIP = 0.2
-_INSTRUCTION = 1 / (128 * 1700)  # for one element: an SM has 128 lanes, at about 1.7 GHz
 
 
-def _sides(table: Table, dot: Dot) -> tuple[Array, Array]:
-    """The rows and the columns that the tensor cores see."""
-    is_transposed, m, n = table.is_transposed, table.length(dot.m), table.length(dot.n)
-    return np.where(is_transposed, n, m), np.where(is_transposed, m, n)
+def _sides(table: Table, *shape: Dim) -> tuple[Array, Array]:
+    """The rows and the columns of a dot's result, as the tensor cores see them."""
+    m, n = map(table.length, shape)
+    return np.where(table.is_transposed, n, m), np.where(table.is_transposed, m, n)
 
 
+@functools.lru_cache(_MAX_TABLES)
 def _warps(table: Table) -> Array:
-    sides = np.array([_sides(table, dot) for dot in table.work.dots], int)
+    sides = np.array([_sides(table, dot.m, dot.n) for dot in table.work.dots], int)
     largest = [max(shapes, key=math.prod) for shapes in sides.transpose(2, 0, 1).tolist()]
     return np.array([table.work.options.warps or table.chip.tensor_cores.warps_for(x) for x in largest])
 
@@ -75,23 +81,49 @@ def _staged(table: Table) -> list[Access]:
     return [x for x in table.work.accesses if x.feeds_dot]
 
 
+def _staging(table: Table) -> Array:
+    """The bytes of the slots through which TMA stores the last result: see `Epilogue.of`."""
+    stores = [x for x in table.work.accesses if x.is_store and x.suits_tma and len(x.shape) == 2]
+    if not (stores and table.chip.is_hopper):
+        return 0
+    rows, columns = _sides(table, *stores[-1].shape)
+    row, width = columns * np.where(table.is_split, 4, stores[-1].itemsize), 0 * rows
+    for nbytes in (32, 64, 128):
+        width = np.where((row % nbytes == 0) & (rows * nbytes <= SUBTILE_BYTES), nbytes, width)
+    # Warpgroups that hold different columns cannot cut the result, and so store it from registers.
+    return 2 * rows * width * (WARP_ROWS * _warps(table) <= np.ceil(rows / 64) * 64)
+
+
+@functools.lru_cache(_MAX_TABLES)
 def stages(table: Table) -> Array:
     """How many fit, beside the staging of the results and one stage of each outer ring."""
     staged = _staged(table)
     depth, zero = max((len(x.loops) for x in staged), default=0), np.zeros(len(table.tilings))
     inner = sum((table.nbytes(x) for x in staged if len(x.loops) == depth), zero)
     outer = sum(table.nbytes(x) for x in staged if len(x.loops) < depth)
-    staging = 2 * LINE * np.minimum(table.length(table.work.dots[-1].m), 128) * table.chip.is_hopper
-    return np.minimum((table.chip.buffer_bytes - staging - outer) // np.maximum(inner, 1), _MAX_STAGES)
+    free = table.chip.buffer_bytes - _staging(table) - outer
+    return np.minimum(free // np.maximum(inner, 1), _MAX_STAGES)
+
+
+def _budget(table: Table) -> Array:
+    """The registers of a thread that holds accumulators."""
+    free = BLOCK_REGISTERS / WARP - _PRODUCER_REGISTERS * table.chip.is_hopper
+    return np.minimum(free / _warps(table), MAX_REGISTERS)
+
+
+def _overlaps_epilogue(table: Table) -> Array:
+    """Whether a 16-bit result can wait in registers while the next tile starts: see `EpilogueOverlap.of`."""
+    stores = [x for x in table.work.accesses if x.is_store]
+    if len(stores) != 1 or stores[0].itemsize != 2 or not stores[0].suits_tma:
+        return False
+    words = 1.5 * table.elements(stores[0].shape) / (WARP * _warps(table))
+    return ~table.is_split & (words + 32 <= _budget(table))
 
 
 def fits(table: Table) -> Array:
     """A first sieve. The scheduler has the last word on a tiling that is about to be built."""
-    chip, work, warps = table.chip, table.work, _warps(table)
+    chip, work, warps, budget = table.chip, table.work, _warps(table), _budget(table)
     held = np.max([sum(table.elements(shape) * n for shape, n in dot.held) for dot in work.dots], axis=0)
-    budget = np.minimum(
-        (BLOCK_REGISTERS / WARP - _PRODUCER_REGISTERS * chip.is_hopper) / warps, MAX_REGISTERS
-    )
     if not all(chip.tensor_cores.takes(dot.op.operands[0].dtype) for dot in work.dots):
         budget = budget / 2  # a loop of outer products holds its operands too
     least_stages = work.options.stages or (2 if chip.max_stages else 0)
@@ -113,7 +145,10 @@ def with_wgmma(table: Table, measures: Sequence[Array], costs: Costs = COSTS) ->
         size, alignment = table.nbytes(x), measures[x.alignment]
         axes = [axis for axis in work.grid if axis in x.moves_with]
         filled = math.prod(measures[y.length] / (counts.steps[y] * table.length(y.step)) for y in axes)
-        nbytes = nbytes + size * filled * math.prod(counts.steps[loop] for loop in x.moves_with)
+        # A window that slides along with the tile finds most of its elements in the cache.
+        own = {size for dim in x.shape for size in dim.sizes}
+        anew = [y for y in x.moves_with if y not in axes or own.issuperset(y.step.sizes)]
+        nbytes = nbytes + size * filled * math.prod(counts.steps[loop] for loop in anew)
         width = LINE if x.unit_axis is None else table.length(x.shape[x.unit_axis]) * x.itemsize
         if not (x.feeds_dot or x.loops):
             weight: Array = np.where(alignment >= 32, 1, 2) if x.suits_tma else 13
@@ -129,17 +164,18 @@ def with_wgmma(table: Table, measures: Sequence[Array], costs: Costs = COSTS) ->
         cache = cache + costs.cache * lines * filled * weight * share**-costs.multicast * blocks / waves
 
     for dot in work.dots:
-        tall, wide = _sides(table, dot)
+        tall, wide = _sides(table, dot.m, dot.n)
         sums = np.ceil(tall / 64) * 64 * _slowest(3, wide, costs.min_columns)
         lines = table.length(dot.k) * dot.itemsize / LINE * counts.repeats(dot.loops)
         multiply, steps = multiply + costs.multiply * sums * lines, steps + counts.repeats(dot.loops)
         multiply = multiply + costs.line * lines
+    instruction = costs.instruction * np.where(_warps(table) > WARPGROUP, 1, costs.one_warpgroup)
     for y in work.arithmetic:
-        time = _INSTRUCTION * y.weight * table.elements(y.shape) * counts.repeats(y.loops)
+        time = instruction * y.weight * table.elements(y.shape) * counts.repeats(y.loops)
         multiply, finish = (multiply + time, finish) if y.loops else (multiply, finish + time)
     # The warps wait for the MMAs at each step that goes on to reduce their result, or apply a function to it.
     if chains := [y.loops for y in work.arithmetic if y.loops and y.weight > 1]:
-        multiply = multiply + _ROUND_TRIP * counts.repeats(chains[-1])
+        multiply = multiply + costs.round_trip * counts.repeats(chains[-1])
     # With over half of the SMs but not all, some GPCs get more blocks than their share of the bandwidth.
     active = np.ceil(padded / waves)
     uneven = np.where(active > num_sms / 2, num_sms / active - 1, 0)
@@ -154,7 +190,8 @@ def with_wgmma(table: Table, measures: Sequence[Array], costs: Costs = COSTS) ->
     if any(loop.is_uneven for loop in work.loops):  # the longest tile takes twice as long as the middle one
         busy_waves = _slowest(2, blocks / num_sms, 2.0)
     memory = costs.memory * nbytes / table.chip.bandwidth * (1 + costs.uneven_memory * uneven)
-    busy = _slowest(2, busy_waves * tile + (waves - 1) * finish, memory) + finish
+    between = finish * np.where(_overlaps_epilogue(table), costs.unhidden, 1)
+    busy = _slowest(2, busy_waves * tile + (waves - 1) * between, memory) + finish
     fill = costs.fill * sum(map(table.nbytes, _staged(table)))
     return costs.launch + fill + costs.cluster * (cluster > 1) + busy + _second_pass(table, counts, costs)
 

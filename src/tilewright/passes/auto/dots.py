@@ -13,8 +13,8 @@ from tilewright.ir.auto import USUAL_SIZE
 from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.ir.ops import ELEMENTWISE
 from tilewright.passes.auto import cost_model
-from tilewright.passes.auto.streams import contiguous_sizes
 from tilewright.passes.auto.retiling import pointwise_sizes
+from tilewright.passes.auto.streams import contiguous_sizes
 from tilewright.passes.auto.tiling import Model, Table, Tiling
 from tilewright.passes.auto.workload import LINE, Dim, Workload
 from tilewright.passes.plain.split_loop import Split

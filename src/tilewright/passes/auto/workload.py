@@ -270,7 +270,7 @@ class _Reader:
                 work.dots.append(Dot(op, m, n, k, loops, held))
             elif op.name not in _FREE and (tiles := [x for x in (*op.operands, *op.results) if x.is_tile]):
                 shape = work.shape(max(tiles, key=lambda x: x.type.size))
-                weight = _SLOW_WEIGHT if op.name in _SLOW else 1
+                weight = _SLOW_WEIGHT if op.name in _SLOW or _widens_integers(op) else 1
                 reduced = shape[op.attrs["axis"]] if op.name == "reduce" else None
                 work.arithmetic.append(Arithmetic(shape, loops, weight, reduced))
 
@@ -350,6 +350,13 @@ class _Reader:
                 is_used_later = x in block.yields or any(self._order[op] > here for op in self._users[x])
                 if is_used_later and not x.made_by("load", "transpose", "broadcast"):
                     yield x
+
+
+def _widens_integers(op: ir.Op) -> bool:
+    """Integers become floats in the slow units. Only fields of bits are shifted into a mantissa."""
+    source = op.operands[0]
+    is_loaded = op.name == "cast" and bool(source.made_by("load", "transpose"))
+    return is_loaded and source.dtype.is_integer and op.result.dtype.is_float
 
 
 def _suits_tma(view: ir.View, is_written: bool) -> bool:

@@ -14,16 +14,16 @@ from tilewright.ir.ordering import releases
 from tilewright.passes.analysis import tma
 from tilewright.passes.analysis.aliasing import groups_touched, walked_axis
 from tilewright.passes.analysis.atomics import only_adds
+from tilewright.passes.analysis.resources import SUBTILE_BYTES
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.load_plan import LoadPlan
 
 SLOTS = 2  # one subtile is written while the one before it is copied out
-_SUBTILE_BYTES = 16 * 1024
 Subtile = dict[ir.Value, ir.Value]  # for each whole tile, its part in one subtile
 
 
 def slots_for(subtile: ir.Type) -> int:
-    return SLOTS if subtile.nbytes <= _SUBTILE_BYTES else 1
+    return SLOTS if subtile.nbytes <= SUBTILE_BYTES else 1
 
 
 class Staging:
@@ -70,7 +70,7 @@ class Epilogue:
             # Warpgroups hold different columns, and all must take part in each subtile.
             widths = [columns] if columns * itemsize % 128 == 0 else []
         # Threads add more slowly than they store, so an addition is worth a subtile that fills both slots.
-        limits = [_SUBTILE_BYTES, SLOTS * _SUBTILE_BYTES][: 1 + adds]
+        limits = [SUBTILE_BYTES, SLOTS * SUBTILE_BYTES][: 1 + adds]
         width = next((n for limit in limits for n in widths if rows * n * itemsize <= limit), None)
         if width is None or rows % 8:
             return Miss(
