@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.passes import Chip
 from tilewright.passes.auto import cost_model, streams
-from tilewright.passes.auto.tiling import Array
+from tilewright.passes.auto.tiling import Array, Table
 from tools.fit_cost_model.timings import AnyCase, chooser_of
 
 Costs = cost_model.Costs | streams.Costs
@@ -28,14 +28,14 @@ class Problem:
             loop, measures = chooser_of(case, chip)
             times = [own.get(str(x), np.nan) for x in loop.table.tilings]
             groups.setdefault(loop, []).append((measures, times))
-        self._groups = [
-            (
-                loop.table,
-                list(np.array([x for x, _ in rows], float).T[..., None]),
-                np.array([x for _, x in rows]),
+        self._groups = []
+        for loop, rows in groups.items():
+            table, found = loop.table, np.array([x for _, x in rows])
+            timed = np.flatnonzero(np.isfinite(found).any(0))  # estimating the rest would only take time
+            table = Table(table.work, table.chip, [table.tilings[i] for i in timed])
+            self._groups.append(
+                (table, list(np.array([x for x, _ in rows], float).T[..., None]), found[:, timed])
             )
-            for loop, rows in groups.items()
-        ]
 
     def _pairs(self, costs: Costs) -> list[tuple[Array, Array]]:
         estimate: Any = streams.estimate if isinstance(costs, streams.Costs) else cost_model.with_wgmma

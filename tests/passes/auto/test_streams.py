@@ -83,3 +83,15 @@ def test_both_passes_down_columns_get_one_step():
 def test_a_transposed_result_fits_in_shared_memory(kernel):
     x, out = like(4096, 32768, dtype=torch.float32), like(32768, 4096, dtype=torch.float32).T
     assert choices(kernel, x, out)
+
+
+def test_the_warps_share_out_the_last_step_of_a_wide_column_sum():
+    @tw.jit(warps=16, stages=1)
+    def wide(x, out):
+        for n in tw.parallel(x.shape[1], 512):
+            total = tw.zeros(n)
+            for m in tw.tiles(x.shape[0], 32):
+                total += x[m, n].sum(0)
+            out[n] = total
+
+    assert wide.compile(like(4096, 4096), like(4096, dtype=torch.float32)).registers <= 64

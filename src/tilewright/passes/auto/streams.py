@@ -32,26 +32,27 @@ _FINISHING_TILE = 64, 32  # the parts that a split's second launch loads togethe
 
 
 class Costs(NamedTuple):
-    launch: float = 1.29
-    cluster: float = 0.743
-    second_launch: float = 0.171
-    second_warp: float = 0.0812  # for each of its warps, whose sums it must fold
-    partial: float = 2.2e-06  # one byte of a split's parts, written and read again
-    block: float = 0.0645  # for an SM to start one
-    latency: float = 0.27  # of a load
-    reduction: float = 0.0126
-    cluster_reduction: float = 0.0749
-    memory: float = 1.1e-06  # one byte, at 1 TB/s
-    row: float = 15.3  # what each row of a tile wastes, in bytes
-    sm: float = 9.31e-06  # one byte, through one SM
-    transfer: float = 7.79e-06  # what it adds to the wait of the block that asked for it
-    cluster_block: float = 0.179  # for a cluster to get its SMs
-    issue: float = 4.05e-06  # one instruction for one element, on one SM
-    thread: float = 0.00123  # the same in a thread that nothing else hides
-    fold: float = 1.13  # instructions for each partial result of a warp that a thread takes
-    overhead: float = 28.7  # instructions of each step of a thread, beside its elements'
-    narrow: float = 9.11  # instructions for each element that is loaded or stored by itself
-    cache: float = 998000.0  # bytes that stay in L2 until they are read again
+    launch: float = 1.31
+    cluster: float = 0.278
+    second_launch: float = 1.38
+    second_warp: float = 0.0101  # for each of its warps, whose sums it must fold
+    partial: float = 1.41e-06  # one byte of a split's parts, written and read again
+    block: float = 0.0673  # for an SM to start one
+    latency: float = 0.105  # of a load
+    reduction: float = 0.00494
+    cluster_reduction: float = 0.331
+    memory: float = 1.16e-06  # one byte, at 1 TB/s
+    row: float = 16.0  # what each row of a tile wastes, in bytes
+    sm: float = 9.58e-06  # one byte, through one SM
+    transfer: float = 1.83e-05  # what it adds to the wait of the block that asked for it
+    cluster_block: float = 0.103  # for a cluster to get its SMs
+    issue: float = 3.13e-06  # one instruction for one element, on one SM
+    thread: float = 0.00057  # the same in a thread that nothing else hides
+    fold: float = 0.783  # instructions for each partial result of a warp that a thread takes
+    overhead: float = 58.6  # instructions of each step of a thread, beside its elements'
+    narrow: float = 10.5  # instructions for each element that is loaded or stored by itself
+    tail: float = 0.507  # the share of the last step's arithmetic that runs while memory is idle
+    cache: float = 44600000.0  # bytes that stay in L2 until they are read again
 
 
 COSTS = Costs()
@@ -163,14 +164,12 @@ def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> A
     waits = sum(counts.repeats(loops) for loops in {x.loops for x in work.accesses if not x.is_store})
     instructions = costs.overhead * threads * steps
     exchanges: Array = 0
-    rows = {x.shape[x.unit_axis] for x in work.accesses if x.unit_axis is not None}
     for y in work.arithmetic:
         each = np.maximum(table.elements(y.shape) / cluster, threads)
         instructions = instructions + y.weight * each * counts.repeats(y.loops)
         if y.reduced:  # one that a loop accumulates is finished after it
             count = 1 if work.shared_loop in y.loops else counts.repeats(y.loops)
-            # Across rows, each thread has a vector of partial results, and folds every warp's.
-            each = costs.fold * threads * threads / WARP * cluster * (1 if y.reduced in rows else 8)
+            each = costs.fold * threads * threads / WARP * cluster
             exchanges, instructions = exchanges + count, instructions + each * count
     own_bytes = nbytes = 0.0
     for i, x in enumerate(work.accesses):
@@ -194,6 +193,9 @@ def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> A
     busiest = on_sm * _slowest(costs.sm * own_bytes, costs.issue * instructions, costs.block)
     waves = np.maximum(blocks / at_once, 1) / 2 + np.ceil(blocks / at_once) / 2
     time = _slowest(costs.memory * nbytes / (table.chip.bandwidth or 1), busiest, waves * alone)
+    time = time + costs.tail * costs.issue * instructions / np.maximum(steps - 1, 1) * np.minimum(
+        on_sm, resident
+    )
     return costs.launch + costs.cluster * (cluster > 1) + time + _second_launch(table, counts, threads, costs)
 
 

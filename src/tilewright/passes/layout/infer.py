@@ -319,10 +319,10 @@ def _commonest(axes: list[int]) -> int:
 
 
 def _implied_layout(op: ir.Op, source: Layout) -> Layout | None:
-    """The natural layout, unless it would have lanes that hold the same sums each add up a long list."""
+    """The natural layout, unless threads that hold the same sums would each add up a long list."""
     natural = natural_layout(op, source)
     if op.name == "reduce" and natural and (warps := warps_along(source, op.attrs["axis"])) > 1:
         is_in_lanes = source.threads[0].axis == op.attrs["axis"] and source.threads[0].size < WARP
-        if is_in_lanes and natural.count > 1 and natural.count * warps >= _WORTH_SHARING_OUT:
+        if natural.count > 1 and natural.count * warps >= _WORTH_SHARING_OUT * (1 if is_in_lanes else 8):
             return None
     return natural
