@@ -113,9 +113,8 @@ def launched_by(a, b):
 
 
 def test_a_record_overrides_the_cost_model(command, folder, device, monkeypatch):
-    monkeypatch.setattr(tuned, "_CPU_TILES", [(32, 64, 32)])
     space = tuned.jit.auto_space
-    monkeypatch.setattr(tuned.jit, "auto_space", lambda *args: space(*args)[:3])
+    monkeypatch.setattr(tuned.jit, "auto_space", lambda *args: space(*args)[:2])
     status, _, err = command("ops.matmul", "--shape", "130x70x99", *["--cpu"] * (device == "cpu"))
     assert status == 0, err
     (path,) = folder.rglob("*.json")

@@ -54,15 +54,15 @@ class Choice(NamedTuple):
 
 @opaque
 def choose(p: Problem) -> Choice:
-    if p.chip.backend != "cuda":
-        return _for_cpu_or_metal(p)
-    if p.m == 1 and not p.is_summed and (choice := _for_a_vector(p)):
-        return choice
+    on_cuda = p.chip.backend == "cuda"
+    constants: dict[str, Any] = {"tile": _cpu_tile(p)} if p.chip.backend == "cpu" else {"tf32": p.tf32}
     if p.is_summed:
-        return Choice(summed_matmul, {"tf32": p.tf32}, epilogue=0)
+        return Choice(summed_matmul, constants, epilogue=0, needs_alignment=on_cuda)
+    if p.m == 1 and (choice := _for_a_vector(p) if on_cuda else _for_a_vector_off_cuda(p)):
+        return choice
     if (choice := explicit(p)) and (_suits_halves(p) if p.itemsize == 1 else _suits_pingpong(p)):
         return choice
-    return Choice(tiled_matmul, {"tf32": p.tf32})
+    return Choice(tiled_matmul, constants, needs_alignment=on_cuda)
 
 
 def explicit(p: Problem) -> Choice | None:
@@ -114,18 +114,20 @@ def _for_a_vector(p: Problem) -> Choice | None:
     return Choice(kernel, {"tile": tile}, needs_alignment=False)
 
 
-def _for_cpu_or_metal(p: Problem) -> Choice:
-    is_vector = p.m == 1 and not p.is_summed and (p.itemsize > 1 or p.chip.backend == "metal")
-    if is_vector and p.b.is_along_k:
+def _for_a_vector_off_cuda(p: Problem) -> Choice | None:
+    """None where the plain GEMM does better, as on a CPU, whose dots read float32 where it lies."""
+    if p.chip.backend == "cpu" and p.itemsize != 2:
+        return None
+    if p.b.is_along_k:
         # A CPU reads long stretches faster, but spends as long on a short last one as on a whole one.
         depth = 2048 if p.chip.backend == "cpu" and p.k and not p.k % 2048 else 512
         return Choice(gemv, {"tile": (4, depth)}, needs_alignment=False)
-    if is_vector and p.chip.backend == "cpu" and p.n >= 1024:
-        return Choice(gemv_down_columns, {"tile": (512, 1)}, needs_alignment=False)
-    if p.chip.backend == "metal":
-        tile = (64, 64, 32) if p.m > 16 else (16, 64, 32)
-    else:
-        tile = (128, 256, 64) if p.m > 16 else (16, 64, 256)
-    if p.is_summed:
-        return Choice(summed_matmul, {"tile": tile}, epilogue=0, needs_alignment=False)
-    return Choice(tiled_matmul, {"tile": tile}, needs_alignment=False)
+    is_wide = p.chip.backend == "cpu" and p.n >= 1024
+    return Choice(gemv_down_columns, {"tile": (512, 1)}, needs_alignment=False) if is_wide else None
+
+
+def _cpu_tile(p: Problem) -> tuple[int, int, int]:
+    """`tw.auto` counts the threads, and an operator's bits must not depend on their number."""
+    if p.m == 1 and p.itemsize == 4:
+        return (1, 64, 4096) if p.b.is_along_k else (1, 512, 256)
+    return (128, 256, 64) if p.m > 16 else (16, 64, 256)

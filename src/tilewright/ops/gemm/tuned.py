@@ -24,7 +24,6 @@ NAME = "ops.matmul"
 _DTYPES = {1: tw.float8_e4m3fn, 2: tw.float16, 4: tw.float32}
 _TILED = re.compile(r"(?:tiled|split)_matmul, .*tile=\((\d+), (\d+), (\d+)\)")
 _WORDS = {"split": 8, "cluster": 0.5, "swap": 0.1}  # what a difference in each counts, in doublings of a tile
-_CPU_TILES = [(64, 256, 64), (128, 128, 128), (128, 256, 256), (256, 256, 128), (16, 64, 256), (32, 128, 256)]
 
 
 def choose(p: Problem, device: torch.device) -> Choice:
@@ -42,18 +41,16 @@ def choices(p: Problem) -> dict[str, Choice]:
     """By label, the untuned one first. All of them take the operands in one form."""
     usual = heuristics.choose(p)
     found = {_label(usual): usual}
-    if p.chip.backend == "cpu":
-        tiles = _CPU_TILES if len(usual.constants["tile"]) == 3 else []
-        others = [usual._replace(constants=usual.constants | {"tile": tile}) for tile in tiles]
-        return found | {_label(choice): choice for choice in others}
-    can_copy = heuristics.can_copy_async(p, p.a) and heuristics.can_copy_async(p, p.b)
-    if p.is_summed or not (usual.needs_alignment or can_copy):
+    must_copy = p.chip.backend == "cuda" and not usual.needs_alignment
+    if p.is_summed or (must_copy and not all(heuristics.can_copy_async(p, x) for x in (p.a, p.b))):
         return found
     if explicit := heuristics.explicit(p):
         found[_label(explicit)] = explicit
     call = tiled_matmul._read(*tiled_matmul._complete(_stand_ins(p), {"tf32": p.tf32}))
     for (tiling,) in jit.auto_space(tiled_matmul, call, p.chip.num_sms, p.chip):
-        found[f"tiled_matmul, {tiling}"] = Choice(_with_tiling(tiling), {"tf32": p.tf32})
+        found[f"tiled_matmul, {tiling}"] = Choice(
+            _with_tiling(tiling), {"tf32": p.tf32}, needs_alignment=usual.needs_alignment
+        )
     return found
 
 
@@ -66,16 +63,18 @@ def _stand_ins(p: Problem) -> list[np.ndarray]:
     """Arrays with the problem's shapes and alignments, after any repacking. They have no memory."""
 
     def array(rows: int, columns: int, itemsize: int, alignment: int, is_transposed: bool) -> np.ndarray:
-        pitch = round_up((rows if is_transposed else columns) * itemsize, heuristics.LINE) + alignment
+        pitch = round_up((rows if is_transposed else columns) * itemsize, heuristics.LINE)
+        pitch += max(alignment, itemsize)
         strides = (itemsize, pitch) if is_transposed else (pitch, itemsize)
         first = np.empty(heuristics.LINE, _DTYPES[itemsize].numpy)
         return np.lib.stride_tricks.as_strided(first, (p.batch, rows, columns), (0, *strides))
 
-    a, b = (x if heuristics.can_copy_async(p, x) else Operand() for x in (p.a, p.b))
+    is_cuda = p.chip.backend == "cuda"
+    a, b = (Operand() if is_cuda and not heuristics.can_copy_async(p, x) else x for x in (p.a, p.b))
     return [
         array(p.m, p.k, p.itemsize, a.alignment, not a.is_along_k),
         array(p.k, p.n, p.itemsize, b.alignment, b.is_along_k),
-        array(p.m, p.n, p.out_itemsize, max(p.out_alignment, p.out_itemsize), False),
+        array(p.m, p.n, p.out_itemsize, p.out_alignment, False),
     ]
 
 
