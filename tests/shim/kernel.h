@@ -53,6 +53,7 @@ template <int COUNT> DEVICE void setmaxnreg_dec() { shim_set_registers(COUNT); }
 template <int PENDING> DEVICE void tma_store_wait_read() { shim_tma_store_wait(PENDING, false); }
 template <int PENDING> DEVICE void tma_store_wait() { shim_tma_store_wait(PENDING, true); }
 template <int BYTES> DEVICE void cp_async(unsigned to, const void *from, int present) { shim_cp_async(to, from, BYTES, present); }
+template <int BYTES> DEVICE void cp_async_or_zeros(unsigned to, const void *from, bool is_present) { shim_cp_async(to, from, BYTES, is_present ? BYTES : 0); }
 template <int PENDING> DEVICE void mma_wait() { shim_mma_wait(PENDING); }
 template <bool TRANSPOSED> DEVICE void ldmatrix(unsigned *to, unsigned row) { shim_ldmatrix(to, row, TRANSPOSED); }
 template <bool TRANSPOSED> DEVICE void stmatrix(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d) {

@@ -266,3 +266,32 @@ def test_slices_that_tma_cannot_describe_go_by_cp_async(target):
     assert hows(remarks_of(odd_rows, a, b, out), "load") == {"a": "cp.async", "b": "cp.async"}
     target.run(odd_rows, a, b, out)
     assert torch.equal(out.double(), a[1::2, 2:49].double() @ b[3:50].double())
+
+
+@tw.jit
+def scaled_float8_keys(q, keys, scales, rows, out):
+    for b in tw.parallel(q.shape[0]):
+        for n in tw.tiles(rows.shape[1], 64):
+            out[b, :, n] = q[b] @ keys[rows[b, n], :].astype(q.dtype).T * scales[rows[b, n]]
+
+
+def test_gathered_float8_rows_and_their_scales(target):
+    bits = torch.arange(90 * 64).mul(37).remainder(255).to(torch.uint8).view(90, 64)
+    keys, q = bits.where(bits != 127, 0).view(torch.float8_e4m3fn), torch.eye(64).bfloat16()[None, 16:32]
+    scales, rows, out = random(90).float(), gemm_arguments()[1][None], torch.full((1, 16, 150), torch.nan)
+    remarks = remarks_of(scaled_float8_keys, q, keys, scales, rows, out)
+    assert hows(remarks, "load").items() >= {"keys": "cp.async", "scales": "cp.async"}.items()
+    target.run(scaled_float8_keys, q, keys, scales, rows, out)
+    assert torch.equal(out[0].double(), keys.double()[rows[0], 16:32].T * scales[rows[0]].double())
+
+
+@tw.jit
+def widened_keys(q, keys, out):
+    for n in tw.parallel(keys.shape[0], 64):
+        out[:, n] = q @ keys[n, :].astype(q.dtype).T
+
+
+def test_a_computed_operand_is_stored_along_its_own_rows():
+    keys = like(900, 128, dtype=torch.float8_e4m3fn)
+    (plan,) = lowered(widened_keys, like(64, 128), keys, like(64, 900)).plans.values()
+    assert [layout.inner for array, layout in plan.shared.items() if array.name == "right"] == [0]

@@ -243,5 +243,11 @@ template <int BYTES> DEVICE void cp_async(u32 to, const void *from, int present)
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" :: "r"(to), "l"(from), "n"(BYTES), "r"(present) : "memory");
 }
 
+// The same for all of the BYTES or none, which takes `ptxas` one instruction where a count takes eight.
+template <int BYTES> DEVICE void cp_async_or_zeros(u32 to, const void *from, bool is_present) {
+  if (BYTES == 16) asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" :: "r"(to), "l"(from), "r"((u32)is_present) : "memory");
+  else asm volatile("{.reg .pred p; setp.eq.u32 p, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, p;}" :: "r"(to), "l"(from), "n"(BYTES), "r"((u32)is_present) : "memory");
+}
+
 // One arrival, made when all of this thread's copies so far have landed.
 DEVICE void mbarrier_arrive_after_copies(u32 event) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(event) : "memory"); }

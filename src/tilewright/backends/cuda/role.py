@@ -8,7 +8,7 @@ from tilewright import ir
 from tilewright.backends.cuda import half2
 from tilewright.backends.cuda.arguments import Arguments, Unit
 from tilewright.backends.cuda.natives import native_helper
-from tilewright.backends.expressions import bare, total
+from tilewright.backends.expressions import bare, convert, total
 from tilewright.backends.simt import role
 from tilewright.backends.simt.memory import Access, Statements
 from tilewright.passes.layout.cluster_tiles import blocks_of
@@ -70,10 +70,15 @@ class Role(role.Role):
         return packed or super().word_reader(value, layout)
 
     def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
-        is_widening = op.name == "cast" and op.result.dtype is ir.dtypes.float32
-        if is_widening and self.plan.chip.tensor_cores.has_float8 and texts[0].startswith(_PACKED_E4M3):
-            return f"widen_packed_e4m3{texts[0].removeprefix(_PACKED_E4M3)}"
-        return super().expression(op, texts)
+        source, target = op.operands[0].dtype, op.result.dtype
+        is_from_float8 = op.name == "cast" and source.is_float and source.itemsize == 1
+        if not is_from_float8 or target not in (ir.dtypes.float32, ir.dtypes.bfloat16):
+            return super().expression(op, texts)
+        wide = convert(texts[0], source, ir.dtypes.float32)
+        if self.plan.chip.tensor_cores.has_float8 and texts[0].startswith(_PACKED_E4M3):
+            wide = f"widen_packed_e4m3{texts[0].removeprefix(_PACKED_E4M3)}"
+        # bfloat16 holds every 8-bit float, so nothing needs rounding, which is a slow instruction.
+        return wide if target is ir.dtypes.float32 else f"from_bits<bf16>(bits_of({wide}) >> 16)"
 
     def native(self, op: ir.Op) -> str:
         return native_helper(op, self.unit.helpers)

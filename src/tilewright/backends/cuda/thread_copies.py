@@ -11,8 +11,9 @@ from tilewright.backends.cuda.role import Role
 from tilewright.backends.expressions import C_TYPES, bare, digit, guarded
 from tilewright.backends.simt import addresses
 from tilewright.backends.simt.memory import Access
+from tilewright.backends.simt.role import along
 from tilewright.passes.analysis import tma
-from tilewright.passes.layout.register_layouts import WARP
+from tilewright.passes.layout.register_layouts import WARP, Layout
 from tilewright.passes.layout.tma_boxes import sides
 from tilewright.passes.layout.vectors import axes_inward_first
 
@@ -82,28 +83,42 @@ def aligned_rows_out(role: Role, op: ir.Op, inner: int) -> None:
         role.line(role.store_vector(4, "u32", bare(_pointer(role, tensor, indices)), "words[j]"))
 
 
+def _shared_offset(role: Role, view: ir.View, layout: Layout, i: str) -> str:
+    """In a swizzled matrix, one address and constants serve all of a thread's copies."""
+    shared, axes = role.plan.shared[view.base], range(len(view.shape))
+    if shared.swizzle and len(axes) == 2 and set(view.axes) == {ir.Axis(shared.inner), ir.Axis(shared.outer)}:
+        origins, steps = (
+            [role.origin(layout, axis) for axis in axes],
+            [along(i, layout.registers, axis) for axis in axes],
+        )
+        return addresses.periodic_offset(role, view, origins, steps)
+    starts = [role.scalar(x) for x in view.starts]
+    return addresses.shared_offset(
+        shared, addresses.base_indices(view, starts, role.indices(layout, len(axes), i))
+    )
+
+
 def by_cp_async(role: Role, op: ir.Op) -> None:
     layout, width = role.layouts[op], role.plan.cp_async[op]
     source, (tensor, shared) = Access(role, op), sides(op)
     nbytes, capacities = width * source.itemsize, [ir.Const(size) for size in shared.shape]
 
-    def copy(i: str, present: str) -> str:
-        indices = role.indices(layout, len(shared.shape), i)
-        at = addresses.base_indices(shared, [role.scalar(x) for x in shared.starts], indices)
-        address = role.shared_address(shared.base, addresses.shared_offset(role.plan.shared[shared.base], at))
-        guard = " && ".join(role.within(layout, capacities, i))
-        return (
-            f"if ({guard}) " * bool(guard)
-            + f"cp_async<{nbytes}>({address}, {bare(source.pointer(i))}, {present});"
-        )
-
-    def present(i: str) -> str:
-        left = f"{role.scalar(tensor.extents[source.axis])} - {role.index(layout, source.axis, i)}"
-        inside = " && ".join(role.within(layout, tensor.extents, i) + source.unpadded(i))
-        return f"{inside} ? extent({left}, {width}) * {source.itemsize} : 0"
+    def copy(i: str, helper: str, present: str) -> str:
+        address = role.shared_address(shared.base, _shared_offset(role, shared, layout, i))
+        statement = f"{helper}<{nbytes}>({address}, {bare(source.pointer(i))}, {present});"
+        return guarded(role.within(layout, capacities, i), statement)
 
     def whole(i: str) -> str:
-        return f"{' && '.join(source.unpadded(i))} ? {nbytes} : 0" if tensor.remap.fences else str(nbytes)
+        if tensor.remap.fences:
+            return copy(i, "cp_async_or_zeros", " && ".join(source.unpadded(i)) or "true")
+        return copy(i, "cp_async", str(nbytes))
+
+    def clipped(i: str) -> str:
+        inside = " && ".join(role.within(layout, tensor.extents, i) + source.unpadded(i))
+        if (extent := tensor.extents[source.axis]).facts.multiple % width == 0:
+            return copy(i, "cp_async_or_zeros", inside)
+        left = f"{role.scalar(extent)} - {role.index(layout, source.axis, i)}"
+        return copy(i, "cp_async", f"{inside} ? extent({left}, {width}) * {source.itemsize} : 0")
 
     pairs = zip(tensor.extents, tensor.shape, strict=True)
     is_whole = " && ".join(
@@ -111,10 +126,10 @@ def by_cp_async(role: Role, op: ir.Op) -> None:
     )
     with role.only_if(*role.is_first_holder(layout)):
         with role.only_if(*[is_whole] * bool(is_whole)):
-            role.for_each(layout.count, lambda i: copy(i, whole(i)), width)
+            role.for_each(layout.count, whole, width)
         if is_whole:
             with role.out.braces("else"):
-                role.for_each(layout.count, lambda i: copy(i, present(i)), width)
+                role.for_each(layout.count, clipped, width)
 
     event = events.address(role, *op.operands[2:])
     own = 0 if "arrives_with_next" in op.attrs else WARP * role.warps

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.backends.expressions import C_TYPES, bare, guarded, total
 from tilewright.backends.simt import addresses
-from tilewright.backends.simt.role import Role, along
+from tilewright.backends.simt.role import Reader, Role, along
 from tilewright.passes.layout.register_layouts import Layout
 from tilewright.passes.layout.vectors import vector
 
@@ -35,6 +35,8 @@ class Access:
             self.view, self.layout, role.plan.shared, checks_bounds=role.plan.debug
         )
         self._starts = [role.reader(start, self.layout) for start in self.view.starts]
+        if op.name == "copy_in" and not (self.view.remap or role.plan.debug):
+            self._starts = list(map(_narrowed, self._starts, self.view.starts, self.view.sizes))
         self._first = ""
         if not (self.view.is_shared or self.view.remap.has_digits) and self.layout.count > 1:
             # The thread's first address is computed once; the others lie at fixed distances from it.
@@ -148,6 +150,12 @@ class Access:
             role.line(guarded(["all"], whole(i)))
             with role.out.braces("else"), role.each(self.width, index="k"):
                 role.line(guarded(["picked[k]"], single(element)))
+
+
+def _narrowed(read: Reader, start: ir.Value, size: ir.Value) -> Reader:
+    """An index that is used lies in its axis, so a producer need not keep its upper word."""
+    is_wider = start.is_tile and size.facts.fits(ir.dtypes.int32) and not start.facts.fits(ir.dtypes.int32)
+    return (lambda i: f"(int){read(i)}") if is_wider else read
 
 
 def declare_words(access: Access) -> str:

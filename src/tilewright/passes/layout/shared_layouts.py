@@ -12,6 +12,7 @@ from tilewright.ir.integers import round_up
 from tilewright.passes.analysis import tma
 from tilewright.passes.layout import mma
 from tilewright.passes.layout.plan import LaunchPlan
+from tilewright.passes.layout.register_layouts import Layout
 
 SWIZZLES = (128, 64, 32)
 Use = tuple[ir.Op, int, mma.Split]  # an MMA, the side on which it reads an array, and how it is split
@@ -69,6 +70,7 @@ class _Needs:
     fixed: int | None = None  # the axis that an MMA needs to be contiguous
     copied: int | None = None  # the axis that is contiguous in a tensor that it is copied from or to
     liked: int | None = None
+    stored: int | None = None  # the axis along which threads hold the neighbours that they store
     has_copies: bool = False
     has_mma: bool = False
 
@@ -97,10 +99,13 @@ def choose_shared_layouts(plan: LaunchPlan) -> None:
                 copies[shared.base].append(shared)
                 if (axis := tma.unit_axis(tensor)) is not None and needs[shared.base].copied is None:
                     needs[shared.base].copied = shared.axes[axis].base
-            elif op.name == "store" and views[0].is_shared and (load := op.operands[1].made_by("load")):
-                source = ir.View.of(load.operands[0])
-                if not source.is_shared and (axis := tma.unit_axis(source)) is not None:
-                    needs[views[0].base].liked = views[0].axes[axis].base
+            elif op.name == "store" and views[0].is_shared:
+                need, load = needs[views[0].base], op.operands[1].made_by("load")
+                source = ir.View.of(load.operands[0]) if load else None
+                if source and not source.is_shared and (axis := tma.unit_axis(source)) is not None:
+                    need.liked = views[0].axes[axis].base
+                elif (axis := _long_run(plan.layouts.get(op))) is not None:
+                    need.stored = views[0].axes[axis].base
     arrays = [op.result for op in launch.walk() if op.name == "shared"]
     plan.shared = {x: _layout(x, needs[x], operands[x], copies[x], cores) for x in arrays}
     for array, uses in operands.items():
@@ -108,14 +113,19 @@ def choose_shared_layouts(plan: LaunchPlan) -> None:
             _check_operand(plan.shared[array], *use, cores)
 
 
+def _long_run(layout: Layout | None) -> int | None:
+    """The axis of each thread's vectors. `stmatrix` can transpose an accumulator's pairs, but none longer."""
+    axis = layout.registers[0].axis if layout and layout.registers else None
+    return axis if layout and axis is not None and layout.run(axis) > 2 else None
+
+
 def _layout(
     array: ir.Value, needs: _Needs, operands: list[Use], copies: list[ir.View], cores: mma.TensorCores
 ) -> SharedLayout:
     shape, itemsize, attrs = array.shape or (1,), array.dtype.itemsize, array.definition.attrs
     rank = len(shape)
-    wishes = [
-        axis for axis in (needs.fixed, needs.copied, needs.liked) if axis is not None and axis >= rank - 2
-    ]
+    axes = needs.fixed, needs.copied, needs.liked, needs.stored if needs.has_mma else None
+    wishes = [axis for axis in axes if axis is not None and axis >= rank - 2]
     inner = wishes[0] if wishes and not attrs["padding"] else rank - 1
     rows = shape[2 * rank - 3 - inner] if rank > 1 else 1
 

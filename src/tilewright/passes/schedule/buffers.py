@@ -133,6 +133,8 @@ class Buffer:
     def source(self, view: ir.View, b: ir.Builder, by_tma: bool = True) -> ir.View:
         """What to copy for `view`. Where TMA cannot clip, it reads as far as the tensor goes."""
         shape = self.type.shape
+        if view.is_gather and len(shape) == 1:
+            return view
         if view.is_gather:  # cp.async stops at any extent, and has no indices for the rows of the padding
             rows = 1 - (tma.unit_axis(view) or 0)
             return replace(view, shape=tuple(view.shape[i] if i == rows else shape[i] for i in (0, 1)))
@@ -170,6 +172,8 @@ class Buffer:
 
     def _why_no_cp_async(self) -> Miss | None:
         view = self.view
+        if len(view.shape) == 1:
+            return None  # such as each key's scale, element by element
         if (inner := tma.unit_axis(view)) is None and not view.is_gather:
             return tma.NOT_CONTIGUOUS
         if inner is None or (view.is_gather and view.remap):

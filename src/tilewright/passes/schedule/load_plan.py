@@ -231,7 +231,7 @@ class LoadPlan:
         prologue = None if is_vector else prologue
         if not is_vector and (len(kept) != 2 or any(view.shape[axis] == 1 for axis in kept)):
             return Miss("Only a matrix, or a vector beside one, is copied ahead.")
-        if is_vector and isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
+        if is_vector and not view.is_gather and isinstance(spec := tma.tensor_map_spec(buffer.view), Miss):
             return spec
         if view.is_gather and len(view.shape) > 2:
             return Miss("Only a gather with two axes is copied ahead.", "Index it with vectors of indices.")
@@ -243,10 +243,15 @@ class LoadPlan:
     def _is_worth_a_stage(self, vector: Buffer) -> bool:
         """Read from a tensor, a vector would keep the MMAs beside it waiting for a trip to memory."""
         view, block = vector.view, vector.load.result.block
-        is_beside_operand = any(x.operands and x.load.result.block is block for x in self._buffers)
+        beside = [x for x in self._buffers if x.load.result.block is block]
+        # A gather is not worth a producer of four warps by itself.
+        is_beside_operand = any(x.is_by_threads if view.is_gather else x.operands for x in beside)
         is_whole_box = view.shape[0] * view.base.dtype.itemsize % _BOX_BYTES == 0
         # The producer may need indices itself, and cannot take them from a stage.
-        is_plain = view.base.dtype.is_float and not view.remap and not view.is_gather
+        is_plain = view.base.dtype.is_float and not view.remap
+        is_plain &= not view.is_gather or (
+            len(vector.load.result.shape) == 1 and view.base.dtype.itemsize >= 4
+        )
         is_repeated = self.graph.loop_around(vector.load) is not self.loop
         return self._takes_vectors and is_repeated and is_beside_operand and is_whole_box and is_plain
 

@@ -52,6 +52,7 @@ def _assumptions(loop: ir.Op) -> Assumptions:
     usual: Assumptions = {x: ir.Const(op.attrs["capacity"]) for x, op in ahead.items() if op.name == "extent"}
     for op in loop.body.ops:
         changes_tile = op.name == "if" and any(x.is_tile for x in op.results)
+        changes_tile &= not any(x.name == "copy_in" for x in op.walk())  # a prefetch is rarely left out
         if changes_tile and op.operands[0] in ahead and not all(side.ops for side in op.blocks):
             usual[op.operands[0]] = ir.Const(not op.blocks[0].ops, ir.dtypes.bool_)
     return usual
