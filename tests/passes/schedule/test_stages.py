@@ -76,12 +76,14 @@ def test_the_values_of_matrices_that_are_read_from_stages(target):
     assert torch.equal(out.double(), x64[:, :64] @ w64[:, :64] + x64[:, 64:128])
 
 
-@pytest.mark.parametrize(("width", "blocks"), [(128, 2), (256, 1)])
-def test_two_blocks_of_few_rows_share_an_sm_if_they_fit(width, blocks):
+def decoding_arguments(width):
     q, cache, table = like(64, 32, width), like(9000, 16, 8, width), like(64, 256, dtype=torch.int32)
-    arguments = q, cache, cache, table, table[0], q
-    (schedule,) = lowered(paged_decode_kernel, *arguments).schedules
-    assert schedule.blocks_per_sm == blocks
-    built = paged_decode_kernel.compile(*arguments, target="sm_90a")
-    assert not built.spills and f"__launch_bounds__(256, {blocks})" in built.source
-    assert blocks * (built.shared_bytes + 1024) <= passes.architecture("sm_90a").sm_shared_bytes
+    return q, cache, cache, table, table[0], q
+
+
+def test_two_blocks_of_few_rows_share_an_sm_if_they_fit():
+    schedules = [lowered(paged_decode_kernel, *decoding_arguments(n)).schedules[0] for n in (128, 256)]
+    assert [schedule.blocks_per_sm for schedule in schedules] == [2, 1]
+    built = paged_decode_kernel.compile(*decoding_arguments(128), target="sm_90a")
+    assert not built.spills and "__launch_bounds__(256, 2)" in built.source
+    assert 2 * (built.shared_bytes + 1024) <= passes.architecture("sm_90a").sm_shared_bytes

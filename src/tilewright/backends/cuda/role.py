@@ -70,9 +70,10 @@ class Role(role.Role):
         return packed or super().word_reader(value, layout)
 
     def expression(self, op: ir.Op, texts: Sequence[str]) -> str:
-        source, target = op.operands[0].dtype, op.result.dtype
-        is_from_float8 = op.name == "cast" and source.is_float and source.itemsize == 1
-        if not is_from_float8 or target not in (ir.dtypes.float32, ir.dtypes.bfloat16):
+        source, target = op.operands[0].dtype if op.name == "cast" else op.result.dtype, op.result.dtype
+        if not (
+            source.is_float and source.itemsize == 1 and target in (ir.dtypes.float32, ir.dtypes.bfloat16)
+        ):
             return super().expression(op, texts)
         wide = convert(texts[0], source, ir.dtypes.float32)
         if self.plan.chip.tensor_cores.has_float8 and texts[0].startswith(_PACKED_E4M3):
