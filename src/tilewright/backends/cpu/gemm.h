@@ -36,15 +36,16 @@ INLINE void ${name}_block(int rows, $sum *c, i64 c_stride, const $word *a, const
       sums[i][j] = (${name}_sums){0};
       if (j * $vector_bytes % 64 == 0) __builtin_prefetch(c + i * c_stride + j * $lanes, 1);
     }
-  i64 w = 0;
-  do {
+  if (words < 1) __builtin_unreachable();
+  #pragma GCC unroll $unrolled
+  for (i64 w = 0; w < words; w++) {
     ${name}_vector across[$vectors];
     UNROLL for (int j = 0; j < $vectors; j++) across[j] = ((const ${name}_vector *)(b + w * b_stride))[j];
     UNROLL for (int i = 0; i < rows; i++) {
       const ${name}_vector down = a[i * $words + w] - (${name}_vector){0};
       UNROLL for (int j = 0; j < $vectors; j++) sums[i][j] = ${name}_step(sums[i][j], down, across[j]);
     }
-  } while (++w < words);
+  }
   UNROLL for (int i = 0; i < rows; i++)
     UNROLL for (int j = 0; j < $vectors; j++)
       ((${name}_sums *)(c + i * c_stride))[j] += $flip ? sums[i][j] - excess[j] : sums[i][j];

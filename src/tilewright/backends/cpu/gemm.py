@@ -20,6 +20,7 @@ _A_BYTES = 96 << 10  # packed at once, which stay in the L2 cache while the pane
 _MAX_COLUMNS = 512  # packed at once
 _PREFETCHED_BYTES = 160 << 10  # larger operands would push the ones in use out of the L2 cache
 _STREAMS = 8  # rows of B that are read side by side; each may fall in the same set of the L1 cache
+_UNROLLED = 4
 _MAX_GEMV_LINES = 8
 _MAX_ROWS_IN_PLACE = 8  # with more, B is used often enough to be worth packing
 MACROS = {
@@ -108,6 +109,8 @@ def _define(
     words = min(round_up(ceil_div(k, instruction.group), lanes), max(most - most % lanes, lanes))
     rows = round_up(min(m, round_up(_A_BYTES // (words * itemsize), math.lcm(height, width))), width)
     columns = round_up(n if reads_b_in_place else min(n, _MAX_COLUMNS), width)
+    # With 16 registers a step has so few multiplications that the loop's own instructions count.
+    unrolled = _UNROLLED if instructions.registers < 32 and words >= 128 else 1
     prefetches = (
         not reads_b_in_place and (m + n) * words * instruction.group * a.dtype.itemsize <= _PREFETCHED_BYTES
     )
@@ -126,7 +129,7 @@ def _define(
         common, name=name, sum=sum, a_type=C_TYPES[a.dtype], b_type=C_TYPES[b.dtype], step=instruction.step,
         group=instruction.group, flip=flip or "0", vector_bytes=instructions.vector_bytes, lanes=lanes,
         vectors=vectors, height=height, columns=n, max_rows=rows, max_columns=columns,
-        reads_b_in_place=int(reads_b_in_place), prefetches=int(prefetches),
+        reads_b_in_place=int(reads_b_in_place), prefetches=int(prefetches), unrolled=unrolled,
         index=f"u{8 * itemsize}", low_halves=low, high_halves=high, packers="\n\n".join(packers),
     )  # fmt: skip
     for macro in MACROS.items():
