@@ -34,6 +34,7 @@ from tilewright.passes.target import WARP
 
 _MAX_REMAT_OPS = 40
 _SHORT_VECTOR = 256  # elements
+_LANES_SIDE_BY_SIDE = 8  # in memory; a warp that takes less than a cache line loses more than shuffles save
 _LAST = 2  # the rank of a layout that only saves a trip through shared memory
 _WORTH_SHARING_OUT = 16  # partial results that one thread would fold
 
@@ -283,10 +284,9 @@ class _Inference:
             return layout
         axis, first = _commonest(axes), (*layout.registers, *layout.threads)[0]
         inner = first.axis if first.stride == 1 else layout.threads[0].axis
-        # Lanes that stand side by side in memory: a scan pays little for crossing warps, and a shift much.
-        widths = [8 if inner == axis else 4] if scanned else [8, 4, 2]
-        choices = [in_lines(tile.shape, axis, self._warps, inner, layout.run(inner or 0), n) for n in widths]
-        return next((x for x in choices if scanned or warps_along(x, axis) == 1), layout)
+        lines = in_lines(tile.shape, axis, self._warps, inner, layout.run(inner or 0), _LANES_SIDE_BY_SIDE)
+        # A shift that still crosses warps goes through shared memory in either layout.
+        return lines if scanned or warps_along(lines, axis) == 1 else layout
 
     def _before_slicing(self, tile: ir.Value) -> Layout | None:
         """The layout of the tile whose slices this one puts together again, as a butterfly does."""
