@@ -58,6 +58,21 @@ def test_sums_of_narrow_types_are_wide(target):
     compare(target, (randn(29, 101) * 900).round().half() + 1000, sums)
 
 
+@pytest.mark.parametrize("dtype", [tw.int32, tw.uint32], ids=str)
+def test_words_fold_across_a_whole_warp(target, dtype):
+    def wrapped(t):
+        return t.long().to(getattr(torch, dtype.name)).long()
+
+    functions = {
+        (lambda t: t.astype(dtype).max(1)[:, None]): lambda t: wrapped(t).amax(1, keepdim=True),
+        (lambda t: t.astype(dtype).min(1)[:, None]): lambda t: wrapped(t).amin(1, keepdim=True),
+        (lambda t: tw.reduce(lambda a, b: a + b, t.astype(dtype), 1)[:, None]): lambda t: wrapped(
+            t.sum(1, keepdim=True)
+        ),
+    }
+    compare(target, (randn(7, 300) * 5e8).int(), functions, rows=4, columns=256)
+
+
 def test_positions_of_extremes(target):
     x = (randn(29, 101) * 2).round() - 9
     x[3, 50] = x[3, 60] = math.nan

@@ -19,7 +19,11 @@ DEVICE u32 shuffle_word(u32 word, int lane_mask) { return __shfl_xor_sync(~0u, w
 
 DEVICE u32 word_from(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
 
-DEVICE u32 greatest_in_warp(u32 word) { return __reduce_max_sync(~0u, word); }
+template <class T> DEVICE T add_in_warp(T word) { return __reduce_add_sync(~0u, word); }
+
+template <class T> DEVICE T min_in_warp(T word) { return __reduce_min_sync(~0u, word); }
+
+template <class T> DEVICE T max_in_warp(T word) { return __reduce_max_sync(~0u, word); }
 
 DEVICE bool in_any_lane(bool x) { return __any_sync(~0u, x); }
 

@@ -54,7 +54,8 @@ class Role(role.Role):
         return f"for (int to = 0; to < {self.blocks}; to++) {statement(f'in_block({bare(pointer)}, to)')}"
 
     def warp_fold(self, kind: str, dtype: ir.DType) -> str | None:
-        return "greatest_in_warp" if (kind, dtype) == ("max", ir.dtypes.uint32) else None
+        is_word = dtype in (ir.dtypes.int32, ir.dtypes.uint32)
+        return f"{kind}_in_warp" if is_word and kind in ("add", "min", "max") else None
 
     def pin(self, value: ir.Value) -> None:
         if self.plan.chip.tensor_cores.is_asynchronous:

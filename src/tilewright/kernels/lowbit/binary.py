@@ -72,7 +72,8 @@ def rounded(values: tw.Tile, warps: int, chunks: int) -> Vector:
     picks = [(i % turns, i // 2 % 2, i % 2) for i in range(max(turns, 4))]
     first, *rest = [(magnitudes[t, :, i, :, j] >= least).astype(tw.int32) for t, i, j in picks]
     counted = sum([(t * warps + tw.arange(warps) < chunks).astype(tw.int32) for t, _, _ in picks])
-    is_coarse = sum(rest, first).sum(1).astype(tw.int32) < counted * int(32 * MIN_IN_RANGE)
+    in_range = tw.reduce(lambda a, b: a + b, sum(rest, first), 1)  # `sum` would widen to int64
+    is_coarse = in_range < counted * int(32 * MIN_IN_RANGE)
     steps = tw.fma(greatest, 1 / MAX_LEVEL, 2.0**-126)[:, None]
     levels = _levels(values, steps).view(tw.int32)
     by_bit = levels.reshape(-1, 16, WORDS, 2).transpose(0, 2, 3, 1).reshape(-1, 1, WORDS, 32)
