@@ -62,6 +62,16 @@ def test_five_dots_overlap_and_one_tile_goes_through_shared_memory():
     assert sum("through shared memory" in dot.text for dot in about(built.remarks, "dot")) == 1
 
 
+def test_a_late_dots_next_operand_waits_for_it():
+    """`ds` has two dots, of which one runs late. To make it sooner would have ptxas serialise them all."""
+    heads = like(4096, 64)
+    arguments = *[heads] * 4, ROWS, ROWS, heads.float(), heads, heads
+    steps = steps_of(backward, *arguments)
+    assert "dot 3 of the previous iteration" in steps[0]
+    assert steps.index("wait for dot 3") < steps.index("issue dot 4")
+    assert not backward.compile(*arguments).warnings
+
+
 def test_five_dots_at_ragged_sizes(target):
     L, S, D = 200, 150, 64
     q, k, v, do = (integers(rows, D, seed=seed) for seed, rows in enumerate((L, S, S, L)))

@@ -169,13 +169,14 @@ class _ListScheduler:
 
     def _rotate(self, dot: ir.Op) -> None:
         """Its operands are the previous iteration's, and this one starts from the sum that it writes."""
-        block, users = self._graph.block, self._graph.plan.graph.users
+        block = self._graph.block
         total, left = block.args[slot_of(dot, block)], dot.operands[0]
+        while move := left.made_by("transpose"):
+            left = move.operands[0]
         self._before[dot], self._finished[dot] = set(), set()
         for op in block.ops:
             # The running dot still reads the registers that its next left operand will take.
-            narrows = op.name == "cast" and op.result is left and users[left] == [dot]
-            if op is not dot and (narrows or total in reads(op)):
+            if op is not dot and (left in op.results or total in reads(op)):
                 self._before[op].add(dot)
                 self._finished[op].add(dot)
 
