@@ -12,6 +12,10 @@ PROBE_UNIT = 256  # in a probe, each open size is this times a prime
 USUAL_SIZE = 64  # stands for an open size where nothing has chosen it
 
 
+class Covering(int):
+    """A size for `tw.tiles`. The kernel is specialised on whether one such tile covers the whole loop."""
+
+
 @dataclass(frozen=True)
 class Auto:
     sizes: Mapping[Site, int]

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar, overload
 
 from tilewright import ir
+from tilewright.ir.auto import Covering
 from tilewright.language.arrays import Tile, as_index, constant_int, describe, scalar
 from tilewright.language.auto import Auto, auto
 from tilewright.language.context import builder, current, fail
@@ -156,7 +157,7 @@ def parallel(sizes: Any, tiles: Any = None, *, step: Any = None) -> Loop[Any]:
 
 def tiles(stop: int | Span, size: int | Auto, *, start: int = 0, step: int | None = None) -> SerialLoop[Span]:
     """Yields spans of `size` indices from `start` to `stop`, in order; or those that make up a span."""
-    capacity = _tile_size(size, step)
+    capacity = int(chosen := _tile_size(size, step))
     stride = _positive_step(capacity if step is None else step)
     first = as_index(start, "a start")
     if isinstance(stop, Span):
@@ -176,6 +177,10 @@ def tiles(stop: int | Span, size: int | Auto, *, start: int = 0, step: int | Non
             current().ceilings[at] = builder().apply("sub", limit, capacity)
         return Span(at, ir.Const(capacity), capacity)
 
+    if isinstance(chosen, Covering) and ir.is_const(first, 0) and end.host:
+        b = builder()
+        if current().decide(b.apply("and", b.apply("gt", end, 0), b.apply("le", end, capacity))):
+            end = ir.Const(1)
     return SerialLoop(first, end, stride, span)
 
 

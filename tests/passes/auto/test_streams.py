@@ -6,6 +6,7 @@ import torch
 import tilewright as tw
 from remarks import compiled_remarks, like, remarks_of
 from targets import Target
+from tilewright import passes
 from tilewright.bench.reductions import KERNELS, column_sum, online_softmax, softmax
 from tilewright.passes.auto.menu import MAX_BUILDS
 from tilewright.runtime import jit
@@ -95,3 +96,38 @@ def test_the_warps_share_out_the_last_step_of_a_wide_column_sum():
             out[n] = total
 
     assert wide.compile(like(4096, 4096), like(4096, dtype=torch.float32)).registers <= 64
+
+
+def test_two_passes_over_a_short_row_read_it_once():
+    def loads(columns):
+        remarks = remarks_of(online_softmax, *[like(16384, columns)] * 2)
+        return sum(one.kind == "load" for one in remarks)
+
+    assert (loads(512), loads(1 << 20)) == (1, 2)
+
+
+@tw.jit
+def doubled_then_summed(x, out):
+    for m in tw.parallel(x.shape[0], tw.auto):
+        for n in tw.tiles(x.shape[1], tw.auto):
+            x[m, n] *= 2
+        total = tw.full(m, 1.0)
+        for n in reversed(tw.tiles(x.shape[1], tw.auto)):
+            total += x[m, n].sum(1) + 1000 * (n.start == 0)
+        out[m] = total
+
+
+def test_one_tiling_serves_rows_that_it_covers_and_rows_that_it_does_not():
+    x, out = like(5, 64, dtype=torch.float32), like(5, dtype=torch.float32)
+    probe = doubled_then_summed._specializations.as_written(
+        call := doubled_then_summed._read((x, out), {}), [132, *call.slots]
+    )
+    tiling = next(
+        x for x in probe.on(passes.architecture("sm_90a")).loops[0].table.tilings if x.sizes[-1] == 64
+    )
+    kernel = jit.forcing(doubled_then_summed, (tiling,)).on("sim:sm_90a")
+    for columns in (48, 64, 80, 0, 16):
+        x = torch.randint(-9, 9, (5, columns), generator=torch.Generator().manual_seed(0)).float()
+        out, expected = torch.full((5,), torch.nan), 1 + 2 * x.sum(1) + 1000 * (columns > 0)
+        kernel(x, out)
+        assert torch.equal(out, expected)

@@ -10,12 +10,13 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from tilewright import ir
-from tilewright.ir.auto import USUAL_SIZE, Site
+from tilewright.ir.auto import USUAL_SIZE, Covering, Site
 from tilewright.passes.auto import cpu, dots, streams
 from tilewright.passes.auto.menu import MAX_BUILDS, MAX_ROWS, ROWS, menu, rounded, rounded_rows
 from tilewright.passes.auto.tiling import Array, Model, Table, Tiling, applies_to, split_axes
 from tilewright.passes.auto.workload import Workload, workloads
 from tilewright.passes.pipeline import estimate
+from tilewright.passes.plain.single_steps import merge_single_steps
 from tilewright.passes.plain.split_loop import split_loops
 from tilewright.passes.target import Chip
 
@@ -41,6 +42,9 @@ class LoopChooser:
         self.smallest = min(tilings, key=lambda x: (bool(x.split), math.prod(x.sizes)))
         # The rows, whose number changes most often, lie along the first axis that has an open size.
         self._rows = next((axis for axis in work.grid if axis.step.sizes), work.grid[0]).length
+        # Whether a tile covers the rows themselves would take more builds as their number changes.
+        passes = streams.repeated_passes(work) if self._model is streams.MODEL else []
+        self.covering = {size for x in passes if x.length != self._rows for size in x.step.sizes}
         self.fits = functools.cache(functools.partial(fits, work))
         self._menu = functools.lru_cache(_MAX_REMEMBERED)(self._menu_for)
         self._choose = functools.lru_cache(_MAX_REMEMBERED)(self._fastest)
@@ -121,7 +125,8 @@ class Chooser:
         sites = list(self._probe_sizes)
         sizes = {site: min(size, USUAL_SIZE) for site, size in self._probe_sizes.items()}
         for loop, tiling in zip(self.loops, choice, strict=True):
-            sizes |= {sites[i]: n for i, n in zip(loop.work.sizes, tiling.sizes, strict=True)}
+            for i, n in zip(loop.work.sizes, tiling.sizes, strict=True):
+                sizes[sites[i]] = Covering(n) if i in loop.covering and not tiling.split else n
         splits = [x.split for x in choice if x.split]
         return [sizes, sizes | {sites[i]: n for x in splits for i, n in x.sizes}][: 1 + bool(splits)]
 
@@ -131,6 +136,8 @@ class Chooser:
         if finishing:
             splits = {work.op.location: (x.split, split_axes(work, x.split)) for work, x in pairs if x.split}
             kernel = split_loops(kernel, finishing, splits)
+        elif any(loop.covering for loop in self.loops):
+            kernel = merge_single_steps(kernel)
         auto = ir.Auto(
             self.sizes(choice)[0],
             frozenset(work.op.location for work, x in pairs if x.is_transposed),

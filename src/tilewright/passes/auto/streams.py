@@ -22,7 +22,7 @@ from tilewright.passes.auto.workload import Access, Loop, Workload
 from tilewright.passes.plain.split_loop import Split
 from tilewright.passes.target import BLOCK_REGISTERS, WARP, Chip
 
-_ALONG = [8 << i for i in range(14)]  # sizes along a contiguous axis
+_ALONG = [8 << i for i in range(15)]  # sizes along a contiguous axis
 _ACROSS = [1 << i for i in range(12)]
 _PER_THREAD = (8, 16, 32)  # elements of the largest tile
 _CLUSTERS = (2, 4, 8)
@@ -52,6 +52,7 @@ class Costs(NamedTuple):
     overhead: float = 58.6  # instructions of each step of a thread, beside its elements'
     narrow: float = 10.5  # instructions for each element that is loaded or stored by itself
     tail: float = 0.507  # the share of the last step's arithmetic that runs while memory is idle
+    merged: float = 0.7  # what is left of a block's work, if several passes become one
     cache: float = 44600000.0  # bytes that stay in L2 until they are read again
 
 
@@ -62,6 +63,13 @@ def contiguous_sizes(work: Workload) -> set[int]:
     """The open sizes that lie along some tensor's contiguous axis."""
     dims = [x.shape[x.unit_axis] for x in work.accesses if x.unit_axis is not None]
     return {size for dim in dims for size in dim.sizes}
+
+
+def repeated_passes(work: Workload) -> set[Loop]:
+    """The loops that read a tensor which another loop reads too."""
+    loads = [x for x in work.accesses if x.loops and not x.is_store]
+    pairs = itertools.permutations(loads, 2)
+    return {x.loops[-1] for x, y in pairs if x.tensor is y.tensor and x.loops[-1] is not y.loops[-1]}
 
 
 def _largest(table: Table) -> Array:
@@ -171,20 +179,24 @@ def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> A
             count = 1 if work.shared_loop in y.loops else counts.repeats(y.loops)
             each = costs.fold * threads * threads / WARP * cluster
             exchanges, instructions = exchanges + count, instructions + each * count
+    passes = repeated_passes(work)  # if each takes one step, they become one
+    is_merged = math.prod((counts.steps[loop] <= 1 for loop in passes), start=int(bool(passes)))
     own_bytes = nbytes = 0.0
     for i, x in enumerate(work.accesses):
-        each = table.elements(x.shape) / cluster * counts.repeats(x.loops)
+        is_repeated = not x.is_store and any(y.tensor is x.tensor for y in work.accesses[:i])
+        each = table.elements(x.shape) / cluster * counts.repeats(x.loops) * (1 - is_merged * is_repeated)
         instructions = instructions + each * (costs.narrow if x.is_narrow else 0.25)
         filled = math.prod(_filled(table, loop, measures, counts) for loop in x.moves_with)
         own = each * x.itemsize * filled * _wasted(table, x, costs)
         own_bytes = own_bytes + own
         repeats = math.prod(counts.steps[loop] for loop in x.moves_with)
         whole = table.nbytes(x) * filled * repeats * _wasted(table, x, costs)
-        if not x.is_store and any(y.tensor is x.tensor for y in work.accesses[:i]):
+        if is_repeated:
             between = own * np.minimum(blocks, at_once) * bool(x.loops)
             whole = whole * between**2 / (between**2 + costs.cache**2)
         nbytes = nbytes + whole
-    instructions = instructions * spilling
+    instructions = instructions * spilling * np.where(is_merged, costs.merged, 1)
+    waits = np.where(is_merged, 1, waits)
     exchange = np.where(cluster > 1, costs.cluster_reduction, costs.reduction)
     alone = costs.latency * waits + exchange * exchanges + costs.thread * instructions / threads
     alone = alone + costs.transfer * own_bytes + costs.cluster_block * (cluster > 1)
@@ -193,9 +205,8 @@ def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> A
     busiest = on_sm * _slowest(costs.sm * own_bytes, costs.issue * instructions, costs.block)
     waves = np.maximum(blocks / at_once, 1) / 2 + np.ceil(blocks / at_once) / 2
     time = _slowest(costs.memory * nbytes / (table.chip.bandwidth or 1), busiest, waves * alone)
-    time = time + costs.tail * costs.issue * instructions / np.maximum(steps - 1, 1) * np.minimum(
-        on_sm, resident
-    )
+    last_step = costs.issue * instructions / np.where(is_merged, 1, np.maximum(steps - 1, 1))
+    time = time + costs.tail * last_step * np.minimum(on_sm, resident)
     return costs.launch + costs.cluster * (cluster > 1) + time + _second_launch(table, counts, threads, costs)
 
 
