@@ -91,3 +91,29 @@ def test_nor_is_it_if_no_step_is_taken():
     expected = c.clone()
     Target("sim:sm_90a").run(scaled, a, b, c, scales, torch.nan, 9, form="branch")
     assert torch.equal(c, expected)
+
+
+@tw.jit
+def handed_over(a, b, buffer, flag, out, alpha: float):
+    for i in tw.parallel(2):
+        if i:
+            while tw.atomic_add(flag[0], 0, order="acquire") == 0:
+                pass
+            buffer[:, :] = 7
+        else:
+            acc = buffer[:, :].copy()
+            tw.atomic_add(flag[0], 1, order="release")
+            for k in tw.tiles(a.shape[1], 64):
+                acc += alpha * (a[:, k] @ b[k, :])
+            out[:, :] = acc
+
+
+def test_the_start_of_a_sum_is_read_before_the_release_that_follows_it():
+    a, b, buffer = (torch.randint(-2, 3, shape).float() for shape in ((64, 128), (128, 64), (64, 64)))
+    expected, flag, out = (
+        buffer + 0.5 * a @ b,
+        torch.zeros(1, dtype=torch.int32),
+        torch.full((64, 64), torch.nan),
+    )
+    Target("sim:sm_90a").run(handed_over, a.bfloat16(), b.bfloat16(), buffer, flag, out, 0.5)
+    assert torch.equal(out, expected)

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
+from tilewright.ir.ordering import has_order
+from tilewright.ir.signals import has_signals
 from tilewright.passes.analysis.aliasing import groups_touched
 
 Users = dict[ir.Value, list[ir.Op]]
@@ -125,13 +127,14 @@ def _steps_to(values: list[ir.Value], ops: list[ir.Op]) -> list[ir.Op] | None:
     """The operations among `ops`, or inside them, that make the values; None unless they can follow `ops`."""
     inside, written = {x for op in ops for x in op.defined()}, groups_touched(ops, written=True)
     steps, unseen = set(), list(values)
+    hands_over = has_order(ops) or has_signals(ops)  # others may then write any tensor meanwhile
     while unseen:
         if (value := unseen.pop()) in inside and (op := value.op) not in steps:
             if op is None or op.name in ("dot", "native"):
                 return None
             if not (is_pure(op.name) or (op.name == "load" and not groups_touched([op]) & written)):
                 return None
-            if op.name == "load" and ir.View.of(op.operands[0]).is_shared:
+            if op.name == "load" and (hands_over or ir.View.of(op.operands[0]).is_shared):
                 return None
             steps.add(op)
             unseen += op.operands

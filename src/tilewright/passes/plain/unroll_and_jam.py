@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
+from tilewright.ir.signals import has_signals
 from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.target import WARP, Chip
@@ -20,7 +21,7 @@ def unroll_and_jam(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     leads = {
         loop: lead
         for grid in kernel.body.walk()
-        if grid.name == "parallel" and not kernel.options.stages
+        if grid.name == "parallel" and not kernel.options.stages and not has_signals([grid])
         for loop in grid.walk()
         if (lead := _lead(loop, grid)) and _pays(loop, lead, grid, kernel.options, chip)
     }
