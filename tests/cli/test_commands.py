@@ -51,10 +51,10 @@ def test_bench_matmul(run, tmp_path):
     options = ["--shape", "72x40x136", "--dtype", "bf16", "--layout", "nk", "--rounds", "1", "--cpu"]
     status, out, _ = run("bench", "matmul", *options, "--json", path)
     document = json.loads(path.read_text())
-    assert status == 0 and out.count("72x40x136") == 2 and list(tmp_path.iterdir()) == [path]
+    assert status == 0 and out.count("72x40x136") == 3 and list(tmp_path.iterdir()) == [path]
     assert "On the CPU" in out and document["machine"]["target"] == "cpu"
     assert document["version"] == 1 and document["machine"]["torch"] == torch.__version__
-    assert [result["kernel"] for result in document["results"]] == ["plain", "fused"]
+    assert [result["kernel"] for result in document["results"]] == ["auto", "plain", "fused"]
 
 
 def test_bench_all_goes_on_after_a_failure_and_reports_the_worst(run, monkeypatch, tmp_path):
@@ -158,7 +158,7 @@ def test_descriptions():
     ("args", "cause"),
     [
         (["compile", "[bold]no.py:k"], "no file '[bold]no.py'"),
-        (["compile", matmul.__file__], "It has matmul, "),
+        (["compile", matmul.__file__], "It has matmul_auto, matmul, "),
         (["compile", GEMM + "x"], "no kernel named 'matmulx'"),
         (["compile", GEMM, "--arg", "a"], "NAME=VALUE"),
         (["compile", GEMM, "--arg", "a=f17[1,1]"], "unknown dtype 'f17'"),

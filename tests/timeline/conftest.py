@@ -12,7 +12,7 @@ class ShimRecorder(CudaRecorder):
 
     def __init__(self, executor, kernel, level):
         twin = object.__new__(Cuda)
-        twin.chip = executor._architecture
+        twin.chip = executor.chip
         twin.gpu = self.device = shim.Device(architecture=twin.chip.name)
         super().__init__(twin, kernel, level)
 
