@@ -113,12 +113,23 @@ class _Body:
         table = p.tensor(places.shape, p.pick("int32", "int32", "int64"), places)
         return f"{p.tensor((height, columns.length), self.dtype)}[{table}[{rows.index}], {columns.index}]"
 
+    def _parts(self, axes):
+        """Columns of a wider tile, which may have another use. Its other end is a known tile too."""
+        p, (rows, columns), spare = self.p, axes, self.p.pick(64, 64, 16)
+        wide = (rows, fixed(columns.length + spare))
+        x = self._gather(wide) if p.chance(0.3) else views.fresh(p, wide, self.dtype)[0]
+        x = p.assign(x + p.pick("", ".copy()"))
+        self.tiles += [(x, wide), (f"{x}[:, {spare}:]", axes)]
+        return f"{x}[:, :{columns.length}]"
+
     def load(self, axes):
         p = self.p
         if p.chance(0.2):
             text = self._gather(axes) if p.chance(0.7) else f"{self._gather(axes[::-1])}.T"
         else:
             text = views.fresh(p, axes, self.dtype, [x for x in self.points if p.chance(0.6)])[0]
+        if axes[1].is_fixed and p.chance(0.2):
+            text = self._parts(axes)
         if self.start and p.chance(0.06):
             other = views.fresh(p, axes, self.dtype)[0]
             text = p.assign(f"{text}.copy() if {self.condition(self.start)} else {other}.copy()")

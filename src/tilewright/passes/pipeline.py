@@ -63,6 +63,7 @@ from tilewright.passes.plain.serialize import serialize_ordered
 from tilewright.passes.plain.share_indices import share_indices
 from tilewright.passes.plain.simplify import simplify, strip_checks
 from tilewright.passes.plain.sink_reductions import sink_reductions
+from tilewright.passes.plain.sliced_operands import load_sliced_operands
 from tilewright.passes.plain.split_dot import split_dots
 from tilewright.passes.plain.split_rows import split_rows
 from tilewright.passes.plain.swap_operands import swap_operands
@@ -252,6 +253,7 @@ PASSES = [
     Pass("simplify", rewrite(simplify), _all, gives=Has.SIMPLIFIED),
     Pass("induction_variables", rewrite(find_induction_variables), _cuda, needs=Has.SIMPLIFIED),
     Pass("simplify_gathers", _simplify_gathers, _cuda, needs=Has.SIMPLIFIED),
+    Pass("sliced_operands", rewrite(load_sliced_operands), _cuda, needs=Has.SIMPLIFIED),
     Pass("factor_sums", rewrite(factor_sums), _gpus, needs=Has.SIMPLIFIED),
     Pass("collapse_loops", rewrite(collapse_loops), _gpus, needs=Has.SIMPLIFIED),
     Pass("outline", rewrite(outline), _all, gives=Has.OUTLINED),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 from tilewright import ir
 from tilewright.passes.analysis import tma
@@ -11,7 +13,11 @@ from tilewright.passes.expand.lower_dot import Operand
 from tilewright.passes.layout import mma, vectors
 from tilewright.passes.remarks import Miss
 
+T = TypeVar("T")
 Axes = tuple[int | None, ...]  # for each axis of a tile, the buffer's; None for an added axis of length 1
+Cuts = Mapping[int, int]  # for each axis of a buffer of which a tile has only a part, where that starts
+
+_PART_BYTES = 128  # a part starts and ends on this, and so on a panel of any swizzle
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +31,7 @@ class Use:
     operand: Operand | None = None
     k: ir.Value | None = None  # how much of K the dot takes, if that may be less than the tile has
     prologue: tuple[ir.Op, ...] = ()  # the steps that make an operand of `value`, which wait until `at`
+    cuts: Cuts = field(default_factory=dict)
 
     @property
     def k_axis(self) -> int | None:
@@ -36,7 +43,8 @@ class Use:
         if self.operand:
             shape[1 - self.operand[1]] = self.shape[1 - self.operand[1]]
         axes = tuple(ir.Axis(None) if axis is None else whole.axes[axis] for axis in self.axes)
-        return replace(whole, axes=axes, shape=tuple(shape), extents=tuple(map(ir.Const, shape)))
+        starts = [stage, *(self.cuts.get(axis, 0) for axis in range(len(array.shape) - 1))]
+        return replace(whole, axes=axes).box(tuple(shape), starts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +90,27 @@ class Buffer:
     def operands(self) -> list[Operand]:
         return [use.operand for use in self.uses if use.operand]
 
-    def axes_of(self, view: ir.View) -> Axes | None:
-        """How a view lies in the buffer, if it has the same elements."""
+    def place_of(self, view: ir.View) -> tuple[Axes, Cuts] | None:
+        """How a view lies in the buffer, if it has the same elements or a fixed part of them."""
+        own, cuts, unit = self.view, {}, _PART_BYTES // view.base.dtype.itemsize
+        for axis, (base, step) in enumerate(own.axes if view.base is own.base and not own.remap else ()):
+            if base is None or step != 1 or own.axes[axis] not in view.axes or not own.is_full(axis):
+                continue
+            i, ends = view.axes.index(own.axes[axis]), (view.starts[base], own.starts[base])
+            if not (view.is_full(i) and all(isinstance(x, ir.Const) for x in ends)):
+                continue
+            first, spare = ends[0].facts.low - ends[1].facts.low, own.shape[axis] - view.shape[i]
+            if spare and 0 <= first <= spare and not (first % unit or view.shape[i] % unit):
+                cuts[axis] = first
+                view = replace(
+                    view,
+                    starts=_with(view.starts, base, own.starts[base]),
+                    shape=_with(view.shape, i, own.shape[axis]),
+                    extents=_with(view.extents, i, own.extents[axis]),
+                )
+        return (axes, cuts) if (axes := self._axes_of(view)) else None
+
+    def _axes_of(self, view: ir.View) -> Axes | None:
         own = self.view
         if (view.base, view.starts, view.remap) != (own.base, own.starts, own.remap):
             return None
@@ -190,6 +217,10 @@ class Buffer:
     def why_no_tma(self) -> Miss | None:
         spec = tma.tensor_map_spec(self._box(self.view, ir.Builder(), by_tma=True))
         return spec if isinstance(spec, Miss) else None
+
+
+def _with(items: tuple[T, ...], i: int, item: T) -> tuple[T, ...]:
+    return *items[:i], item, *items[i + 1 :]
 
 
 @dataclass(eq=False)

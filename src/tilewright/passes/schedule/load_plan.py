@@ -17,7 +17,7 @@ from tilewright.passes.analysis.operand_prologue import operand_prologue
 from tilewright.passes.expand.lower_dot import Operand, padded_shape
 from tilewright.passes.layout import mma
 from tilewright.passes.remarks import Miss, Misses
-from tilewright.passes.schedule.buffers import Axes, Buffer, BufferGroup, Use
+from tilewright.passes.schedule.buffers import Axes, Buffer, BufferGroup, Cuts, Use
 from tilewright.passes.schedule.dependences import DependenceGraph, steering
 
 _BOX_BYTES = 128  # each stage of a vector must start on a multiple of this
@@ -43,8 +43,8 @@ class LoadPlan:
         self.groups: list[BufferGroup] = []
         loads = [op for op in self.loop.walk() if op.name == "load" and op.result.is_tile]
         self._buffers: list[Buffer] = []
-        # Operands come first, since any other load of the same tile can then share their buffer.
-        for load in sorted(loads, key=lambda load: not self._operands(load)):
+        # Large tiles and operands come first, since other loads of their elements can then share the buffer.
+        for load in sorted(loads, key=lambda load: (-load.result.type.size, not self._operands(load))):
             if miss := graph.why_not_early(load) or self._give_buffer(load):
                 self._note_synchronous(load, miss)
         for buffer in sorted(self._buffers, key=lambda x: (len(x.kept) == 1, loads.index(x.load))):
@@ -124,9 +124,9 @@ class LoadPlan:
         prologue = None if self._operands(load) else self._prologue(load)
         for i, buffer in enumerate(self._buffers):
             if self.graph.is_inside(load, self.graph.parents[buffer.load][1]) and (
-                axes := buffer.axes_of(view)
+                place := buffer.place_of(view)
             ):
-                if isinstance(shared := self._serving(buffer, load, axes, prologue), Buffer):
+                if isinstance(shared := self._serving(buffer, load, place[0], prologue, place[1]), Buffer):
                     self._buffers[i] = shared
                     return None
                 refused = shared
@@ -147,18 +147,23 @@ class LoadPlan:
         return None
 
     def _serving(
-        self, buffer: Buffer, load: ir.Op, axes: Axes, prologue: tuple[ir.Op, list[ir.Op]] | None
+        self,
+        buffer: Buffer,
+        load: ir.Op,
+        axes: Axes,
+        prologue: tuple[ir.Op, list[ir.Op]] | None,
+        cuts: Cuts | None = None,
     ) -> Buffer | Miss:
         """The buffer with a load's uses added. What no MMA can take in place is read into registers."""
         graph, block = self.graph, self.graph.parents[load][1]
-        tiles = list(self._transposes(load.result, axes))
+        tiles, cuts = list(self._transposes(load.result, axes)), cuts or {}
         replaced = [value.definition for value, _ in tiles]
         steps = tuple(op for op in (prologue[1] if prologue else ()) if op not in replaced)
         in_place, miss, uses = buffer, None, list(buffer.uses)
         for value, lie in tiles:
             readers = [op for op in graph.users[value] if op.name != "transpose"]
             for operand in self._taken_by_dots(value):
-                if isinstance(found := self._with_operand(in_place, value, lie, operand), Buffer):
+                if isinstance(found := self._with_operand(in_place, value, lie, operand, cuts), Buffer):
                     in_place = found
                     uses.append(found.uses[-1])
                     readers.remove(operand[0])
@@ -168,25 +173,30 @@ class LoadPlan:
                 # An operand's other uses read it as late as they can, so that its MMAs need not wait.
                 first = min((graph.holder(op, block) for op in readers), key=block.ops.index)
                 at = prologue[0] if prologue else load if in_place is buffer else first
-                uses.append(Use(value, lie, at, value.shape, prologue=steps))
+                uses.append(Use(value, lie, at, value.shape, prologue=steps, cuts=cuts))
         if miss and in_place is buffer:
             return miss
         buffer = replace(buffer, uses=tuple(uses), replaced=(*buffer.replaced, *replaced))
         return buffer.refusal(self.cores) or buffer
 
-    def _with_operand(self, buffer: Buffer, value: ir.Value, axes: Axes, operand: Operand) -> Buffer | Miss:
+    def _with_operand(
+        self, buffer: Buffer, value: ir.Value, axes: Axes, operand: Operand, cuts: Cuts
+    ) -> Buffer | Miss:
         (dot, side), block = operand, self.graph.parents[buffer.load][1]
         if not self.cores.supports(dot, self.warps) or None in axes:
             return Miss("Its dot does not become an MMA; see the remark on that.")
-        is_whole = buffer.view.extents[axes[1 - side] or 0] in self._lengths_of_k(dot, dot.operands[2])
-        k = None if is_whole else dot.operands[2]
+        k_axis, shape = axes[1 - side] or 0, padded_shape(dot, side, self.warps, self.cores)
+        extent = ir.Const(value.shape[1 - side]) if k_axis in cuts else buffer.view.extents[k_axis]
+        k = None if extent in self._lengths_of_k(dot, dot.operands[2]) else dot.operands[2]
+        is_padded = any(axis in cuts and shape[i] > value.shape[i] for i, axis in enumerate(axes))
+        if is_padded or (k and k_axis in cuts):
+            return Miss("A part of another tile has no room for the padding that its dot needs.")
         if k and dot.result.block is not block:  # it must be known by the time that the stage is taken
             return Miss(
                 "The length of K is decided in a loop or a branch after it.",
                 "Index the tensor where the dot is, without `.copy()`.",
             )
-        shape = padded_shape(dot, side, self.warps, self.cores)
-        use = Use(value, axes, dot, shape, operand, k)
+        use = Use(value, axes, dot, shape, operand, k, cuts=cuts)
         buffer = replace(buffer, uses=(*buffer.uses, use))
         return buffer.refusal(self.cores) or buffer
 

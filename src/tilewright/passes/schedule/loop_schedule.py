@@ -99,6 +99,7 @@ class Schedule:
     def _describe(self, use: Use, dots: list[ir.Op]) -> str:
         dot, side = use.operand or (None, 0)
         text = f"{('left', 'right')[side]} of dot {dots.index(dot)}" if dot else "read"
+        text += " in part" * bool(use.cuts)
         text += " transposed" * ([axis for axis in use.axes if axis is not None] == [1, 0])
         return text + " from registers" * (dot in self.held and not side)
 
