@@ -53,7 +53,9 @@ def _slice_loop(p, k):
     if kind == "range":
         head, last = f"for {start} in range(0, {k.size}, {width})", []
     elif kind == "listed":
-        first, last = [f"{start} = {p.tensor((count,), 'int32', order)}[{i}] * {width}"], []
+        table = p.tensor((count,), "int32", order)
+        table = p.assign(f"{table}[:{count}].copy()") if count and p.chance(0.4) else table
+        first, last = [f"{start} = {table}[{i}] * {width}"], []
     elif kind == "linked" and count:
         links = order.copy()
         links[order] = [*order[1:], order[0]]

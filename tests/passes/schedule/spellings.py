@@ -30,6 +30,14 @@ LOOPS = {
         ],
         [],
     ),
+    "from a tile": (
+        [
+            "for i in range(steps):",
+            "    at = (tw.arange(16) * STEP)[i] // STEP * STEP",
+            "    k = slice(at, at + STEP)",
+        ],
+        [],
+    ),
     "tile break": (
         ["while True:", "    k = slice(at, at + STEP)"],
         ["at += STEP", "if (tw.zeros(8) + at).max() >= K:", "    break"],

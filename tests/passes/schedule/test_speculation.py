@@ -46,6 +46,15 @@ def counts_first(a, w, picks, weights, out):
         out[m, :] = acc
 
 
+@tw.jit
+def best_first(a, w, picks, weights, out):
+    for m in tw.parallel(a.shape[0], 64):
+        acc, (_, best) = tw.zeros((m, 32)), tw.topk(weights[m.start // 64, :8, 0] - tw.arange(8) / 64, 8)
+        for j in range((picks[m.start // 64, :8] < 9).sum()):
+            acc += a[m, :] @ w[picks[m.start // 64, best[j]]]
+        out[m, :] = acc
+
+
 COUNTS = [1, 2, 8]  # the steps that each tile takes: fewer than there are stages, and all that the table has
 
 
@@ -73,16 +82,23 @@ def test_a_branch_that_a_tile_decides(target):
     assert torch.equal(rest[-1].double(), expected + a.double() @ w[:8].double().sum(0))
 
 
-def test_a_range_that_a_tile_gives(target):
+@pytest.mark.parametrize("kernel", [counts_first, best_first], ids=["range", "order"])
+def test_steps_that_an_earlier_tile_gives(target, kernel):
     inputs, expected = arguments()
-    target.run(counts_first, *inputs)
+    target.run(kernel, *inputs)
     assert torch.equal(inputs[-1].double(), expected)
 
 
 @pytest.mark.parametrize(("chip", "how"), CHIPS)
 @pytest.mark.parametrize(
     ("kernel", "constants"),
-    [(stops_early, {"first": False}), (stops_early, {"first": True}), (skips, {}), (counts_first, {})],
+    [
+        (stops_early, {"first": False}),
+        (stops_early, {"first": True}),
+        (skips, {}),
+        (counts_first, {}),
+        (best_first, {}),
+    ],
 )
 def test_the_operands_are_fetched_ahead(kernel, constants, chip, how):
     remarks = remarks_of(kernel, *arguments()[0], target=chip, **constants)

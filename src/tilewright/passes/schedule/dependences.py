@@ -71,6 +71,9 @@ class DependenceGraph:
         self._control[op] += [] if owner is self.loop else [owner]
         for value in (*op.results, *(arg for block in op.blocks for arg in block.args)):
             self._control[value].append(op)
+        if op.name == "store" and (array := _scratch_of(op)):  # as in `picks[j]`, where `picks` is a tile
+            self._data[array].append(op)
+            self._data[op] += op.operands
         if not op.blocks:
             for result in op.results:
                 self._data[result] += op.operands
@@ -87,7 +90,8 @@ class DependenceGraph:
         tiles = [x for x in (*op.operands, *op.results) if x.is_tile]
         if op.blocks or (tiles and op.name != "view" and not _makes_indices(op)):
             return _FROM_TILE if tiles else None
-        return None if is_pure(op.name) or self.reads_constant_memory(op) else _FROM_WRITTEN
+        is_known = is_pure(op.name) or self.reads_constant_memory(op) or _scratch_of(op)
+        return None if is_known else _FROM_WRITTEN
 
     def reads_constant_memory(self, op: ir.Op) -> bool:
         is_of_tensor = op.name == "load" and not ir.View.of(op.operands[0]).is_shared
@@ -191,6 +195,14 @@ class Slice(ir.Rewriter):
         blocks = [ir.Block(prune(x.args) if is_loop else [], x.ops, prune(x.yields)) for x in region.blocks]
         operands = prune(region.operands) if is_loop else region.operands
         return replace(region, operands=operands, results=prune(region.results), blocks=blocks)
+
+
+def _scratch_of(op: ir.Op) -> ir.Value | None:
+    """The private array that it makes, loads or stores. Each role that needs one has its own."""
+    if op.name not in ("shared", "load", "store"):
+        return None
+    array = op.result if op.name == "shared" else ir.View.of(op.operands[0]).base
+    return array if array.definition.attrs.get("scratch") else None
 
 
 def _blocked_by(obstacle: ir.Op) -> list[Node]:

@@ -16,8 +16,9 @@ class IndexPrefetch:
     def __init__(self, loop: ir.Op, nodes: set[Node]) -> None:
         self.loop, self._nodes = loop, nodes
         loads = [op for op in loop.body.ops if op.name == "load" and op in nodes and has_direction(loop)]
+        varying = {*loop.body.args, *(op.result for op in loads if ir.View.of(op.operands[0]).is_shared)}
+        loads = [op for op in loads if op.result not in varying]  # a scratch array is quick to read
         self._early = {op: ir.Value(op.result.type, op.result.facts, op.result.name) for op in loads}
-        varying = set(loop.body.args)
         for op in loop.body.ops:
             if any(x in varying for inner in op.walk() for x in inner.inputs()):
                 varying.update(op.results)

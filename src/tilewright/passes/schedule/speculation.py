@@ -81,8 +81,10 @@ class _Plan:
                 break
             self.carried = {arg: x for arg, x in self.carried.items() if arg not in lost}
         self.loads = {op for op in body.walk() if graph.reads_constant_memory(op)}
+        # A producer's slice may also index a tile, through a scratch array.
+        indexed = [op for op in body.walk() if op.name == "load" and op not in graph.obstacles]
         is_foreseen = bool(self.supposed) and body.yields[0] in self.likely
-        self.looks_ahead = is_foreseen and all(map(self._can_clamp, self.loads))
+        self.looks_ahead = is_foreseen and all(map(self._can_clamp, {*self.loads, *indexed}))
         self.hoisted = set(self._hoistable(body, is_busy=False)) - set(body.ops)
         self.looks_ahead &= bool(self.hoisted) or any(map(self._is_fetchable, body.ops))
         # Loads that stay are clamped alike, so that those of the same elements still share a buffer.
@@ -121,7 +123,12 @@ class _Plan:
         view = ir.View.of(load.operands[0])
         moving = [(axis, x) for axis, x in zip(view.axes, view.extents, strict=True) if axis.base is not None]
         bases = [axis.base for axis, _ in moving]
-        if view.remap or len(set(bases)) < len(bases) or any(size.facts.low < 1 for size in view.sizes):
+        if (
+            view.is_shared
+            or view.remap
+            or len(set(bases)) < len(bases)
+            or any(size.facts.low < 1 for size in view.sizes)
+        ):
             return False
         for (base, step), extent in moving:
             start, size, clip = view.starts[base or 0], view.sizes[base or 0], extent.made_by("extent")
