@@ -186,11 +186,15 @@ def _split_steady_steps(state: Lowered) -> None:
     state.kernel = split_steady_steps(state.kernel, state.schedules)
 
 
-def _usage(state: Lowered, kernel: ir.Kernel) -> Usage:
+def _usage(state: Lowered, kernel: ir.Kernel, schedules: Sequence[Schedule]) -> Usage:
     """Of an explicit kernel with one launch. The passes that will lay it out also estimate it."""
     steps = PASSES[_after(Has.EXPLICIT) : _after(Has.OFFSETS)]
     (plan,) = _run(steps, replace(state, kernel=kernel, has=state.has | Has.EXPLICIT)).plans.values()
-    return usage_of(plan)
+    usage = usage_of(plan)
+    # A steady state has scratch arrays of its own, and may lay them out differently. It needs nothing else.
+    if usage.scratch_bytes and (steady := split_steady_steps(kernel, schedules)) is not kernel:
+        return _usage(state, steady, [])
+    return usage
 
 
 def _after(given: Has) -> int:

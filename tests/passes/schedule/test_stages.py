@@ -87,3 +87,22 @@ def test_two_blocks_of_few_rows_share_an_sm_if_they_fit():
     built = paged_decode_kernel.compile(*decoding_arguments(128), target="sm_90a")
     assert not built.spills and "__launch_bounds__(256, 2)" in built.source
     assert 2 * (built.shared_bytes + 1024) <= passes.architecture("sm_90a").sm_shared_bytes
+
+
+@tw.jit
+def many_conversions(a, b, c, scales, out, peaks):
+    for m in tw.parallel(a.shape[0], 128):
+        first, second, peak = tw.zeros((m, 64)), tw.zeros((m, 64)), tw.zeros(m)
+        for k in tw.tiles(a.shape[1], 64):
+            p = (b[m, :].T @ a[m, k] + c[k, :].T).astype(a.dtype)
+            first = first * scales + a[m, k] @ p.T
+            q = (a[m, k].T @ b[m, :] + p.T).astype(a.dtype)
+            second += (q @ b[m, :].T).astype(a.dtype).T @ c[k, :]
+            peak = tw.maximum(peak, b[m, :].T.max(0))
+        out[m, :], peaks[m] = first + second, peak
+
+
+def test_the_estimate_counts_the_scratch_arrays_of_a_steady_state():
+    x = like(4096, 64)
+    result = lowered(many_conversions, X, x, x, x[0], x, X[0], chip="sm_80")
+    assert [plan.shared_bytes for plan in result.plans.values()] == [result.schedules[0].usage.shared_bytes]

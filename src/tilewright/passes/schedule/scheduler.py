@@ -41,7 +41,11 @@ _SHARED = Miss(
 
 
 def schedule(
-    kernel: ir.Kernel, chip: Chip, misses: Misses, usage_of: Callable[[ir.Kernel], Usage], debug: bool
+    kernel: ir.Kernel,
+    chip: Chip,
+    misses: Misses,
+    usage_of: Callable[[ir.Kernel, Sequence[Schedule]], Usage],
+    debug: bool,
 ) -> tuple[ir.Kernel, list[Schedule]]:
     """`usage_of` lays out an explicit kernel. Each fast path that is refused is noted in `misses`."""
     found = [causal_axis(grid) for grid in _grids(kernel)]  # while each loop still has its range
@@ -54,7 +58,7 @@ def schedule(
     causal_axes = dict(zip(_grids(kernel), found, strict=True))
 
     def estimate(loops: Sequence[Schedule]) -> Usage:
-        return usage_of(_OneLaunch(loops, kernel, chip, causal_axes).run(kernel))
+        return usage_of(_OneLaunch(loops, kernel, chip, causal_axes).run(kernel), loops)
 
     scheduler = _Scheduler(kernel, chip, causal_axes, misses, estimate)
     return scheduler.run(kernel), scheduler.schedules
