@@ -43,7 +43,7 @@ class Use:
         if self.operand:
             shape[1 - self.operand[1]] = self.shape[1 - self.operand[1]]
         axes = tuple(ir.Axis(None) if axis is None else whole.axes[axis] for axis in self.axes)
-        starts = [stage, *(self.cuts.get(axis, 0) for axis in range(len(array.shape) - 1))]
+        starts = [stage, *(ir.Const(self.cuts.get(axis, 0)) for axis in range(len(array.shape) - 1))]
         return replace(whole, axes=axes).box(tuple(shape), starts)
 
 

@@ -81,7 +81,8 @@ def _rebalanced(schedule: Schedule, usage: Usage) -> tuple[int, int] | None:
     if not (schedule.budgets and schedule.plan.gathers):
         return schedule.budgets
     (producer, consumer), groups = schedule.budgets, schedule.plan.warps // WARPGROUP
-    spared = min(consumer - usage.registers - _SPARE_REGISTERS, (consumer - producer) // (1 + groups))
+    margin = MMA_OVERHEAD if usage.producer_registers > producer else _SPARE_REGISTERS  # it would spill
+    spared = min(consumer - usage.registers - margin, (consumer - producer) // (1 + groups))
     spared = max(spared, 0) // 8 * 8
     return producer + groups * spared, consumer - spared
 
