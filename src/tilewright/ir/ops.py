@@ -103,11 +103,9 @@ def _elementwise(operands: str, meaning: str = "Elementwise.", **attrs: Values) 
 
 
 def _turn(meaning: str) -> OpInfo:
-    """It changes only timing. If `cyclic`, the first warpgroup follows the last; if not, it never waits."""
+    """It changes only timing. The first warpgroup follows the last."""
     barrier = _lowered(int, "The first warpgroup's named barrier. Those of the others follow it.")
-    return OpInfo(
-        "write", "", meaning, {"cyclic": bool}, {"first_barrier": barrier}, Place.ROLE, Level.EXPLICIT
-    )
+    return OpInfo("write", "", meaning, {}, {"first_barrier": barrier}, Place.ROLE, Level.EXPLICIT)
 
 
 _ACQUIRED = _scheduled(bool, "Events have ordered it for each of the role's threads, so it needs no barrier.")

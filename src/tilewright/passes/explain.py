@@ -93,7 +93,7 @@ class _Launch:
             loop.location
             for loop in self._roles
             if loop.name in _LOOPS
-            if any(op.name == "turn_wait" and op.attrs["cyclic"] for op in loop.body.ops)
+            if any(op.name == "turn_wait" for op in loop.body.ops)
         }
         # The wait that the compiler adds to a loop's end has the loop's location.
         self._cut_short = {

@@ -262,3 +262,19 @@ def test_a_late_stage_is_cleared_past_its_end(target):
     assert torch.equal(
         out.double(), (q.double() @ k.double().mT).clip(-3, 3) @ v.double().masked_fill(is_past, 0)
     )
+
+
+@tw.jit
+def step_maxima(a, b, out):
+    for m in tw.parallel(a.shape[0], 64):
+        for n in tw.tiles(b.shape[0], 64):
+            x = (a[m, :] @ b[n, :].T).astype(out.dtype)
+            out[m, n.start // 64] = x.max(1) - x.min(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float64])
+def test_ragged_reductions_of_any_width_beside_mmas(dtype):
+    a, b, out = integers(70, 16, seed=0), integers(100, 16, seed=1), torch.full((70, 2), -1, dtype=dtype)
+    Target("shim").run(step_maxima, a, b, out)
+    steps = (a.double() @ b.double().T).split(64, 1)
+    assert torch.equal(out.double(), torch.stack([x.amax(1) - x.amin(1) for x in steps], 1))

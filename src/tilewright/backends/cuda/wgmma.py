@@ -163,11 +163,10 @@ def _turn(role: Role, op: ir.Op) -> None:
     """A warpgroup waits at its own named barrier, where the one before it arrives."""
     groups, first, waits = role.warps // WARPGROUP, op.attrs["first_barrier"], op.name == "turn_wait"
     own = f"warp / {WARPGROUP}"
-    with role.only_if(*[f"{own} != {0 if waits else groups - 1}"] * (not op.attrs["cyclic"])):
-        if waits:
-            role.line(f"named_barrier_sync({first} + {own}, {_PAIR});")
-        else:
-            role.line(f"named_barrier_arrive({first} + ({own} + 1) % {groups}, {_PAIR});")
+    if waits:
+        role.line(f"named_barrier_sync({first} + {own}, {_PAIR});")
+    else:
+        role.line(f"named_barrier_arrive({first} + ({own} + 1) % {groups}, {_PAIR});")
 
 
 def _is_lead_warp(role: Role, op: ir.Op) -> None:
@@ -177,7 +176,7 @@ def _is_lead_warp(role: Role, op: ir.Op) -> None:
 @contextmanager
 def taking_turns(role: Role) -> Iterator[None]:
     """Around a role's code. The last warpgroup gives the first its turn, which that hands in at the end."""
-    turns = [op for op in role.op.walk() if op.name == "turn_wait" and op.attrs["cyclic"]]
+    turns = [op for op in role.op.walk() if op.name == "turn_wait"]
     barriers = [op.attrs["first_barrier"] for op in turns[:1]]
     for barrier in barriers:
         role.line(f"if (warp >= {role.warps - WARPGROUP}) named_barrier_arrive({barrier}, {_PAIR});")

@@ -86,22 +86,20 @@ class Reduction:
                 lambda i: guarded(role.within(source, limits, i), self._fold(target(i), read(i))),
             )
 
+        def fold_whole() -> None:
+            is_long = self.layout.count < _CHAINS and source.count >= _CHAINS**2
+            if role.overlaps_mmas and x in role.arrays and is_long:
+                self._fold_in_chains(read, target)
+            else:
+                fold_registers([])
+
         covered = source.covered(self._axis)
-        is_mostly_whole = (
-            extent.facts.low < covered <= extent.facts.high and len(source.along(self._axis)) > 1
-        )
-        if role.overlaps_mmas and x in role.arrays and (is_mostly_whole or extent.facts.low >= covered):
-            # With no branch ahead of it, the fold is interleaved with the maths functions that it folds.
-            self._fold_in_chains(read, target)
-            if is_mostly_whole:
-                role.pin(self.value)
-                with role.only_if(f"{role.scalar(extent)} < {covered}"):
-                    role.for_each(self.layout.count, lambda i: f"{self.name}[{i}] = {self._identity};")
-                    fold_registers(limits)
-        elif is_mostly_whole:
+        if extent.facts.low >= covered:
+            fold_whole()
+        elif covered <= extent.facts.high and len(source.along(self._axis)) > 1:
             # Most tiles are whole, so one branch saves a test for each element.
             with role.only_if(f"{role.scalar(extent)} == {covered}"):
-                fold_registers([])
+                fold_whole()
             with role.out.braces("else"):
                 fold_registers(limits)
         else:
@@ -110,7 +108,7 @@ class Reduction:
     def _fold_in_chains(self, read: Reader, target: Reader) -> None:
         """Beside MMAs few warps run, and nothing else would hide the latency of one long chain."""
         role, count, value, other = self.role, self.layout.count, self.value, self.role.names.fresh("chains")
-        ways = max(_CHAINS // count, 1)
+        ways = _CHAINS // count
         role.line(f"{c_type(value)} {other}[{ways * count}];")
         role.for_each(ways * count, lambda i: f"{other}[{i}] = {self._identity};")
 

@@ -14,11 +14,11 @@ def lower_turns(plan: LaunchPlan) -> None:
     """Turns change only the timing, so those that cannot be had are dropped."""
     taken = [op.attrs["named_barrier"][0] for op in plan.launch.walk() if "named_barrier" in op.attrs]
     first = max([len(plan.roles), *taken]) + 1
-    for role, is_cyclic in ((role, flag) for role in plan.roles for flag in (True, False)):
-        turns = {op for op in role.walk() if op.name in TURNS and op.attrs["cyclic"] == is_cyclic}
+    for role in plan.roles:
+        turns = {op for op in role.walk() if op.name in TURNS}
         end = first + role.attrs["warps"] // WARPGROUP
         # A named barrier cannot time out, as debug mode's waits must.
-        if plan.debug or end > NAMED_BARRIERS or (is_cyclic and _meets_within_turn(role, turns, plan)):
+        if plan.debug or end > NAMED_BARRIERS or _meets_within_turn(role, turns, plan):
             for block in (block for op in role.walk() for block in op.blocks):
                 block.ops = [op for op in block.ops if op not in turns]
         elif turns:

@@ -113,7 +113,7 @@ class Consumer(RingReader):
         b, takes_turn = self.b, takes_turn and bool(dots)
         ready = {dot: self._operands_of(dot, lefts) for dot in dots if takes_turn}
         if takes_turn:
-            b.add("turn_wait", cyclic=True)
+            b.add("turn_wait")
         for dot in dots:
             operands, b.location = ready.get(dot) or self._operands_of(dot, lefts), dot.location
             if dot in lefts:
@@ -128,7 +128,7 @@ class Consumer(RingReader):
                 self.issue(dot, operands)
             self._running.append(dot)
         if takes_turn:
-            b.add("turn_pass", cyclic=True)
+            b.add("turn_pass")
         self._release_after(*dots)
 
     def _operands_of(self, dot: ir.Op, lefts: Lefts) -> list[ir.Value]:
