@@ -131,3 +131,12 @@ def test_one_tiling_serves_rows_that_it_covers_and_rows_that_it_does_not():
         out, expected = torch.full((5,), torch.nan), 1 + 2 * x.sum(1) + 1000 * (columns > 0)
         kernel(x, out)
         assert torch.equal(out, expected)
+
+
+def test_a_result_for_each_row_does_not_make_the_tiles_square():
+    @tw.jit
+    def row_maxima(x, out):
+        for m in tw.parallel(x.shape[0], tw.auto):
+            out[m] = x[m, :].max(1)
+
+    assert "tiles of 1," in choices(row_maxima, like(64, 32000), like(64))

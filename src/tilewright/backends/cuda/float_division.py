@@ -13,6 +13,7 @@ from tilewright.backends.expressions import bare
 from tilewright.backends.simt import tiles
 
 _MIN_SHARING = 4  # quotients for each divisor
+_MIN_QUOTIENTS = 16  # fewer save less than the second version of their code takes to fetch
 _MAX_ADDED_REGISTERS = 32
 
 
@@ -28,7 +29,7 @@ def _shares_divisors(role: Role, op: ir.Op) -> bool:
     ):  # all quotients exist at once
         return False
     divisors = 1 if divisor.is_scalar else role.layouts[op.result].project(divisor.shape).count
-    return count >= _MIN_SHARING * divisors
+    return count >= max(_MIN_SHARING * divisors, _MIN_QUOTIENTS)
 
 
 def _divide(role: Role, op: ir.Op) -> None:

@@ -18,7 +18,7 @@ from tilewright import ir
 from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.passes.auto.retiling import pointwise_sizes
 from tilewright.passes.auto.tiling import Array, Counts, Model, Table, Tiling
-from tilewright.passes.auto.workload import Access, Loop, Workload
+from tilewright.passes.auto.workload import Access, Dim, Loop, Workload
 from tilewright.passes.plain.split_loop import Split
 from tilewright.passes.target import BLOCK_REGISTERS, WARP, Chip
 
@@ -97,7 +97,10 @@ def _transposes(work: Workload) -> bool:
 def _sizes(work: Workload, chip: Chip) -> list[tuple[Tiling, int]]:
     """Each with the elements of its largest tile. All contiguous axes get one size, as a transpose needs."""
     leaders = _leaders(work)
-    contiguous = {leaders[size] for size in contiguous_sizes(work) & {*leaders}}
+    # A vector beside a matrix, such as a result for each row, is too little of the traffic to have a say.
+    axes = {x: {dim for dim in x.shape if dim != Dim(1)} for x in work.accesses}
+    bulk = replace(work, accesses=[x for x in axes if not any(axes[x] < other for other in axes.values())])
+    contiguous = {leaders[size] for size in contiguous_sizes(bulk) & {*leaders}}
     others = sorted({*leaders.values()} - contiguous)
     choices = [_ACROSS, (1, 4), *[(1,)] * len(others)][: len(others)][::-1]
     found = []
