@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from data import Output, laid_out, random
+from targets import Target
 from tilewright.kernels.gemm.batch_reduce import summed_matmul
 from tilewright.kernels.gemm.fp8_sm90 import halved_matmul
 from tilewright.kernels.gemm.gemv import gemv, gemv_down_columns
@@ -79,3 +80,13 @@ def test_the_streamed_vector_product(target):
     out = Output(2, 172, torch.float32)
     target.run(streamed_gemv, a, b, out.tensor, bias, residual, activation="relu")
     out.check((a.double() @ b.double() + bias.double()).relu() + residual.double(), sums=50)
+
+
+def test_a_fused_gelu_is_as_exact_as_bfloat16_from_tail_to_tail():
+    x = torch.cat(
+        [torch.linspace(-12, 12, 1000), torch.tensor([-3e38, -1e9, 1e9, 3e38, torch.inf, torch.nan])]
+    )
+    out, zeros = torch.full((1, len(x)), 7.0).bfloat16(), torch.zeros(1, len(x)).bfloat16()
+    Target("sim").run(tiled_matmul, zeros[:, :1], zeros, out, x, activation="gelu")
+    expected = x.double() * torch.special.ndtr(x.double())
+    torch.testing.assert_close(out[0].double(), expected, rtol=2**-8 + 2e-4, atol=1e-8, equal_nan=True)

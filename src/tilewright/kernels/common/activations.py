@@ -13,14 +13,21 @@ _LOG2_TAIL = (
     -2.33490298e-06, 3.37372413e-05, -1.61291008e-04, -1.91710538e-04,
     7.12687437e-03, -5.25336194e-02, -4.59198280e-01, -1.15110604,
 )  # fmt: skip
+# The same less 1, from t**5 down. Up to t = 5 the tail is off by under 2e-4 of itself, and bfloat16 by 4e-3.
+_SHORT_LOG2_TAIL = (
+    -2.69920225e-04, 5.29740735e-03, -4.63197549e-02, -4.66906288e-01, -1.14779017, -1.00022796,
+)  # fmt: skip
 
 
 @tw.inline
-def normal_cdf(x: tw.Tile) -> tw.Tile:
-    """Within 1e-7, in half the instructions of `tw.erf`. That counts where it follows a GEMM."""
-    distance = tw.abs(x)
-    exponent = tw.fma(_LOG2_TAIL[0], distance, _LOG2_TAIL[1])
-    for coefficient in (*_LOG2_TAIL[2:], -1):
+def normal_cdf(x: tw.Tile, result: tw.DType = tw.float32) -> tw.Tile:
+    """Within 1e-7, in half the instructions of `tw.erf`, or in fewer for a `result` of bfloat16.
+
+    That counts where it follows a GEMM.
+    """
+    distance, coefficients = tw.abs(x), _SHORT_LOG2_TAIL if result == tw.bfloat16 else (*_LOG2_TAIL, -1)
+    exponent = tw.fma(coefficients[0], distance, coefficients[1])
+    for coefficient in coefficients[2:]:
         exponent = tw.fma(exponent, distance, coefficient)
     tail = tw.exp2(exponent, flush=True)
     return tw.where(x < 0, tail, 1 - tail)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.common.activations import activate
+from tilewright.kernels.common.activations import activate, normal_cdf
 
 
 class Epilogue(NamedTuple):
@@ -14,6 +14,7 @@ class Epilogue(NamedTuple):
     row_scale: tw.Tensor | None = None
     column_scale: tw.Tensor | None = None
     activation: str | None = None
+    result: tw.DType = tw.float32  # to which it will be rounded
 
     @tw.inline
     def check(self, out: tw.Tensor) -> None:
@@ -31,6 +32,9 @@ class Epilogue(NamedTuple):
             x = x * self.column_scale[n]
         if self.bias is not None:
             x = x + self.bias[n]
+        if self.activation == "gelu":
+            gate = normal_cdf(x, self.result)
+            return x * gate if self.residual is None else tw.fma(x, gate, self.residual[*batch, m, n])
         if self.activation is not None:
             x = activate(x, self.activation)
         return x if self.residual is None else x + self.residual[*batch, m, n]

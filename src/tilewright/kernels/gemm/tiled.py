@@ -24,7 +24,7 @@ def tiled_matmul(
     *batch, M, K = a.shape
     N, (bm, bn, bk) = b.shape[-1], tile
     assert b.shape == (*batch, K, N) and out.shape == (*batch, M, N)
-    epilogue = Epilogue(bias, residual, row_scale, column_scale, activation)
+    epilogue = Epilogue(bias, residual, row_scale, column_scale, activation, out.dtype)
     epilogue.check(out)
     for *i, m, n in tw.parallel(out.shape, (*[None] * len(batch), bm, bn)):
         acc = tw.zeros((m, n), tw.float32)
