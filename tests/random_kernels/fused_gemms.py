@@ -12,7 +12,7 @@ def _vector(p, axes):
     return views.fresh(p, (axes[i],), "float32")[0] + ("[:, None]", "[None, :]")[i]
 
 
-def _product(p, m, n, is_plain=False):
+def _product(p, m, n, is_plain=False, depth=0):
     """The sum of one or two loops over K, whose steps may be scaled, or choose between operands."""
     dtype, width, is_turned = p.pick("float16", "bfloat16"), p.pick(32, 64), p.chance(0.5)
     total = p.assign(f"tw.zeros({shape_of((m, n))}, tw.float32)")
@@ -23,9 +23,10 @@ def _product(p, m, n, is_plain=False):
         return f"{p.tensor((m.length, k.length), dtype)}[{m.index}, {k.index}] @ {right}{'.T' * is_turned}"
 
     for _ in range(1 if is_plain else p.pick(1, 1, 1, 2)):
-        k = p.span(width, length=8 * p.random.randint(1, 14 * width // 8))
+        k = p.span(width, length=depth + 8 * p.random.randint(1, 14 * width // 8))
         step = tile_number(k)
-        with p.block(f"for {k.index} in tw.tiles({k.size}, {width})", is_loop=True):
+        start = f", start={m.index}.start // {m.capacity} * {4 * width}" if p.chance(0.15) else ""
+        with p.block(f"for {k.index} in tw.tiles({k.size}, {width}{start})", is_loop=True):
             form = "plain" if is_plain else p.pick(*["plain"] * 5, "steady", "changing", "branch")
             if form == "branch":
                 sides = p.generator.integers(0, 3, step.length)
@@ -77,7 +78,8 @@ def reduced_along_rows(p, spans, points):
     labels = p.tensor(labels.shape, p.pick("int32", "int64"), labels)
     start = p.pick("", "", f", start={n.capacity}", f", start={m.index}.start")
     with p.block(f"for {n.index} in tw.tiles({n.size}, {n.capacity}{start})", is_loop=True):
-        x = _product(p, m, n, is_plain=p.chance(0.8))
+        depth = (160 << 10) // m.capacity if p.chance(0.6) else 0  # tiles go in pairs only if K is long
+        x = _product(p, m, n, p.chance(0.8), depth)
         x = p.assign(f"{x} + {_vector(p, (m, n))}") if p.chance(0.3) else x
         p.line(f"{best} = tw.maximum({best} * 0.5, {x}.max(1))")
         test = f"{labels}[{m.index}][:, None] {p.pick('==', '==', '!=', '<')} {n.index}.indices()"

@@ -101,9 +101,9 @@ def test_tiles_share_a_pass_over_k_if_both_fit_and_neither_needs_the_other(const
 
 
 @on_hopper
-@pytest.mark.parametrize("classes", [100, 256, 600])
-def test_an_odd_last_tile_is_not_lost(target, classes):
-    x, w, loss = random(140, 136), random(classes, 136) / 8, torch.full((140,), torch.nan)
+@pytest.mark.parametrize(("classes", "depth"), [(100, 1288), (256, 1288), (300, 1288), (300, 136)])
+def test_each_tile_is_taken_once_in_a_pair_or_alone(target, classes, depth):
+    x, w, loss = random(140, depth), random(classes, depth) / 32, torch.full((140,), torch.nan)
     labels = torch.arange(140) * 37 % classes
     labels[:2] = torch.tensor([classes - 1, (1 << 32) + 3])  # the second is no class, in any 32 bits
     target.run(cross_entropy, x, w, labels, loss)

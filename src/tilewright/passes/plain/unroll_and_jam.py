@@ -15,6 +15,7 @@ from tilewright.passes.target import WARP, Chip
 
 _MAX_REGISTERS = 136  # for both accumulators and the carried tiles; the arithmetic needs the rest
 _MIN_STAGES = 4
+_CACHE_BYTES = 320 << 10  # of L2, for each SM. While the rows stay there, single tiles are faster
 
 
 def unroll_and_jam(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
@@ -48,10 +49,24 @@ def _lead(loop: ir.Op, grid: ir.Op) -> list[ir.Op]:
     return lead if only_reads and needed.isdisjoint(loop.body.args[1:]) else []
 
 
-def _pays(loop: ir.Op, lead: list[ir.Op], grid: ir.Op, options: ir.Options, chip: Chip) -> bool:
-    gemm, moving = lead[-1], {loop.body.args[0]}
-    for op in (*lead[:-1], *gemm.body.ops):
+def _moving(loop: ir.Op, lead: list[ir.Op]) -> set[ir.Value]:
+    """What differs between the two iterations."""
+    moving = {loop.body.args[0]}
+    for op in (*lead[:-1], *lead[-1].body.ops):
         moving.update(op.results if moving.intersection(op.operands) else ())
+    return moving
+
+
+def _outgrows_cache(outer: ir.Rewriter, loop: ir.Op, lead: list[ir.Op]) -> ir.Value:
+    """Whether what a block fetches again for each tile is more than its share of L2."""
+    b, moving, (start, stop, step) = outer.b, _moving(loop, lead), outer.all(lead[-1].operands[:3])
+    loads = [op.result for op in lead[-1].body.ops if op.name == "load" and op.result not in moving]
+    steps = _CACHE_BYTES // sum(x.type.nbytes for x in loads)
+    return b.apply("gt", b.apply("sub", stop, start), b.apply("mul", step, steps))
+
+
+def _pays(loop: ir.Op, lead: list[ir.Op], grid: ir.Op, options: ir.Options, chip: Chip) -> bool:
+    gemm, moving = lead[-1], _moving(loop, lead)
     warps = options.warps or choose_warps(grid, chip.tensor_cores)
     work = [op for op in gemm.body.ops if any(x.is_tile for x in op.results)]
     loads = [op for op in work if op.name == "load" and not ir.View.of(op.operands[0]).is_gather]
@@ -70,10 +85,11 @@ def _pays(loop: ir.Op, lead: list[ir.Op], grid: ir.Op, options: ir.Options, chip
 
 
 def _jammed(outer: ir.Rewriter, loop: ir.Op, lead: list[ir.Op]) -> list[ir.Value]:
-    """A loop over pairs of iterations, and then the loop itself for an odd last one."""
+    """A loop over pairs of iterations, if K is long, and then the loop itself for the rest."""
     b, (start, stop, step, *inits), gemm = outer.b, outer.all(loop.operands), lead[-1]
     stride, count = b.apply("mul", step, 2), b.ceil_div(b.apply("max", b.apply("sub", stop, start), 0), step)
-    end = b.apply("add", start, b.apply("mul", b.apply("floordiv", count, 2), stride))
+    pairs = b.apply("select", _outgrows_cache(outer, loop, lead), b.apply("floordiv", count, 2), 0)
+    end = b.apply("add", start, b.apply("mul", pairs, stride))
     pair = [ir.Rewriter(b, dict(outer.mapping)) for _ in range(2)]
     with b.block(*(ir.Value(x.type, x.facts) for x in loop.body.args)) as body:
         position, *state = body.args
