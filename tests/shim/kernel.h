@@ -66,6 +66,7 @@ template <class Word> DEVICE void send_word(unsigned to, Word word, unsigned eve
 }
 template <class Word> DEVICE void pin_word(Word &) { static_assert(sizeof(Word) == 4, "an \"r\" operand has 32 bits"); }
 DEVICE void make_opaque(unsigned &) {}
+template <class T> DEVICE T detach(T x) { return x; }
 DEVICE void end_schedule() {}
 DEVICE void mbarrier_arrive_if(bool does, unsigned event, unsigned count) { if (does) mbarrier_arrive(event, count); }
 DEVICE void pin_f32(float &) {}

@@ -109,6 +109,8 @@ def _turn(meaning: str) -> OpInfo:
 
 
 _ACQUIRED = _scheduled(bool, "Events have ordered it for each of the role's threads, so it needs no barrier.")
+_UNFENCED = _scheduled(bool, "The proxy fence of a later store comes before any copy that touches the same.")
+_BY_WARPS = _scheduled(bool, "If it can, each warp copies the rows that it has of an accumulator by itself.")
 _BY_LANES = _lowered(bool, "Every lane arrives, and not one for each warp.")
 _NAMED_BARRIER = _lowered(
     tuple, "The number and thread count of the named barrier that stands for the event."
@@ -173,7 +175,11 @@ OPS: dict[str, OpInfo] = {
     "reshape": OpInfo("pure", "x", "The same elements in row-major order, in the result's shape."),
     "transpose": OpInfo("pure", "x", "Axis i of the result is axis `order[i]` of `x`.", {"order": tuple}),
     "slice": OpInfo(
-        "pure", "x", "The box of `x` at `starts` that has the result's shape.", {"starts": tuple}
+        "pure",
+        "x",
+        "The box of `x` at `starts` that has the result's shape.",
+        {"starts": tuple},
+        {"detached": _scheduled(bool, "It outlives `x`, whose registers it must leave.")},
     ),
     "mask": OpInfo("pure", "x, fill, *extents", "`x`, with the scalar `fill` past the extent of any axis."),
     "reduce": OpInfo(
@@ -281,6 +287,7 @@ OPS: dict[str, OpInfo] = {
         options={
             "thread_axis": _lowered(int, "Along this axis, each index goes to the thread of that number."),
             "interleaved": _lowered(bool, "It is made a few vectors at a time, during the next store."),
+            "unfenced": _UNFENCED,
         },
     ),
     "store": OpInfo(
@@ -288,7 +295,7 @@ OPS: dict[str, OpInfo] = {
         "view, x",
         """Writes `x`, which has the view's shape and dtype, within the view's extents. Where a scatter
         names an element twice, one of the values lands.""",
-        options={"acquired": _ACQUIRED},
+        options={"acquired": _ACQUIRED, "unfenced": _UNFENCED},
     ),
     "atomic": OpInfo(
         "write",
@@ -475,6 +482,7 @@ OPS: dict[str, OpInfo] = {
         {
             "once": Option(bool, Level.PLAIN, "Caches should give up the source first."),
             "acquired": _ACQUIRED,
+            "by_warps": _BY_WARPS,
             "loose": _scheduled(
                 int | None, "Past this axis's extent it may leave anything in place of zeros."
             ),
@@ -490,7 +498,10 @@ OPS: dict[str, OpInfo] = {
         "write",
         "source, destination",
         "Starts a copy from a shared view to a tensor view of the same shape, within the latter's extents.",
-        options={"add": Option(bool, Level.PLAIN, "It adds to each element, as an atomic does.")},
+        options={
+            "add": Option(bool, Level.PLAIN, "It adds to each element, as an atomic does."),
+            "by_warps": _BY_WARPS,
+        },
         places=Place.ROLE,
     ),
     "copy_wait": OpInfo(
@@ -498,7 +509,12 @@ OPS: dict[str, OpInfo] = {
         "",
         "Waits for all but the role's newest `pending` copy_outs.",
         {"pending": int},
-        {"source_only": _lowered(bool, "Nothing uses their destinations, so they need only have been read.")},
+        {
+            "source_only": _lowered(
+                bool, "Nothing uses their destinations, so they need only have been read."
+            ),
+            "by_warps": _BY_WARPS,
+        },
         Place.ROLE,
     ),
     "mma": OpInfo(

@@ -104,6 +104,12 @@ class _Launch:
         self._beside_mmas = {
             op.location for x in self._overlapping for op in _own_ops(x) if op.name == "copy_out"
         }
+        for block in (block for op in self._roles for block in op.blocks):
+            is_running = False
+            for op in block.ops:
+                is_running = op in self._overlapping or (is_running and op.name != "mma_wait")
+                inside = _own_ops(op) if op.name == "if" else [op]
+                self._beside_mmas.update(x.location for x in inside if is_running and x.name == "copy_out")
 
     def remarks(self) -> Iterator[Remark]:
         grids: dict[ir.Op, None] = {}

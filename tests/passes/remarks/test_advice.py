@@ -446,11 +446,6 @@ def test_a_dot_with_one_column():
 # Stores
 
 
-def test_a_wide_result_is_not_overlapped():
-    heeded(plain(out=WIDE), plain(), "store", "out", "Only a 16-bit result", "16-bit tensor")
-    assert [about(plain(out=out), "store")[0].overlapped for out in (WIDE, X)] == [False, True]
-
-
 def test_a_result_that_is_too_large_to_hold():
     slow, fast = (plain(bm=192, bn=bn) for bn in (256, 128))
     heeded(slow, fast, "store", "out", "registers a thread", "smaller tile")
@@ -469,9 +464,7 @@ def finished(a, b, other, out, *, way):
             acc += a[m, k] @ b[k, n]
             if way == "each step":
                 out[m, n] = acc
-        if way == "two":
-            out[m, n], other[m, n] = acc, acc * 2
-        elif way == "twice":
+        if way == "twice":
             out[m, n] = acc
             out[m, n] += 1
         elif way == "branch":
@@ -482,33 +475,17 @@ def finished(a, b, other, out, *, way):
 
 
 @pytest.mark.parametrize(
-    ("way", "other", "reason", "advice"),
+    ("way", "reason", "advice"),
     [
-        ("two", X, "there are several", "Store one result"),
-        ("twice", X, "goes on to use", "store it once"),
-        ("each step", X, "same elements", "store once"),
-        ("branch", X, "inside a branch", "right after the loop"),
-        ("addend", WIDE, "only one whole tile", "result's type"),
+        ("twice", "goes on to use", "store it once"),
+        ("each step", "same elements", "store once"),
+        ("branch", "inside a branch", "right after the loop"),
     ],
 )
-def test_an_epilogue_that_is_not_overlapped(way, other, reason, advice):
-    slow = remarks_of(finished, X, X, other, X, way=way)
+def test_an_epilogue_that_is_not_overlapped(way, reason, advice):
+    slow = remarks_of(finished, X, X, X, X, way=way)
     fast = remarks_of(finished, X, X, X, X, way="addend")
     assert heeded(slow, fast, "store", "out", reason, advice) == "tma"
-
-
-@tw.jit
-def with_biases(a, b, biases, out):
-    for m, n in tw.parallel(out.shape, (128, 128)):
-        acc = tw.zeros((m, n))
-        for k in tw.tiles(a.shape[1], 64):
-            acc += a[m, k] @ b[k, n]
-        out[m, n] = sum([biases[i, n] for i in range(6)], acc)
-
-
-def test_vectors_that_the_stages_leave_no_room_for():
-    slow, fast = (remarks_of(tw.jit(stages=n)(with_biases), X, X, WIDE, X) for n in (6, 5))
-    heeded(slow, fast, "store", "out", "epilogue's vectors", "fewer stages")
 
 
 # Trips through shared memory

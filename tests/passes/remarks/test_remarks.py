@@ -43,7 +43,7 @@ def test_each_part_of_a_gemm_has_one_remark_at_its_line():
 
 
 def test_a_miss_prints_its_reason_and_advice():
-    (store,) = about(remarks_of(gemm, X, X, X.float()), "store")
+    (store,) = about(remarks_of(gemm, X, X, X[:, :4095]), "store")
     assert str(store).splitlines()[1:] == [f"    why: {store.reason}", f"    try: {store.advice}"]
 
 

@@ -1,11 +1,14 @@
-"""A finished tile leaves during the next one's MMAs, and that tile's addend arrives behind them."""
+"""A finished tile's arithmetic, loads and stores run beside the next tile's MMAs."""
+
+import math
 
 import pytest
 import torch
 
 import tilewright as tw
 from data import Output, random
-from remarks import about, compiled_remarks, like
+from passes.lowering import lowered
+from remarks import about, like, remarks_of
 
 on_hopper = pytest.mark.parametrize(
     "target", ["sim:sm_90a", "shim", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -21,12 +24,6 @@ def scaled_sum(a, b, scale, addend, out, *, bn=160):
         out[i, m, n] = acc * scale[n] + (0 if addend is None else addend[i, m, n])
 
 
-def is_overlapped(*args, **constants):
-    (store,) = about(compiled_remarks(scaled_sum, *args, **constants), "store")
-    return store.overlapped
-
-
-# Five subtiles need five steps to leave, and the addend's three rounds share those after the sixth.
 @on_hopper
 @pytest.mark.parametrize(
     ("depth", "addend", "cluster"),
@@ -60,8 +57,46 @@ def test_a_loop_that_counts_down(target):
     out.check((a.double() @ b.double()).sum(0) + bias, sums=7 * 16)
 
 
-def test_a_tile_is_held_only_in_16_bits_and_with_an_addend_that_suits_the_staging():
-    a, b, scale, wide = like(2, 512, 512), like(512, 512), like(512), like(2, 512, 512, dtype=torch.float32)
-    assert is_overlapped(a, b, scale, a, like(2, 512, 512), bn=64)
-    assert not is_overlapped(a, b, scale, None, wide, bn=64)
-    assert not is_overlapped(a, b, scale, a.mT, like(2, 512, 512), bn=64)
+@tw.jit
+def two_results(a, b, bias, addend, other, before, after, *, tile=(128, 256)):
+    for m, n in tw.parallel(after.shape, tile):
+        acc = tw.zeros((m, n))
+        for k in tw.tiles(a.shape[1], 64):
+            acc += a[m, k] @ b[n, k].T
+        x = acc + bias[n]
+        if before is not None:
+            before[m, n] = x
+        after[m, n] = tw.tanh(x) + addend[m, n] + (0 if other is None else other[m, n])
+
+
+@on_hopper
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.bfloat16, 72), (torch.float32, 520)])
+def test_two_results_of_which_only_some_strips_can_be_held(target, dtype, depth):
+    rows = 20_000 if target.device == "cuda" else 264
+    a, b, bias = random(rows, depth), random(264, depth, seed=1) / 16, random(264, seed=2)
+    other, before, after = random(264, rows, seed=3).T, Output(rows, 264), Output(rows, 264, dtype=dtype)
+    addend = random(rows, 264, seed=4)
+    target.run(two_results, a, b, bias, after.tensor.copy_(addend), other, before.tensor, after.tensor)
+    x = a.double() @ b.double().T + bias
+    before.check(x, sums=depth)
+    after.check(x.tanh() + addend + other, sums=depth)
+
+
+@pytest.mark.parametrize(
+    ("tile", "dtype", "share"), [((128, 128), torch.float32, 1), ((128, 256), torch.bfloat16, 1 / 2)]
+)
+def test_the_arithmetic_of_what_is_held_runs_beside_mmas(tile, share, dtype):
+    x, out = like(4096, 4096), like(4096, 4096, dtype=dtype)
+    result = lowered(two_results, x, x, like(4096), like(4096, 4096), None, None, out, tile=tile)
+    is_running, hidden = False, 0
+    for op in result.kernel.body.walk():
+        is_running = op.attrs["pending"] > 0 if op.name == "mma_wait" else is_running
+        hidden += math.prod(op.result.shape) if is_running and op.name == "tanh" else 0
+    assert hidden >= share * math.prod(tile)
+
+
+def test_a_store_is_said_to_overlap_only_if_it_does():
+    x = like(4096, 4096)
+    for tile, overlapped in ((128, 256), True), ((192, 256), False):
+        (store,) = about(remarks_of(two_results, x, x, like(4096), x, None, None, x, tile=tile), "store")
+        assert store.overlapped == overlapped

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from tilewright import ir
@@ -18,8 +19,19 @@ from tilewright.passes.layout.tma_boxes import Boxes, sides
 _OUTSIDE = 1 << 30  # a coordinate past the end of every tensor map
 
 
+def copier(role: Role, op: ir.Op) -> list[str]:
+    """The condition for a thread that starts this copy, or makes this wait."""
+    return ["lane == 0"] if "by_warps" in op.attrs else role.elected
+
+
+def _elected(role: Role, copy: ir.Op) -> AbstractContextManager[None]:
+    if "by_warps" in copy.attrs:
+        role.line("sync_warp();")
+    return role.only_if(*copier(role, copy))
+
+
 def _each_box(role: Role, op: ir.Op, boxes: Boxes, multicast_size: int = 1) -> Iterator[tuple[str, str, str]]:
-    """For each box that this block copies: its shared address, its tensor map and its coordinates."""
+    """For each box that this block or warp copies: its shared address, tensor map and coordinates."""
     (tensor, shared), spec = sides(op), boxes.spec
     layout, count = role.plan.shared[shared.base], math.prod(boxes.counts)
     map = role.arguments.tensor_map(
@@ -40,8 +52,9 @@ def _each_box(role: Role, op: ir.Op, boxes: Boxes, multicast_size: int = 1) -> I
             if tensor.remap.fences_on(base):
                 has_some += f" && {starts[base]} + {role.scalar(tensor.extents[axis])} > 0"
             starts[base] = f"({has_some} ? {starts[base]} : {_OUTSIDE})"
-    for first in range(0, count, multicast_size):
-        box = total([str(first), "rank" if multicast_size > 1 else "0"])
+    own, sharers = ("warp", role.warps) if "by_warps" in op.attrs else ("rank", multicast_size)
+    for first in range(0, count, sharers):
+        box = total([str(first), own if sharers > 1 else "0"])
         steps = [
             digit(box, math.prod(boxes.counts[:i]), n, count) if n > 1 else "0"
             for i, n in enumerate(boxes.counts)
@@ -50,7 +63,7 @@ def _each_box(role: Role, op: ir.Op, boxes: Boxes, multicast_size: int = 1) -> I
         offsets = offsets[:: -1 if spec.inner else 1]
         at = addresses.base_indices(shared, [role.scalar(x) for x in shared.starts], offsets)
         coordinates = addresses.base_indices(tensor, starts, offsets)
-        with role.only_if(*[f"{box} < {count}"] * (first + multicast_size > count)):
+        with role.only_if(*[f"{box} < {count}"] * (first + sharers > count)):
             address = role.shared_address(shared.base, addresses.shared_offset(layout, at, swizzled=False))
             yield address, map, ", ".join(bare(x) for x in _in_map(role, tensor, spec, coordinates))
 
@@ -86,16 +99,18 @@ def _copy_in(role: Role, op: ir.Op) -> None:
         len(boxes.spec.order), multicast_size > 1, bool(boxes.spec.sweeps), "once" in op.attrs
     )
 
+    copiers = role.warps if "by_warps" in op.attrs else 1
+
     def fetch(boxes: Boxes, nbytes: str, guards: Sequence[str] = ()) -> None:
         role.line(f"mbarrier_expect({event}, {nbytes});")
-        if events.weight(array) > 1:
+        if events.weight(array) > copiers:
             role.line(f"mbarrier_arrive({event}, {events.weight(array) - 1});")
         for i, (address, map, coordinates) in enumerate(_each_box(role, op, boxes, multicast_size)):
             with role.only_if(*guards[i : i + 1]):
                 role.line(f"{load}({address}, {map}, {event}, {coordinates}{ranks});")
 
-    tensor, nbytes = sides(op)[0], op.operands[1].type.nbytes
-    with role.only_if(*role.elected):
+    tensor, nbytes = sides(op)[0], op.operands[1].type.nbytes // copiers
+    with _elected(role, op):
         if "stops_at_edge" not in op.attrs:
             fetch(boxes, str(nbytes))
             return
@@ -126,7 +141,7 @@ def _copy_out(role: Role, op: ir.Op) -> None:
                 thread_copies.by_elements(role, op)
             else:
                 thread_copies.aligned_rows_out(role, op, boxes.spec.inner)
-    with role.only_if(*role.elected):
+    with _elected(role, op):
         if boxes is not None:
             store = role.unit.helpers.tma_store(len(boxes.spec.order), "add" in op.attrs)
             with role.only_if(*is_whole):
@@ -138,7 +153,9 @@ def _copy_out(role: Role, op: ir.Op) -> None:
 def _copy_wait(role: Role, op: ir.Op) -> None:
     if role.plan.chip.is_hopper:
         wait = "tma_store_wait_read" if op.attrs["source_only"] else "tma_store_wait"
-        role.line(guarded(role.elected, f"{wait}<{op.attrs['pending']}>();"))
+        role.line(guarded(copier(role, op), f"{wait}<{op.attrs['pending']}>();"))
+        if "by_warps" in op.attrs:
+            role.line("sync_warp();")
 
 
 RULES: dict[str, Rule] = {"copy_in": _copy_in, "copy_out": _copy_out, "copy_wait": _copy_wait}

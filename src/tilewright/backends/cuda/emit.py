@@ -140,7 +140,8 @@ class _FunctionWriter:
         if "mma" in names and self._plan.chip.tensor_cores.is_asynchronous:
             role.line("mma_wait<0>();")
         if "copy_out" in names and self._plan.chip.is_hopper:
-            with role.only_if(*role.elected):
+            copy = next(op for op in role.op.walk() if op.name == "copy_out")
+            with role.only_if(*copies.copier(role, copy)):
                 role.line("tma_store_wait_read<0>();")
         if role.plan.debug and self._events:
             role.line(f"if (gave_up) let_copies_land({self.arguments.report()});")

@@ -218,6 +218,9 @@ template <class Word> DEVICE void pin_word(Word &x) { asm volatile("" : "+r"(x) 
 // Adds a zero that ptxas cannot see through, so that it keeps nothing that it made of the word before.
 DEVICE void make_opaque(u32 &word) { asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(blockIdx.z)); }
 
+// ptxas would take a plain copy of some accumulators for the originals, and keep all the others beside them.
+template <class T> DEVICE T detach(T x) { u32 word = bits_of(x); make_opaque(word); return from_bits<T>(word); }
+
 DEVICE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
 
 DEVICE u64 sm_cycles() { u64 t; asm volatile("mov.u64 %0, %%clock64;" : "=l"(t) :: "memory"); return t; }

@@ -62,6 +62,10 @@ class Role(role.Role):
             helper = "pin_f32" if value.dtype.is_float else "pin_word"
             self.for_each(self.layouts[value].count, lambda i: f"{helper}({self.arrays[value]}[{i}]);")
 
+    def detached(self, value: ir.Value) -> role.Reader:
+        read = self.readers[value]
+        return (lambda i: f"detach({bare(read(i))})") if value.dtype.itemsize == 4 else read
+
     def leave_undefined(self, value: ir.Value) -> None:
         self.line(f"leave_undefined({self.arrays[value]});")
 

@@ -86,6 +86,10 @@ class Role(ABC):
     def pin(self, value: ir.Value) -> None:  # noqa: B027
         """Keeps uses of an accumulator on their own side of this point, where MMAs are asynchronous."""
 
+    def detached(self, value: ir.Value) -> Reader:
+        """Reads the value into registers that are surely not those that it has now."""
+        return self.readers[value]
+
     def leave_undefined(self, value: ir.Value) -> None:  # noqa: B027
         """Stands where a loop's accumulator would have been given its first value."""
 

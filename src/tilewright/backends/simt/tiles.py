@@ -110,6 +110,8 @@ def _move(role: Role, op: ir.Op) -> None:
     if op.name == "slice":
         register = role.renumbering(layout, role.layouts[source], source.shape, op.attrs["starts"])
         role.readers[value] = lambda i: read(register(i))
+        if "detached" in op.attrs:
+            role.define(value, role.detached(value))
     else:
         role.readers[value] = read
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
@@ -10,8 +11,9 @@ from tilewright.ir.ordering import releases
 from tilewright.ir.signals import has_signals
 from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.layout import vectors
+from tilewright.passes.layout.mma import WARP_ROWS
 from tilewright.passes.layout.plan import LaunchPlan
-from tilewright.passes.layout.tma_boxes import Boxes, sides, tma_copies
+from tilewright.passes.layout.tma_boxes import Boxes, needs_threads, sides, tma_copies
 
 
 def select_copies(plan: LaunchPlan) -> None:
@@ -26,9 +28,34 @@ def select_copies(plan: LaunchPlan) -> None:
     accesses = [op for op in plan.launch.walk() if op.name in ("load", "store", "atomic", "copy_in")]
     tells_others = has_signals([plan.launch]) or any(map(releases, accesses))
     for role in plan.roles:
+        _select_warp_copies(role, plan)
         stored = groups_touched(op for op in role.walk() if op.name == "copy_out")
         for wait in (op for op in role.walk() if op.name == "copy_wait"):
             wait.attrs["source_only"] = not (stored & groups_touched(accesses) or tells_others)
+
+
+def _select_warp_copies(role: ir.Op, plan: LaunchPlan) -> None:
+    """A warp that copies its own rows needs no barrier. It counts its own stores, so all go so or none."""
+    copies = [op for op in role.walk() if op.name == "copy_out" or "by_warps" in op.attrs]
+    boxes = {
+        op: _in_bands(plan.tma_copies.get(op), role) if "by_warps" in op.attrs else None for op in copies
+    }
+    for op in copies:
+        if not all(boxes.values()):
+            op.attrs.pop("by_warps", None)
+        elif bands := boxes[op]:
+            plan.tma_copies[op] = bands
+    for wait in (op for op in role.walk() if op.name == "copy_wait" and copies and all(boxes.values())):
+        wait.attrs["by_warps"] = True
+
+
+def _in_bands(boxes: Boxes | None, role: ir.Op) -> Boxes | None:
+    """Of the rows that one warp has of an accumulator."""
+    if boxes is None or needs_threads(boxes) or boxes.spec.inner != 1 or boxes.counts != [1, 1]:
+        return None
+    width, rows = boxes.sizes
+    is_even = rows % (WARP_ROWS * role.attrs["warps"]) == 0
+    return replace(boxes, sizes=[width, WARP_ROWS], counts=[1, rows // WARP_ROWS]) if is_even else None
 
 
 def _select_cp_async(role: ir.Op, plan: LaunchPlan) -> None:

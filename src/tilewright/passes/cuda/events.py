@@ -56,6 +56,8 @@ def _weigh_arrivals(role: ir.Op, plan: LaunchPlan) -> None:
     One would always do, but compute-sanitizer's racecheck credits an arrival only to the thread that makes
     it.
     """
+    for op in (op for op in role.walk() if op.name == "copy_in" and "by_warps" in op.attrs):
+        op.operands[2].definition.attrs["weight"] = role.attrs["warps"]
     arrivals = [op for op in role.walk() if op.name in ("arrive", "copy_in") and _is_by_threads(op, plan)]
     is_one_thread = "one_thread" in role.attrs
     by_lanes = set() if is_one_thread else _handing_over_shared_memory(role, arrivals, plan)

@@ -69,6 +69,9 @@ class _Fences:
         i = 0
         while i < len(block.ops):
             op = block.ops[i]
+            if op.attrs.get("unfenced"):
+                i += 1
+                continue
             if pending and (memories := self._handed_over(op, pending)):
                 block.ops.insert(i, _fence(memories, op))
                 continue

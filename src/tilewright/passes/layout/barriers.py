@@ -21,9 +21,11 @@ class Touch(NamedTuple):
     start: int
     stop: int
     mode: str  # "read", "write", or the kind of an atomic whose order does not matter
+    by_warps: bool = False  # each warp touches only the rows that it has of an accumulator
 
     def clashes(self, other: Touch) -> bool:
         overlaps = self.space == other.space and self.start < other.stop and other.start < self.stop
+        overlaps &= not (self.by_warps and other.by_warps)
         return overlaps and (self.mode != other.mode or self.mode == "write")
 
 
@@ -75,6 +77,8 @@ class _Barriers:
     def __init__(self, role: ir.Op, plan: LaunchPlan) -> None:
         self._role, self._plan, self._scratch = role, plan, plan.scratch
         self._users = ir.users_of(role.body)
+        copies = [op for op in role.walk() if "by_warps" in op.attrs]
+        self._banded = {ir.View.of(x).base for op in copies for x, _ in ir.accesses(op)}
         self.before: set[ir.Op] = set()
         self._block(role.body, frozenset())
 
@@ -89,9 +93,19 @@ class _Barriers:
         commutes = op.name == "atomic" and op.attrs["kind"] in _COMMUTING and not self._users[op.result]
         for view, writes in ir.accesses(op):
             mode = op.attrs["kind"] if commutes else "write" if writes else "read"
-            yield self._touch(view.definition.operands[0], mode)
+            touch = self._touch(view.definition.operands[0], mode)
+            yield touch._replace(by_warps="by_warps" in op.attrs or self._keeps_to_its_rows(op, view))
         if op in self._scratch:
             yield self._touch(self._scratch[op], "write")
+
+    def _keeps_to_its_rows(self, access: ir.Op, operand: ir.Value) -> bool:
+        """Whether threads load or store, in an accumulator's layout, all rows of what warps copy."""
+        view, plan = ir.View.of(operand), self._plan
+        if access.name not in ("load", "store") or not view.is_shared or view.base not in self._banded:
+            return False
+        split = plan.chip.tensor_cores.split(view.shape, self._role.attrs["warps"])
+        is_whole = view.axes == (ir.Axis(1), ir.Axis(2)) and view.shape[0] == view.base.shape[1]
+        return is_whole and (plan.layouts.get(access) or plan.layouts[access.result]) == split.accumulator()
 
     def _finished_by(self, wait: ir.Op) -> Pending:
         """What one thread or warp knows to be over after a wait, and the others do not yet."""
@@ -106,7 +120,7 @@ class _Barriers:
                 continue
             touches = frozenset(x for part in _parts(op) for x in self._touches(part))
             # One thread starts a copy for the whole role, which must have got that far.
-            is_elected = op.name == "copy_in" and pending
+            is_elected = op.name == "copy_in" and pending and "by_warps" not in op.attrs
             if op in self.before or is_elected or any(a.clashes(b) for a in touches for b in pending):
                 self.before.add(op)
                 pending = frozenset()

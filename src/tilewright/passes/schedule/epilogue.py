@@ -30,10 +30,10 @@ class Staging:
     """The shared slots by which subtiles leave, in turn."""
 
     def __init__(self, b: ir.Builder, subtile: ir.Type) -> None:
-        self._slots = slots_for(subtile)
-        self._cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=self._slots).result
+        self.slots = slots_for(subtile)
+        self._cursor = b.add("cursor", [], [ir.Type("cursor", ir.dtypes.int64)], count=self.slots).result
         self._cursor.name = "next_slot"
-        self._array = b.shared(subtile.dtype, (self._slots, *subtile.shape), "staging")
+        self._array = b.shared(subtile.dtype, (self.slots, *subtile.shape), "staging")
 
     def slot(self, number: int) -> ir.View:
         return ir.View.whole(self._array, ir.Const(number))
@@ -41,8 +41,8 @@ class Staging:
     def acquire(self, b: ir.Builder) -> ir.View:
         """The next slot, once its last subtile has left."""
         number = b.add("advance", [self._cursor], [ir.INDEX]).result
-        number.name, number.facts = "slot", ir.Facts(0, self._slots - 1)
-        b.add("copy_wait", pending=self._slots - 1)
+        number.name, number.facts = "slot", ir.Facts(0, self.slots - 1)
+        b.add("copy_wait", pending=self.slots - 1)
         return ir.View.whole(self._array, number)
 
 
@@ -50,7 +50,7 @@ class Staging:
 class Epilogue:
     store: ir.Op
     subtile: ir.Type
-    ops: list[ir.Op]  # what is computed subtile by subtile, in program order
+    ops: list[ir.Op]  # what is computed subtile by subtile, in program order; see `with_arithmetic`
     is_released: bool  # an atomic may go on to tell other iterations of it, so it must land first
 
     @staticmethod
@@ -93,38 +93,27 @@ class Epilogue:
                 "Index the store with the span of each loop around it, or store once, after the loop.",
             )
 
-        cut, fetched = [store], plan.made_from_stages()
-        for op in reversed(plan.graph.parents[store][1].ops):
-            if len(op.results) != 1 or op.result.shape[1:] != (columns,) or op.result in fetched:
-                continue
-            is_own = all(user in cut for user in plan.graph.users[op.result])
-            if is_own and (op.name in ELEMENTWISE or _can_wait(op, store, plan)):
-                cut.append(op)
         outermost = [store, *plan.graph.loops_around(store)][-1]
         is_released = any(map(releases, ops[ops.index(outermost) :]))
-        return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), cut[:0:-1], is_released)
-
-    @property
-    def count(self) -> int:
-        return self.store.operands[0].shape[1] // self.subtile.shape[1]
+        return Epilogue(store, ir.Type("shared", value.dtype, (rows, width)), [], is_released)
 
     @property
     def loads(self) -> list[ir.Op]:
         return [op for op in self.ops if op.name == "load"]
 
     def write(self, rewriter: ir.Rewriter, staging: Staging) -> None:
-        b = rewriter.b
+        b, columns, width = rewriter.b, self.store.operands[0].shape[1], self.subtile.shape[1]
 
-        def read(i: int) -> Subtile:
+        def read(start: int) -> Subtile:
             loaded = {}
-            for op in self.loads if i < self.count else ():
+            for op in self.loads if start < columns else ():
                 b.location = op.location
-                loaded[op.result] = b.load(self.window(rewriter, op, i))
+                loaded[op.result] = b.load(columns_of(b, ir.View.of(rewriter[op.operands[0]]), start, width))
             return loaded
 
         following = read(0)
-        for i in range(self.count):
-            subtile, following = following, read(i + 1)  # early, to hide their latency
+        for start in range(0, columns, width):
+            subtile, following = following, read(start + width)  # early, to hide their latency
             b.location = self.store.location
             slot = staging.acquire(b)
             for load, value in subtile.items():
@@ -132,42 +121,68 @@ class Epilogue:
                 if (value.dtype, value.shape) == (self.subtile.dtype, self.subtile.shape):
                     b.store(slot, value)
                     subtile[load] = b.load(slot)
-            self.send(rewriter, i, self.compute(rewriter, i, subtile), slot)
+            subtile = compute(rewriter, self.ops, start, width, subtile)
+            result = part_of(rewriter, self.store.operands[1], start, width, subtile)
+            b.location = self.store.location
+            b.store(slot, result)
+            self.send(rewriter, slot, start)
         if self.is_released:
             b.add("copy_wait", pending=0)
 
-    def window(self, rewriter: ir.Rewriter, access: ir.Op, i: int) -> ir.View:
-        """Subtile `i` of the view that a load or the store has."""
-        return self.columns(rewriter.b, ir.View.of(rewriter[access.operands[0]]), i)
-
-    def columns(self, b: ir.Builder, whole: ir.View, i: int) -> ir.View:
-        width = self.subtile.shape[1]
-        starts, (base, step) = list(whole.starts), whole.axes[1]
-        if base is not None:
-            starts[base] = b.apply("add", starts[base], i * width * step)
-        extents = whole.extents[0], b.extent(i * width, whole.extents[1], width)
-        return replace(whole, starts=tuple(starts), shape=(whole.shape[0], width), extents=extents)
-
-    def compute(self, rewriter: ir.Rewriter, i: int, loaded: Subtile) -> ir.Value:
-        b, width, parts = rewriter.b, self.subtile.shape[1], dict(loaded)
-
-        def part(value: ir.Value) -> ir.Value:
-            if value in parts or value.shape[1:] in ((), (1,)):
-                return parts.get(value) or rewriter[value]
-            type = ir.tile_type(value.dtype, (value.shape[0], width))
-            return b.emit("slice", [rewriter[value]], type, starts=(0, i * width))
-
-        for op in (op for op in self.ops if op.name != "load" and op.result not in loaded):
-            b.location, type = op.location, ir.tile_type(op.result.dtype, (op.result.shape[0], width))
-            parts[op.result] = b.emit(op.name, [part(x) for x in op.operands], type, **op.attrs)
-        return part(self.store.operands[1])
-
-    def send(self, rewriter: ir.Rewriter, i: int, value: ir.Value, slot: ir.View) -> None:
+    def send(self, rewriter: ir.Rewriter, slot: ir.View, start: int, **attrs: bool) -> None:
         b = rewriter.b
-        b.location = self.store.location
-        b.store(slot, value)
-        views = [b.view(slot), b.view(self.window(rewriter, self.store, i))]
-        b.add("copy_out", views, **({"add": True} if self.store.name == "atomic" else {}))
+        window = columns_of(b, ir.View.of(rewriter[self.store.operands[0]]), start, self.subtile.shape[1])
+        attrs |= {"add": True} if self.store.name == "atomic" else {}
+        b.add("copy_out", [b.view(slot), b.view(window)], **attrs)
+
+
+def with_arithmetic(epilogues: list[Epilogue], plan: LoadPlan) -> list[Epilogue]:
+    """Gives each store the elementwise work and the loads that lead to it, and to nothing but such stores."""
+    stores = [epilogue.store for epilogue in epilogues]
+    served, fetched = {store: {store} for store in stores}, plan.made_from_stages()
+    for block in dict.fromkeys(plan.graph.parents[store][1] for store in stores):
+        for op in (op for op in reversed(block.ops) if len(op.results) == 1 and op not in served):
+            users = plan.graph.users[op.result]
+            if not users or op.result in fetched or not all(x in served and x in block.ops for x in users):
+                continue
+            ends = {store for user in users for store in served[user]}
+            is_as_wide = {store.operands[0].shape[1:] for store in ends} == {op.result.shape[1:]}
+            if is_as_wide and (op.name in ELEMENTWISE or all(_can_wait(op, store, plan) for store in ends)):
+                served[op] = ends
+    ops = [op for op in reversed(served) if op not in stores]
+    return [replace(x, ops=[op for op in ops if x.store in served[op]]) for x in epilogues]
+
+
+def columns_of(b: ir.Builder, whole: ir.View, start: int, width: int) -> ir.View:
+    starts, (base, step) = list(whole.starts), whole.axes[1]
+    if base is not None:
+        starts[base] = b.apply("add", starts[base], start * step)
+    extents = whole.extents[0], b.extent(start, whole.extents[1], width)
+    return replace(whole, starts=tuple(starts), shape=(whole.shape[0], width), extents=extents)
+
+
+def is_wide(value: ir.Value) -> bool:
+    """Whether it differs between columns."""
+    return value.shape[1:] not in ((), (1,))
+
+
+def part_of(
+    rewriter: ir.Rewriter, value: ir.Value, start: int, width: int, parts: Subtile, **attrs: bool
+) -> ir.Value:
+    if value in parts or not is_wide(value):
+        return parts.get(value) or rewriter[value]
+    type = ir.tile_type(value.dtype, (value.shape[0], width))
+    return rewriter.b.emit("slice", [rewriter[value]], type, starts=(0, start), **attrs)
+
+
+def compute(rewriter: ir.Rewriter, ops: list[ir.Op], start: int, width: int, given: Subtile) -> Subtile:
+    """Adds these columns of the operations' results to those that are given."""
+    b, parts = rewriter.b, dict(given)
+    for op in (op for op in ops if op.name != "load" and op.result not in given):
+        b.location, type = op.location, ir.tile_type(op.result.dtype, (op.result.shape[0], width))
+        operands = [part_of(rewriter, x, start, width, parts) for x in op.operands]
+        parts[op.result] = b.emit(op.name, operands, type, **op.attrs)
+    return parts
 
 
 def _moves_on(store: ir.Op, plan: LoadPlan) -> bool:

@@ -1,125 +1,89 @@
-"""Epilogue overlap: moves a GEMM's stores and loads out of the gap between two tiles, behind their MMAs.
+"""Epilogue overlap: a GEMM's epilogue runs between the steps of the next tile's loop over K.
 
-Rounded to 16 bits, a finished tile fits in the registers beside the next accumulator. So it is held there,
-and one subtile is stored during each of the next tile's first iterations. The same staging and registers then
-take in that tile's addend, such as a residual. Only the epilogue's arithmetic is left between the tiles.
+This is software pipelining of the persistent loop. As many strips of the finished accumulator as fit stay in
+registers beside the next one. Only the other strips are finished while the tensor cores wait.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright import ir
 from tilewright.ir.ops import is_pure
+from tilewright.ir.ordering import has_order
 from tilewright.ir.signals import has_signals
 from tilewright.ir.tiling import TileOrder
-from tilewright.passes.analysis import tma
 from tilewright.passes.plain.loop_collapse import has_fixed_range
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.accumulation import Accumulation
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.consumer import Consumer
-from tilewright.passes.schedule.epilogue import SLOTS, Epilogue, Staging, Subtile, slots_for
-from tilewright.passes.schedule.load_plan import LoadPlan
+from tilewright.passes.schedule.epilogue import Epilogue, Staging, slots_for
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.schedule.ring import Ring
+from tilewright.passes.schedule.strip_order import Action, StripOrder
+from tilewright.passes.schedule.strip_writer import StripWriter
+from tilewright.passes.schedule.strips import Parts, Strips
 from tilewright.passes.target import WARP
 
-_OTHER_REGISTERS = 32  # for indices, addresses and the vectors that the epilogue reads
+_OTHER_REGISTERS = 36  # for indices, addresses and the arithmetic of one strip
 
 
 @dataclass(frozen=True, eq=False)
 class EpilogueOverlap:
-    epilogue: Epilogue
     loop: ir.Op  # over K
-    addend: ir.Op | None  # the epilogue's load of a whole tile
-    vectors: dict[ir.Value, ir.Op]  # its tiles of one row, such as a bias, and the load behind each
-    addressing: list[ir.Op]  # what leads from a tile's corner to the epilogue's views
+    strips: Strips
+    positional: list[ir.Op]  # what follows from a tile's corner alone, and so need not be held
 
     @staticmethod
-    def of(
-        schedule: Schedule, epilogues: list[Epilogue], registers: int, free_smem: int
-    ) -> EpilogueOverlap | Miss | None:
-        """`registers` is a thread's budget, and `free_smem` the shared bytes that are left.
-
-        None unless the loop is a GEMM's: one loop of overlapped dots, and then a TMA epilogue.
-        """
+    def of(schedule: Schedule, epilogues: list[Epilogue]) -> EpilogueOverlap | Miss | None:
+        """None unless the loop is a GEMM's: one loop of overlapped dots, and then TMA epilogues."""
         plan, ops = schedule.plan, schedule.plan.loop.body.ops
         loops = [op for op in ops if any(inner.name == "dot" for inner in op.walk())]
         if not epilogues or len(loops) != 1 or not isinstance(schedule.overlaps.get(loops[0]), Accumulation):
             return None
-        (epilogue, *others), (loop,) = epilogues, loops
-        if others:
-            return Miss(
-                "Only a single result can be held while the next tile starts, and there are several.",
-                "Store one result here, and derive the others from it in a later loop.",
-            )
-        if has_signals([plan.loop]):
-            return Miss("The loop signals other ranks, which must see each tile as soon as it is done.")
-        if epilogue.is_released:
-            return Miss("An atomic releases the tile, which must be stored before that.")
-        if epilogue.store not in ops[ops.index(loop) :]:
-            return Miss("The store is inside a branch or a loop.", "Store once, right after the loop over K.")
-        if epilogue.subtile.dtype.itemsize != 2:
-            return Miss(
-                "Only a 16-bit result can be held in registers while the next tile starts.",
-                "Store to a 16-bit tensor.",
-            )
-        if slots_for(epilogue.subtile) < SLOTS:
-            return Miss("The result leaves in one piece, which cannot be spread over the next tile's MMAs.")
+        (loop,), positional = loops, _positional(ops)
+        head, known = ops[: ops.index(loop)], {op.result for op in positional}
+        if has_signals([plan.loop]) or has_order([plan.loop]):
+            return Miss("The loop signals others, which must see each tile as soon as it is done.")
+        if not all(epilogue.store in ops[len(head) :] for epilogue in epilogues):
+            return Miss("A store is inside a branch or a loop.", "Store once, right after the loop over K.")
         if loop.name != "for" or not has_fixed_range(loop):
-            return Miss("K has no fixed upward range, so the stores cannot be spread over it.")
-
-        addends = [op for op in epilogue.loads if op.result.shape[0] > 1]
-        if len(addends) > 1 or not all(_suits_staging(op, epilogue) for op in addends):
-            return Miss(
-                "The epilogue can load only one whole tile behind the MMAs, through the result's staging.",
-                "Read one such tensor at most, with the result's type and order, and rows on 16 bytes.",
-            )
-        earlier = [x for op in ops[: ops.index(loop)] if op not in epilogue.ops for x in op.results]
-        tiles = [x for x in earlier if x.is_tile and set(plan.graph.users[x]) != {loop}]
-        words = sum(x.type.nbytes for x in (*tiles, *loop.results, epilogue.store.operands[1])) // 4
-        if (needed := words // (WARP * plan.warps) + _OTHER_REGISTERS) > registers:
-            return Miss(
-                f"To hold a result while the next tile starts would take about {needed} registers a thread, "
-                f"and there are {registers}.",
-                "Use a smaller tile.",
-            )
-        vectors = {_as_used(op.result, plan): op for op in epilogue.loads if op not in addends}
-        if sum(x.type.nbytes for x in vectors) > free_smem:
-            return Miss(
-                "The stages leave no shared memory for the epilogue's vectors.", "Ask for fewer stages."
-            )
-        addressing = _needed_for({op.operands[0] for op in (epilogue.store, *epilogue.loads)}, ops)
-        if not all(is_pure(op.name) and not op.result.is_tile for op in addressing):
+            return Miss("K has no fixed upward range, so the epilogue cannot be spread over it.")
+        sharing = Counter(epilogue.subtile for epilogue in epilogues)
+        if len({x.store.operands[0].shape for x in epilogues}) > 1 or any(
+            count > slots_for(subtile) for subtile, count in sharing.items()
+        ):
+            return Miss("Results leave together only if they have one shape, and at most two have one type.")
+        views = [op.operands[0] for epilogue in epilogues for op in (epilogue.store, *epilogue.loads)]
+        if any(view.block is plan.loop.body and view not in known for view in views):
             return Miss("The epilogue's addresses depend on memory, not only on the tile's position.")
-        return EpilogueOverlap(epilogue, loop, addends[0] if addends else None, vectors, addressing)
+
+        cut = {op for epilogue in epilogues for op in epilogue.ops}
+        earlier = [x for op in head if op not in cut for x in op.results if x not in known]
+        tiles = [x for x in earlier if x.is_tile and set(plan.graph.users[x]) != {loop}]
+        taken = sum(x.type.nbytes for x in (*tiles, *loop.results)) // (4 * WARP * plan.warps)
+        strips = Strips.of(
+            epilogues, loop, schedule, known, schedule.register_budget - taken - _OTHER_REGISTERS
+        )
+        if strips.first_held == strips.columns:
+            reason = f"The accumulator takes {taken} registers a thread, and leaves none to hold a result in."
+            return Miss(reason, "Use a smaller tile.")
+        return EpilogueOverlap(loop, strips, positional)
 
 
-def _suits_staging(load: ir.Op, epilogue: Epilogue) -> bool:
-    source, result = (ir.View.of(op.operands[0]) for op in (load, epilogue.store))
-    spec = tma.tensor_map_spec(source)
-    return (
-        isinstance(spec, tma.TensorMapSpec)
-        and spec.inner == tma.unit_axis(result)
-        and load.result.dtype is epilogue.subtile.dtype
-    )
-
-
-def _as_used(value: ir.Value, plan: LoadPlan) -> ir.Value:
-    user, *others = plan.graph.users[value]
-    return user.result if user.name == "cast" and not others else value
-
-
-def _needed_for(values: set[ir.Value], ops: list[ir.Op]) -> list[ir.Op]:
-    """Those of `ops` on which the values depend, in order."""
-    needed = []
-    for op in reversed(ops):
-        if values.intersection(op.results):
-            needed.append(op)
-            values = values.union(*(inner.inputs() for inner in op.walk()))
-    return needed[::-1]
+def _positional(ops: list[ir.Op]) -> list[ir.Op]:
+    found: dict[ir.Op, None] = {}
+    for op in ops:
+        if (
+            is_pure(op.name)
+            and len(op.results) == 1
+            and all(x.op in found or x.op not in ops for x in op.operands)
+        ):
+            found[op] = None
+    return list(found)
 
 
 class OverlappingConsumer(Consumer):
@@ -128,132 +92,116 @@ class OverlappingConsumer(Consumer):
         outer: ir.Rewriter,
         schedule: Schedule,
         rings: dict[BufferGroup, Ring],
-        staging: Staging,
+        staged: dict[Epilogue, Staging],
         overlap: EpilogueOverlap,
     ) -> None:
-        super().__init__(outer, schedule, rings, {overlap.epilogue: staging})
-        b, self._epilogue = self.b, overlap.epilogue
-        self._outer, self._staging, self._epilogue_overlap = outer, staging, overlap
-        self._loaded: list[Subtile] = [{} for _ in range(self._epilogue.count)]
-        self._vectors = {x: b.shared(x.dtype, x.shape, "vector") for x in overlap.vectors}
-        events = ir.Type("events", ir.dtypes.int64, (SLOTS,))
-        self._fetched = b.add("events", [], [events], arrivals=1, ready=False).result
-        self._fetched.name = "fetched"
+        super().__init__(outer, schedule, rings, staged)
+        self._outer, self._loop, self._positional = outer, overlap.loop, overlap.positional
+        self._strips, self._order = overlap.strips, StripOrder(overlap.strips, staged)
+        self._writer = StripWriter(self.b, overlap.strips, staged)
 
     def tile_loop(self, order: TileOrder, block: ir.Value, bounds: Sequence[ir.Value]) -> ir.Block:
-        """Builds the persistent loop, which carries the last tile's corner and subtiles. Gives its body."""
-        b, loop, (first, tile_count, stride) = self.b, self.plan.loop, bounds
-        subtile, count = (
-            ir.tile_type(self._epilogue.subtile.dtype, self._epilogue.subtile.shape),
-            self._epilogue.count,
-        )
-        # Each subtile needs a step to hide behind.
-        can_hide = b.apply("lt", self._step(count - 1), self[self._epilogue_overlap.loop.operands[1]])
-        corner = [ir.Value(ir.INDEX) for _ in loop.operands]
-        self._held = [ir.Value(subtile, name="held") for _ in range(count)]
-        inits = [*(ir.Const(0) for _ in corner), *(b.emit("undefined", [], subtile) for _ in range(count))]
+        """Builds the persistent loop, which carries the last tile's corner and strips. Gives its body."""
+        b, (first, tile_count, stride), loop = self.b, bounds, self.plan.loop
+        previous, held = [ir.Value(ir.INDEX) for _ in loop.operands], self._strips.held()
+        inits = [*(ir.Const(0) for _ in previous), *(b.emit("undefined", [], x.type) for x in held.values())]
         with b.block(
-            tile_id := b.loop_variable(first, tile_count, stride, "tile_id"), *corner, *self._held
+            tile_id := b.loop_variable(first, tile_count, stride, "tile_id"), *previous, *held.values()
         ) as body:
-            starts = order.starts(b, tile_id, block)
-            for previous, now in zip(corner, starts, strict=True):
-                previous.facts = now.facts.union(ir.Const(0).facts)
-            self._held_at, self._at = self._addresses(corner), self._addresses(starts)
-            self._is_held = b.apply("and", can_hide, b.apply("ne", tile_id, first))
-            self._will_hold = b.apply(
-                "and", can_hide, b.apply("lt", b.apply("add", tile_id, stride), tile_count)
-            )
-            self.bind(loop.body.args, starts)
-            self.visit_all(loop.body.ops)
-            body.yields = [*starts, *self._held]
+            corner, place = order.starts(b, tile_id, block), loop.body.ops.index(self._loop)
+            for before, now in zip(previous, corner, strict=True):
+                before.facts = now.facts.union(ir.Const(0).facts)
+            self.bind(loop.body.args, corner)
+            self.visit_all(loop.body.ops[:place])
+            # Each part of the work needs a step to hide behind.
+            can_hide = b.apply("lt", self._position(max(self._order.late) - 1), self[self._loop.operands[1]])
+            is_held = b.apply("and", can_hide, b.apply("ne", tile_id, first))
+            will_hold = b.apply("and", can_hide, b.apply("lt", b.apply("add", tile_id, stride), tile_count))
+            self.take(self._loop)
+            self._multiply(tile := self._at(corner), self._at(previous), dict(held), is_held)
+
+            self._release_after(self._loop)
+            self.visit_all(loop.body.ops[place + 1 :])
+            self._writer.await_vectors()
+            parts = self._strips.cut(self)
+            self._writer.perform(self._order.at_once, tile, parts)
+            body.yields = [*corner, *(parts[key] for key in held)]
+            with b.when(b.apply("not", will_hold)):
+                self._writer.perform(
+                    [x for actions in self._order.late.values() for x in actions], tile, parts
+                )
         b.location = loop.location
         b.add("for", [*bounds, *inits], [x.type for x in inits], [body])
         return body
 
-    def _step(self, number: int) -> ir.Value:
-        """Where along K that step starts."""
-        start, _, step = self.all(self._epilogue_overlap.loop.operands[:3])
-        return self.b.apply("add", start, self.b.apply("mul", step, number))
-
-    def _addresses(self, corner: list[ir.Value]) -> ir.Rewriter:
-        """Has the epilogue's views for the tile at `corner`."""
-        addresses = ir.Rewriter(self.b, dict(self._outer.mapping))
-        addresses.bind(self.plan.loop.body.args, corner)
-        addresses.visit_all(self._epilogue_overlap.addressing)
-        return addresses
-
     def _lower(self, op: ir.Op) -> None:
-        if op is self._epilogue_overlap.loop:
-            self._multiply(op)
-        elif op is self._epilogue.store:
-            self._finish()
-        else:
+        if not any(epilogue.store is op for epilogue in self._staged):
             super()._lower(op)
 
-    def _multiply(self, loop: ir.Op) -> None:
-        """The held subtiles leave in the first stretch of K. The addend's subtiles arrive in the rest."""
-        b, count, addend = self.b, self._epilogue.count, self._epilogue_overlap.addend
-        start, stop, step, *sums = self.all(loop.operands)
-        if not self._epilogue.loads:
-            self._drain(loop, self._overlap(loop, [start, stop, step], sums, self._send_held))
-            return
-        first = self._step(count + 1)
-        sums = self._overlap(loop, [start, b.apply("min", first, stop), step], sums, self._send_held)
-        vectors = {value: self._load(load) for value, load in self._epilogue_overlap.vectors.items()}
-        rounds = [range(i, min(i + SLOTS, count)) for i in range(0, count, SLOTS)] if addend else [range(0)]
-        steps = b.ceil_div(b.apply("max", b.apply("sub", stop, first), 0), b.apply("mul", step, len(rounds)))
-        for subtiles in rounds:
-            end = b.apply("add", first, b.apply("mul", steps, step))
-            self._fetch(subtiles)
-            sums, first = self._overlap(loop, [first, b.apply("min", end, stop), step], sums), end
-            self._receive(subtiles)
-        # In the accumulator's layout, each thread would need registers for a quarter of each vector.
-        for value, vector in vectors.items():
-            b.store(ir.View.whole(self._vectors[value]), b.cast(vector, value.dtype))
-        self._drain(loop, sums)
+    def _at(self, corner: list[ir.Value]) -> ir.Rewriter:
+        """Has what follows from the position of the tile at `corner`, such as the epilogue's views."""
+        tile = ir.Rewriter(self.b, dict(self._outer.mapping))
+        tile.bind(self.plan.loop.body.args, corner)
+        tile.visit_all(self._positional)
+        return tile
 
-    def _send_held(self, position: ir.Value) -> None:
-        b = self.b
-        with b.when(b.apply("and", self._is_held, b.apply("lt", position, self._step(len(self._held))))):
-            for i, subtile in enumerate(self._held):
-                with b.when(b.apply("eq", position, self._step(i))):
-                    self._epilogue.send(self._held_at, i, subtile, self._staging.acquire(b))
+    def _position(self, steps: int) -> ir.Value:
+        """Where the loop over K is after so many steps."""
+        start, _, step = self.all(self._loop.operands[:3])
+        return self.b.apply("add", start, self.b.apply("mul", step, steps))
 
-    def _load(self, load: ir.Op) -> ir.Value:
-        self.b.location = load.location
-        return self.b.load(ir.View.of(self._at[load.operands[0]]))
+    def _multiply(self, tile: ir.Rewriter, previous: ir.Rewriter, held: Parts, is_held: ir.Value) -> None:
+        """The loop over K, in stretches. Some finish the previous tile, and the next prepare for this."""
+        b, late, (_, stop, step, *sums) = self.b, self._order.late, self.all(self._loop.operands)
+        taken, loaded = 0, Parts()
 
-    def _fetch(self, subtiles: range) -> None:
-        if addend := self._epilogue_overlap.addend:
-            b, b.location = self.b, addend.location
-            if 0 in subtiles:
-                b.add("copy_wait", pending=0)
-            for slot, i in enumerate(subtiles):
-                views = b.view(self._epilogue.window(self._at, addend, i)), b.view(self._staging.slot(slot))
-                b.add("copy_in", [*views, self._fetched, slot], multicast=False)
+        def run_until(steps: int | None, side_work: Callable[[ir.Value], None] = lambda _: None) -> None:
+            nonlocal sums, taken
+            end = b.apply("min", self._position(steps), stop) if steps else stop
+            sums, taken = (
+                self._overlap(self._loop, [self._position(taken), end, step], sums, side_work),
+                steps or 0,
+            )
 
-    def _receive(self, subtiles: range) -> None:
-        if addend := self._epilogue_overlap.addend:
-            b, b.location = self.b, addend.location
-            for slot, i in enumerate(subtiles):
-                b.add("wait", [self._fetched, slot])
-                self._loaded[i][addend.result] = b.load(self._staging.slot(slot))
+        def in_branches(position: ir.Value) -> None:
+            with b.when(b.apply("and", is_held, b.apply("lt", position, self._position(max(late))))):
+                for steps, actions in late.items():
+                    with b.when(b.apply("eq", position, self._position(steps - 1))):
+                        self._writer.perform(actions, previous, held)
 
-    def _finish(self) -> None:
-        b, self._held = self.b, []
-        for i, loaded in enumerate(self._loaded):
-            for value, array in self._vectors.items():
-                loaded[value] = b.load(self._epilogue.columns(b, ir.View.whole(array), i))
-            self._held.append(self._epilogue.compute(self, i, loaded))
-            # A branch for each subtile also keeps ptxas from starting on them all, and spilling.
-            with b.when(b.apply("not", self._will_hold)):
-                self._epilogue.send(self._at, i, self._held[i], self._staging.acquire(b))
+        # Branches would take much of the time in which arithmetic can hide, but unrolling is slow to compile.
+        stretches = [*(late if self._strips.is_heavy else ()), *self._order.early, None]
+        for steps in stretches:
+            if not taken and not self._strips.is_heavy:
+                run_until(steps, in_branches)
+            else:
+                run_until(steps)
+            if steps in late:
+                self._perform_if(is_held, late[steps], previous, held)
+            elif steps:
+                self._writer.perform(self._order.early[steps], tile, loaded)
+        self._drain(self._loop, sums)
+
+    def _perform_if(
+        self, condition: ir.Value, actions: list[Action], tile: ir.Rewriter, parts: Parts
+    ) -> None:
+        b, before = self.b, set(parts)
+        with b.block() as then:
+            self._writer.perform(actions, tile, parts)
+            loaded = [key for key in parts if key not in before]
+            then.yields = [parts[key] for key in loaded]
+        with b.block() as otherwise:
+            otherwise.yields = [b.emit("undefined", [], x.type) for x in then.yields]
+        branch = b.add("if", [condition], [x.type for x in then.yields], [then, otherwise])
+        parts.update(zip(loaded, branch.results, strict=True))
 
 
 def start_mmas_first(body: ir.Block) -> None:
     """Finding a tile's corner takes divisions. They wait until the first loop has MMAs to hide them."""
     place = next(i for i, op in enumerate(body.ops) if any(inner.name == "mma" for inner in op.walk())) + 1
-    head = body.ops[:place]
-    fixed = [op for op in head if not is_pure(op.name)]
-    kept = {*fixed, *_needed_for({x for op in fixed for inner in op.walk() for x in inner.inputs()}, head)}
-    body.ops[:place] = sorted(head, key=lambda op: op not in kept)
+    kept, needed = set(), set[ir.Value]()
+    for op in reversed(body.ops[:place]):
+        if not is_pure(op.name) or needed.intersection(op.results):
+            kept.add(op)
+            needed.update(x for inner in op.walk() for x in inner.inputs())
+    body.ops[:place] = sorted(body.ops[:place], key=lambda op: op not in kept)

@@ -329,7 +329,8 @@ class _Scheduler(ir.Rewriter):
                 role("consumer", lead.warps, consumer_budget, consumer)
                 return
             (only,) = schedules
-            overlapping = OverlappingConsumer(self, only, rings_of(only), staging(overlap.epilogue), overlap)
+            staged = {epilogue: staging(epilogue) for epilogue in overlap.strips.epilogues}
+            overlapping = OverlappingConsumer(self, only, rings_of(only), staged, overlap)
             with self._region("role", name="consumer", warps=lead.warps, registers=consumer_budget):
                 self.overlapping.append(
                     overlapping.tile_loop(orders[0], block, tile_range(orders[0], first_ids[0]))
@@ -338,7 +339,7 @@ class _Scheduler(ir.Rewriter):
     def _epilogue_overlap(self, schedules: Sequence[Schedule]) -> EpilogueOverlap | None:
         for schedule in schedules:
             plan, epilogues = schedule.plan, self._epilogues(schedule.plan)
-            found = EpilogueOverlap.of(schedule, epilogues, schedule.register_budget, schedule.free_bytes)
+            found = EpilogueOverlap.of(schedule, epilogues)
             if isinstance(found, EpilogueOverlap) and len(schedules) == 1:
                 return found
             for epilogue in epilogues if found else ():

@@ -12,7 +12,7 @@ from tilewright.passes.layout.cluster_tiles import spread_of
 from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.buffers import BufferGroup
 from tilewright.passes.schedule.dependences import DependenceGraph
-from tilewright.passes.schedule.epilogue import Epilogue, slots_for
+from tilewright.passes.schedule.epilogue import Epilogue, slots_for, with_arithmetic
 from tilewright.passes.schedule.load_plan import LoadPlan
 from tilewright.passes.schedule.loop_schedule import Schedule
 from tilewright.passes.target import MAX_REGISTERS, WARPGROUP, Chip
@@ -96,7 +96,7 @@ def epilogues_of(plan: LoadPlan) -> list[Epilogue]:
             plan.misses.note(op, "async", epilogue)
         elif epilogue:
             epilogues.append(epilogue)
-    return epilogues
+    return with_arithmetic(epilogues, plan)
 
 
 @dataclass(frozen=True)
