@@ -53,6 +53,7 @@ class Costs(NamedTuple):
     narrow: float = 10.5  # instructions for each element that is loaded or stored by itself
     tail: float = 0.507  # the share of the last step's arithmetic that runs while memory is idle
     merged: float = 0.7  # what is left of a block's work, if several passes become one
+    passes: float = 0.2  # the share of their arithmetic that memory does not hide, if they stay apart
     cache: float = 44600000.0  # bytes that stay in L2 until they are read again
 
 
@@ -210,6 +211,7 @@ def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> A
     time = _slowest(costs.memory * nbytes / (table.chip.bandwidth or 1), busiest, waves * alone)
     last_step = costs.issue * instructions / np.where(is_merged, 1, np.maximum(steps - 1, 1))
     time = time + costs.tail * last_step * np.minimum(on_sm, resident)
+    time = time + costs.passes * costs.issue * instructions * on_sm * (bool(passes) - is_merged)
     return costs.launch + costs.cluster * (cluster > 1) + time + _second_launch(table, counts, threads, costs)
 
 
