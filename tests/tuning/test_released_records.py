@@ -44,7 +44,7 @@ def test_any_winner_of_a_released_record_keeps_its_tile():
 def test_a_tile_that_is_gone_gives_way_to_the_nearest():
     current = tuned.choices(THIN)
     found = tuned.nearest("split_matmul, tile=(32, 64, 256), parts=4", current)
-    assert found == "tiled_matmul, tile=(32, 64, 128), swap=True, split=132"
+    assert found == "tiled_matmul, tile=(16, 64, 256), swap=True, split=132"
     assert tuned.nearest("another_kernel", current) is None
 
 

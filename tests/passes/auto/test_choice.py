@@ -43,6 +43,17 @@ def test_a_split_starts_and_finishes_each_tile_once(where):
     torch.testing.assert_close(args[-1].cpu().double(), expected, rtol=1e-5, atol=4e-3)
 
 
+@pytest.mark.gpu
+def test_a_split_gives_the_same_bits_on_every_run():
+    a, b = random(250, 30000).cuda(), random(30000, 200).cuda()
+    results = torch.full((20, 250, 200), torch.nan, device="cuda")
+    assert "split" in choices(matmul, a, b, results[0])
+    for out in results:
+        matmul(a, b, out)
+    assert (results == results[0]).all()
+    torch.testing.assert_close(results[0].double(), a.double() @ b.double(), rtol=1e-4, atol=2e-2)
+
+
 def test_a_split_keeps_the_tiles_that_a_result_depends_on():
     a, b, out = random(20, 8200), random(8200, 200), torch.zeros(20)
     assert "split" in choices(row_totals, a, b, out)

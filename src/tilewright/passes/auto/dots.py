@@ -12,7 +12,7 @@ from tilewright import ir
 from tilewright.ir.auto import USUAL_SIZE
 from tilewright.ir.integers import ceil_div, power_of_two
 from tilewright.ir.ops import ELEMENTWISE
-from tilewright.passes.auto import cost_model
+from tilewright.passes.auto import cost_model, footprint
 from tilewright.passes.auto.retiling import pointwise_sizes
 from tilewright.passes.auto.streams import contiguous_sizes
 from tilewright.passes.auto.tiling import Model, Table, Tiling
@@ -24,8 +24,8 @@ from tilewright.passes.target import Chip
 Shape = tuple[int, int, int]
 _WGMMA = [
     *((128, n, 1) for n in range(256, 63, -16)),
-    *((256, n, 1) for n in (192, 176, 160, 144, 128)),
-    *((192, n, 1) for n in (208, 192, 160, 128, 96, 64)),
+    *((256, n, 1) for n in (160, 128)),
+    *((192, n, 1) for n in (192, 128, 96, 64)),
     *((64, n, 1) for n in (256, 192, 160, 128, 96, 64)),
     *((64, n, 2) for n in (96, 80, 64, 48, 32)),
     (128, 32, 2),
@@ -35,17 +35,17 @@ _TRANSPOSED = [
     *((m, 64, 4) for m in (16, 32)),
     *((m, 64, 2) for m in (16, 32, 48, 80, 96, 112)),
     *((m, 128, 2) for m in (16, 32)),
-    *((m, 128, 1) for m in (48, 80, 96, 112, 144, 160, 176, 208)),
-    *((16, 128, 4), (16, 192, 2), (32, 192, 2)),
+    *((m, 128, 1) for m in (80, 96, 112, 144, 160, 176, 208)),
+    *((16, 128, 4), (16, 192, 2)),
     *((m, 192, 1) for m in (96, 144, 176, 208)),
     *((m, 256, 1) for m in (112, 144, 160)),
 ]
 _SPLIT = {
-    *((128, n, 1) for n in (256, 192, 160, 128, 64)),
+    *((128, n, 1) for n in (256, 192, 160, 128)),
     *((m, 128, 1) for m in (208, 192, 160, 96, 64)),
-    *((64, 64, 2), (48, 64, 2), (32, 64, 2), (16, 64, 2), (16, 128, 2), (16, 64, 4)),
+    *((64, 64, 2), (48, 64, 2), (16, 64, 2), (16, 64, 4)),
 }
-_CLUSTERED = {(128, 256, 1), (256, 128, 1), (192, 192, 1), (128, 160, 1), (128, 128, 1), (64, 128, 1)}
+_CLUSTERED = {(128, 256, 1), (256, 128, 1), (192, 192, 1), (128, 160, 1), (128, 128, 1)}
 _MMA_SYNC = [(128, 256, 1), (128, 128, 1), (128, 64, 1), (64, 64, 1), (32, 64, 1), (16, 64, 2), (16, 16, 1)]
 _LEAST_STEPS = 2  # for a block that shares a tile
 _FINISHING_WIDTH, _FINISHING_LOAD = 128, 4096  # in elements
@@ -93,7 +93,7 @@ def _for_wgmma(work: Workload, chip: Chip) -> list[Tiling]:
         if shape in _CLUSTERED and not is_transposed and _can_multicast(work):
             found.append(replace(tiling, options=ir.Options(cluster=2)))
     # Small stages hide the latency of memory only if there are more than the scheduler would make.
-    stages = cost_model.stages(Table(work, chip, found := _fitting(work, chip, found)))
+    stages = footprint.stages(Table(work, chip, found := _fitting(work, chip, found)))
     return [
         replace(x, max_stages=int(n)) if n > chip.max_stages else x
         for x, n in zip(found, stages, strict=True)
@@ -155,6 +155,6 @@ def _fitting(work: Workload, chip: Chip, tilings: list[Tiling]) -> list[Tiling]:
     """If none fits, the smallest stays, for the passes to say what is too large."""
     table = Table(work, chip, tilings)
     lengths = np.array([table.length(dim) for dim in work.dims.values() if dim.sizes] or [[0.0]])
-    fits = (lengths % 1 == 0).all(0) & cost_model.fits(table)
+    fits = (lengths % 1 == 0).all(0) & footprint.fits(table)
     smallest = min(tilings, key=lambda x: np.prod(x.sizes))
     return [x for x, is_kept in zip(tilings, fits, strict=True) if is_kept] or [smallest]
