@@ -28,15 +28,18 @@ static inline void ${name}_along($word *to, const $type *from, i64 line_stride, 
 
 // Neighbouring lines side by side, in panels that are padded with zeros.
 static inline void ${name}_across($word *to, const $type *from, i64 k_stride, i64 lines, i64 depth) {
-  for (i64 k = 0; k < depth; k += $group, to += $width, from += $group * k_stride)
-    for (i64 first = 0; first < lines; first += $width) {
-      UNROLL for (int g = 0; g < $group; g++) ${name}_prefetch(from + first, (2 * $group + g) * k_stride, $width);
-      $word *const row = to + first * $words;
-      const i64 count = lesser_i64(lines - first, $width);
-      if (count == $width && k + $group <= depth) {
-        #pragma omp simd
-        for (i64 l = 0; l < $width; l++) row[l] = ${name}_word(from + first + l, k_stride, $group);
-      } else
-        for (i64 l = 0; l < $width; l++) row[l] = l < count ? ${name}_word(from + first + l, k_stride, depth - k) : 0;
-    }
+  const i64 run = 4 * $group;  // panels share the cache's sets, so each gets a few lines before the next
+  for (i64 k0 = 0; k0 < depth; k0 += run)
+    for (i64 first = 0; first < lines; first += $width)
+      for (i64 k = k0; k < lesser_i64(k0 + run, depth); k += $group) {
+        $word *const row = to + first * $words + k / $group * $width;
+        const $type *const source = from + k * k_stride + first;
+        const i64 count = lesser_i64(lines - first, $width);
+        UNROLL for (int g = 0; g < $group; g++) ${name}_prefetch(source, (run + g) * k_stride, $width);
+        if (count == $width && k + $group <= depth) {
+          #pragma omp simd
+          for (i64 l = 0; l < $width; l++) row[l] = ${name}_word(source + l, k_stride, $group);
+        } else
+          for (i64 l = 0; l < $width; l++) row[l] = l < count ? ${name}_word(source + l, k_stride, depth - k) : 0;
+      }
 }
