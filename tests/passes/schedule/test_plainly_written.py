@@ -131,8 +131,9 @@ def test_each_tile_of_a_loop_has_one_copy_and_its_table_is_filled_once():
     args = biased_arguments(torch.bool)
     assert hows(remarks_of(biased, *args), "load") == dict.fromkeys(["a", "b", "bias"], "tma")
     assert len(scheduled_ops(biased, *args, name="copy_in")) == 3
-    tiles, steps = (loop for loop in scheduled_ops(biased, *args, name="for") if _has(loop, "mma"))
-    assert _has(tiles, "exp") and not _has(steps, "exp")
+    loops = [loop for name in ("for", "while") for loop in scheduled_ops(biased, *args, name=name)]
+    tiles, *steps = (loop for loop in loops if _has(loop, "mma"))
+    assert _has(tiles, "exp") and steps and not any(_has(loop, "exp") for loop in steps)
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [(torch.bool, 150), (torch.bfloat16, 1)])

@@ -208,6 +208,8 @@ class Buffer:
                 "Only contiguous rows of a tensor that is not padded or merged are gathered ahead.",
                 "Index the contiguous axis with a span or a slice.",
             )
+        if view.shape[inner] * view.base.dtype.itemsize < vectors.VECTOR_BYTES and not self.operands:
+            return tma.UNALIGNED_WIDTH  # such as a few scales for each row, which later steps find in L1
         is_padded = self.type.shape[1 - inner] > view.shape[1 - inner]
         if view.is_gather and is_padded and self.needs_zeros(1 - inner):
             return Miss("The gathered rows would need padding.", "Gather a multiple of 16 rows.")
