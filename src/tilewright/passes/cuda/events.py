@@ -73,8 +73,11 @@ def _weigh_arrivals(role: ir.Op, plan: LaunchPlan) -> None:
 def _handing_over_shared_memory(role: ir.Op, arrivals: list[ir.Op], plan: LaunchPlan) -> set[ir.Value]:
     """The events by which the threads of `role` may hand shared memory over to threads of their block."""
     local = [op for op in arrivals if not op.attrs.get("cluster")]
-    # Copies aside, barriers order a role's accesses among themselves.
+    # Barriers order a role's accesses among themselves, but for copies and for stores that rely on events.
+    loaded = {ir.View.of(op.operands[0]).base for op in role.walk() if op.name == "load"}
+    stores = [op for op in role.walk() if op.name == "store" and "acquired" in op.attrs]
     fills = any(op.name == "copy_in" for op in local)
+    fills |= any(ir.View.of(op.operands[0]).base in loaded for op in stores)
     takers = [x for x in plan.roles if local and (fills or x is not role) and _may_clash(role, x, plan)]
     awaited = {op.operands[0] for other in takers for op in other.walk() if op.name == "wait"}
     return awaited & {op.operands[-2] for op in local}
