@@ -328,6 +328,11 @@ def estimate(kernel: ir.Kernel, chip: Chip) -> list[Schedule]:
     return _run(PASSES[: _after(Has.EXPLICIT)], _start(kernel, chip, False, None)).schedules
 
 
+def check_capacity(kernel: ir.Kernel, chip: Chip) -> None:
+    """Raises the error that a build would, if the tiles do not fit in registers and shared memory."""
+    _run(PASSES[: _after(Has.COPIES)], _start(kernel, chip, False, None))
+
+
 def _start(
     kernel: ir.Kernel, chip: Chip, debug: bool, instrument: Callable[[ir.Kernel], object] | None
 ) -> Lowered:

@@ -140,3 +140,47 @@ def test_a_result_for_each_row_does_not_make_the_tiles_square():
             out[m] = x[m, :].max(1)
 
     assert "tiles of 1," in choices(row_maxima, like(64, 32000), like(64))
+
+
+def test_a_split_with_one_column_in_a_tile_reads_no_padding():
+    @tw.jit
+    def channel_sums(x, out):
+        for c in tw.parallel(x.shape[1], tw.auto):
+            total = tw.zeros(c)
+            for b in tw.tiles(x.shape[0], tw.auto):
+                for i in tw.tiles(x.shape[2], tw.auto):
+                    total += x[b, c, i].sum((0, 2))
+            out[c] = total
+
+    x = torch.randint(-9, 9, (30, 3, 700), generator=torch.Generator().manual_seed(0)).bfloat16()
+    out = torch.full((3,), torch.nan)
+    assert "split" in choices(channel_sums, x, out)
+    Target("sim:sm_90a").run(channel_sums, x, out)
+    assert torch.equal(out, x.float().sum((0, 2)))
+
+
+@tw.jit
+def running_sums(x, out):
+    for m in tw.parallel(x.shape[0], tw.auto):
+        out[m, :] = x[m, :].cumsum(1)
+
+
+@tw.jit
+def reversed_gaps(x, out):
+    for m in tw.parallel(x.shape[0], tw.auto):
+        out[m, :] = (x[m, :] - x[m, :].max(1, keepdims=True)).flip(1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "columns", "function"),
+    [
+        (running_sums, 100001, lambda x: x.cumsum(1)),
+        (reversed_gaps, 16000, lambda x: (x - x.amax(1, keepdim=True)).flip(1)),
+    ],
+    ids=["registers", "shared memory"],
+)
+def test_long_rows_get_tiles_that_fit(kernel, columns, function):
+    x = torch.randint(-9, 9, (2, columns), generator=torch.Generator().manual_seed(0)).float()
+    out = torch.full_like(x, torch.nan)
+    Target("sim:sm_90a").run(kernel, x, out)
+    assert torch.equal(out, function(x))

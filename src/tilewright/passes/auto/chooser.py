@@ -15,7 +15,7 @@ from tilewright.passes.auto import cpu, dots, streams
 from tilewright.passes.auto.menu import MAX_BUILDS, MAX_ROWS, ROWS, menu, rounded, rounded_rows
 from tilewright.passes.auto.tiling import Array, Model, Table, Tiling, applies_to, split_axes
 from tilewright.passes.auto.workload import Workload, workloads
-from tilewright.passes.pipeline import estimate
+from tilewright.passes.pipeline import check_capacity, estimate
 from tilewright.passes.plain.single_steps import merge_single_steps
 from tilewright.passes.plain.split_loop import split_loops
 from tilewright.passes.target import Chip
@@ -23,6 +23,7 @@ from tilewright.passes.target import Chip
 MAX_TUNED = 64  # choices that are worth timing, of the hundreds that a loop without dots has
 _SPARE_REGISTERS = 8  # by which the scheduler's estimate may exceed the budget before `ptxas` spills
 _MAX_REMEMBERED = 4096
+_REARRANGING = ("shared", "slice", "sort")  # each block may need all of such a tile in shared memory
 
 Choice = tuple[Tiling, ...]  # one for each loop that has open sizes
 FrontEnd = Callable[[Mapping[Site, int]], ir.Kernel]  # builds the kernel with these sizes
@@ -97,11 +98,17 @@ class Chooser:
 
     def _fits(self, work: Workload, tiling: Tiling) -> bool:
         """Asks the scheduler, unless arithmetic on the sizes has settled it: that takes a build's passes."""
-        if self._chip.backend != "cuda" or dots.is_only_a_gemm(work) or not work.dots:
+        if self._chip.backend != "cuda" or dots.is_only_a_gemm(work):
+            return True
+        if not work.dots and not any(op.name in _REARRANGING for op in work.op.walk()):
             return True
         choice = tuple(tiling if x.work is work else x.smallest for x in self.loops)
         try:
-            schedules = estimate(self.finish(choice, *map(self._front_end, self.sizes(choice))), self._chip)
+            kernel = self.finish(choice, *map(self._front_end, self.sizes(choice)))
+            if not work.dots:
+                check_capacity(kernel, self._chip)
+                return True
+            schedules = estimate(kernel, self._chip)
         except ir.Error as error:
             return not isinstance(error, ir.CompileError)  # a call's own fault is for that call to report
         return all(

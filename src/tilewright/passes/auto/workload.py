@@ -271,7 +271,7 @@ class _Reader:
             elif op.name not in _FREE and (tiles := [x for x in (*op.operands, *op.results) if x.is_tile]):
                 shape = work.shape(max(tiles, key=lambda x: x.type.size))
                 weight = _SLOW_WEIGHT if op.name in _SLOW or _widens_integers(op) else 1
-                reduced = shape[op.attrs["axis"]] if op.name == "reduce" else None
+                reduced = shape[op.attrs["axis"]] if op.name in ("reduce", "scan", "fold") else None
                 work.arithmetic.append(Arithmetic(shape, loops, weight, reduced))
 
     def _is_new(self, access: ir.Op) -> bool:
