@@ -184,3 +184,16 @@ def test_long_rows_get_tiles_that_fit(kernel, columns, function):
     out = torch.full_like(x, torch.nan)
     Target("sim:sm_90a").run(kernel, x, out)
     assert torch.equal(out, function(x))
+
+
+def test_a_sum_down_a_cluster_s_rows_fits_in_shared_memory():
+    @tw.jit
+    def normalise(x, out, totals):
+        for m in tw.parallel(x.shape[0], tw.auto):
+            rows = x[m, :] / x[m, :].sum(1, keepdims=True)
+            out[m, :] = rows
+            tw.atomic_add(totals[:], rows.sum(0))
+
+    for shape in [(48, 14944), (928, 31744)]:
+        x, totals = like(*shape, dtype=torch.float32), like(shape[1], dtype=torch.float32)
+        assert "tiles of" in choices(normalise, x, x, totals)

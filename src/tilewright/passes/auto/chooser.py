@@ -23,7 +23,7 @@ from tilewright.passes.target import Chip
 MAX_TUNED = 64  # choices that are worth timing, of the hundreds that a loop without dots has
 _SPARE_REGISTERS = 8  # by which the scheduler's estimate may exceed the budget before `ptxas` spills
 _MAX_REMEMBERED = 4096
-_REARRANGING = ("shared", "slice", "sort")  # each block may need all of such a tile in shared memory
+_SMALL_TILE = 8192  # elements, which fit in registers and in shared memory whatever their type
 
 Choice = tuple[Tiling, ...]  # one for each loop that has open sizes
 FrontEnd = Callable[[Mapping[Site, int]], ir.Kernel]  # builds the kernel with these sizes
@@ -100,7 +100,7 @@ class Chooser:
         """Asks the scheduler, unless arithmetic on the sizes has settled it: that takes a build's passes."""
         if self._chip.backend != "cuda" or dots.is_only_a_gemm(work):
             return True
-        if not work.dots and not any(op.name in _REARRANGING for op in work.op.walk()):
+        if not work.dots and streams.largest_tiles(Table(work, self._chip, [tiling]))[0] <= _SMALL_TILE:
             return True
         choice = tuple(tiling if x.work is work else x.smallest for x in self.loops)
         try:

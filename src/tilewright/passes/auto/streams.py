@@ -73,7 +73,7 @@ def repeated_passes(work: Workload) -> set[Loop]:
     return {x.loops[-1] for x, y in pairs if x.tensor is y.tensor and x.loops[-1] is not y.loops[-1]}
 
 
-def _largest(table: Table) -> Array:
+def largest_tiles(table: Table) -> Array:
     shapes = {x.shape for x in table.work.accesses} | {x.shape for x in table.work.arithmetic}
     return np.max([np.ones(len(table.tilings)), *map(table.elements, shapes)], axis=0)
 
@@ -111,7 +111,9 @@ def _sizes(work: Workload, chip: Chip) -> list[tuple[Tiling, int]]:
     table = Table(work, chip, found)
     lengths = np.array([table.length(dim) for dim in work.dims.values() if dim.sizes] or [[0.0]])
     is_whole = np.broadcast_to((lengths % 1 == 0).all(0), len(found))
-    return [(x, int(n)) for x, n, is_kept in zip(found, _largest(table), is_whole, strict=True) if is_kept]
+    return [
+        (x, int(n)) for x, n, is_kept in zip(found, largest_tiles(table), is_whole, strict=True) if is_kept
+    ]
 
 
 def tilings(work: Workload, chip: Chip) -> Iterator[Tiling]:
@@ -159,7 +161,7 @@ def _splits(work: Workload, chip: Chip) -> list[Split]:
 
 def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> Array:
     work, num_sms, counts = table.work, table.chip.num_sms, table.counts(measures)
-    cluster, largest = table.column(lambda x: x.options.cluster or 1), _largest(table)
+    cluster, largest = table.column(lambda x: x.options.cluster or 1), largest_tiles(table)
     usual = np.clip(largest / (cluster * WARP * 32), np.minimum(largest / (4 * WARP), 4), 32)
     warps = table.column(lambda x: work.options.warps or x.options.warps or 0)
     threads = WARP * np.where(warps > 0, warps, np.maximum(usual, 1))
