@@ -98,7 +98,7 @@ def check_item(holder: Any, key: Any) -> None:
         fail(
             f"a tuple or list of tensors takes a constant index, not {describe(key)}",
             hint="Loop over it around tw.parallel, with zip or enumerate: for x, y in zip(xs, ys). "
-            "Its independent steps share a launch.",
+            "For its indices, use tw.unroll(range(len(xs))). Its independent steps share a launch.",
         )
 
 
