@@ -91,13 +91,14 @@ def cross_entropy(x, w, labels, loss, *, bn=128, is_chained=False):
         loss[m] = row_max + tw.log(row_sum) - picked
 
 
-@pytest.mark.parametrize(("constants", "mmas"), [({}, 3), ({"bn": 256}, 1), ({"is_chained": True}, 1)])
+@pytest.mark.parametrize(("constants", "mmas"), [({}, 4), ({"bn": 256}, 1), ({"is_chained": True}, 1)])
 def test_tiles_share_a_pass_over_k_if_both_fit_and_neither_needs_the_other(constants, mmas):
     x, labels, loss = like(4096, 4096), like(4096, dtype=torch.int64), like(4096, dtype=torch.float32)
     result = lowered(cross_entropy, x, x, labels, loss, **constants)
     assert len(find(result, "mma")) == mmas and result.schedules[0].stages >= 4
-    around = [loop for loop in find(result, "for") if any(op.name == "mma" for op in loop.walk())]
-    assert not any(find(loop, "load") for loop in around[1:]), "the labels are read once"
+    for launch in find(result, "launch"):
+        around = [loop for loop in find(launch, "for") if any(op.name == "mma" for op in loop.walk())]
+        assert not any(find(loop, "load") for loop in around[1:]), "the labels are read once"
 
 
 @on_hopper

@@ -6,6 +6,8 @@ together can outgrow L2. Two tiles at a time fetch them, and drain the tensor co
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from tilewright import ir
 from tilewright.ir.ops import is_pure
 from tilewright.ir.signals import has_signals
@@ -13,20 +15,43 @@ from tilewright.passes.analysis.aliasing import groups_touched
 from tilewright.passes.analysis.resources import choose_warps
 from tilewright.passes.target import WARP, Chip
 
+_Leads = dict[ir.Op, list[ir.Op]]  # for each loop, its GEMM after what that needs
+
 _MAX_REGISTERS = 136  # for both accumulators and the carried tiles; the arithmetic needs the rest
 _MIN_STAGES = 4
 _CACHE_BYTES = 320 << 10  # of L2, for each SM. While the rows stay there, single tiles are faster
 
 
 def unroll_and_jam(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
-    leads = {
-        loop: lead
-        for grid in kernel.body.walk()
-        if grid.name == "parallel" and not kernel.options.stages and not has_signals([grid])
-        for loop in grid.walk()
-        if (lead := _lead(loop, grid)) and _pays(loop, lead, grid, kernel.options, chip)
-    }
-    return ir.replace_ops(kernel, leads, lambda rewriter, loop: _jammed(rewriter, loop, leads[loop]))
+    found: dict[ir.Op, _Leads] = {}
+    for grid in (op for op in kernel.body.walk() if op.name == "parallel" and not kernel.options.stages):
+        for loop in grid.walk() if not has_signals([grid]) else ():
+            if (lead := _lead(loop, grid)) and _pays(loop, lead, grid, kernel.options, chip):
+                found.setdefault(grid, {})[loop] = lead
+    return ir.replace_ops(kernel, found, lambda rewriter, grid: _both_ways(rewriter, grid, found[grid]))
+
+
+class _Jammer(ir.Rewriter):
+    def __init__(self, outer: ir.Rewriter, leads: _Leads) -> None:
+        super().__init__(outer.b, dict(outer.mapping))
+        self._leads = leads
+
+    def visit(self, op: ir.Op) -> None:
+        if op in self._leads:
+            self.bind(op.results, _jammed(self, op, self._leads[op]))
+        else:
+            self.copy(op)
+
+
+def _both_ways(outer: ir.Rewriter, grid: ir.Op, leads: _Leads) -> list[ir.Value]:
+    """Pairs leave fewer stages and registers, and pay only if K is long. So the host chooses."""
+    b, versions = outer.b, []
+    is_long = reduce(partial(b.apply, "or"), (_outgrows_cache(outer, *x) for x in leads.items()))
+    for chosen in (leads, {}):
+        with b.block() as version:
+            _Jammer(outer, chosen).visit_all([grid])
+        versions.append(version)
+    return b.add("if", [is_long], [], versions).results
 
 
 def _lead(loop: ir.Op, grid: ir.Op) -> list[ir.Op]:
@@ -35,7 +60,7 @@ def _lead(loop: ir.Op, grid: ir.Op) -> list[ir.Op]:
         return []
     ops, written = loop.body.ops, groups_touched([grid], written=True)
     gemms = [op for op in ops if any(inner.name == "dot" for inner in op.walk())]
-    if len(gemms) != 1 or gemms[0].name != "for" or any(x.block is loop.body for x in gemms[0].operands[:3]):
+    if len(gemms) != 1 or gemms[0].name != "for" or not all(x.host for x in gemms[0].operands[:3]):
         return []
     lead, needed = list[ir.Op](), set[ir.Value]()
     for op in reversed(ops[: ops.index(gemms[0]) + 1]):
@@ -85,11 +110,10 @@ def _pays(loop: ir.Op, lead: list[ir.Op], grid: ir.Op, options: ir.Options, chip
 
 
 def _jammed(outer: ir.Rewriter, loop: ir.Op, lead: list[ir.Op]) -> list[ir.Value]:
-    """A loop over pairs of iterations, if K is long, and then the loop itself for the rest."""
+    """A loop over pairs of iterations, and then the loop itself for an odd last one."""
     b, (start, stop, step, *inits), gemm = outer.b, outer.all(loop.operands), lead[-1]
     stride, count = b.apply("mul", step, 2), b.ceil_div(b.apply("max", b.apply("sub", stop, start), 0), step)
-    pairs = b.apply("select", _outgrows_cache(outer, loop, lead), b.apply("floordiv", count, 2), 0)
-    end = b.apply("add", start, b.apply("mul", pairs, stride))
+    end = b.apply("add", start, b.apply("mul", b.apply("floordiv", count, 2), stride))
     pair = [ir.Rewriter(b, dict(outer.mapping)) for _ in range(2)]
     with b.block(*(ir.Value(x.type, x.facts) for x in loop.body.args)) as body:
         position, *state = body.args
