@@ -197,3 +197,12 @@ def test_a_sum_down_a_cluster_s_rows_fits_in_shared_memory():
     for shape in [(48, 14944), (928, 31744)]:
         x, totals = like(*shape, dtype=torch.float32), like(shape[1], dtype=torch.float32)
         assert "tiles of" in choices(normalise, x, x, totals)
+
+
+def test_a_transposition_gets_a_small_square():
+    @tw.jit
+    def transposed(x, out):
+        for m, n in tw.parallel(out.shape, tw.auto):
+            out[m, n] = x[n, m].T
+
+    assert "tiles of 64 x 64" in choices(transposed, like(4096, 8192), like(8192, 4096))

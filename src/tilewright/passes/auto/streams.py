@@ -27,6 +27,10 @@ _ACROSS = [1 << i for i in range(12)]
 _PER_THREAD = (8, 16, 32)  # elements of the largest tile
 _CLUSTERS = (2, 4, 8)
 _MAX_ELEMENTS = 1 << 15  # that a block holds of one tile, unless no tiling has fewer
+_MAX_TRANSPOSED = 64 * 64  # a tile of 128 x 128 took nearly twice as long
+_ACROSS_A_CLUSTER = (
+    32  # times a row's cost: each thread sends a vector of column sums, and folds every warp's
+)
 _BLOCKS_PER_SM = (1, 2, 4, 8)  # that a split may aim for
 _FINISHING_TILE = 64, 32  # the parts that a split's second launch loads together, and its columns
 
@@ -129,7 +133,7 @@ def tilings(work: Workload, chip: Chip) -> Iterator[Tiling]:
     for (tiling, elements), cluster in itertools.product(sized, clusters):
         if elements > cluster * most and (elements > least or cluster < clusters[-1]):
             continue
-        if is_transposing and elements > max(most // 2, least):
+        if is_transposing and elements > max(min(most // 2, _MAX_TRANSPOSED), least):
             continue
         if elements < 4096 * cluster and cluster > clusters[0]:
             continue
@@ -178,12 +182,14 @@ def estimate(table: Table, measures: Sequence[Array], costs: Costs = COSTS) -> A
     waits = sum(counts.repeats(loops) for loops in {x.loops for x in work.accesses if not x.is_store})
     instructions = costs.overhead * threads * steps
     exchanges: Array = 0
+    rows = {x.shape[x.unit_axis] for x in work.accesses if x.unit_axis is not None}
     for y in work.arithmetic:
         each = np.maximum(table.elements(y.shape) / cluster, threads)
         instructions = instructions + y.weight * each * counts.repeats(y.loops)
         if y.reduced:  # one that a loop accumulates is finished after it
             count = 1 if work.shared_loop in y.loops else counts.repeats(y.loops)
             each = costs.fold * threads * threads / WARP * cluster
+            each = each * (1 if y.reduced in rows else np.where(cluster > 1, _ACROSS_A_CLUSTER, 1))
             exchanges, instructions = exchanges + count, instructions + each * count
     passes = repeated_passes(work)  # if each takes one step, they become one
     is_merged = math.prod((counts.steps[loop] <= 1 for loop in passes), start=int(bool(passes)))
