@@ -62,14 +62,25 @@ def test_five_dots_overlap_and_one_tile_goes_through_shared_memory():
     assert sum("through shared memory" in dot.text for dot in about(built.remarks, "dot")) == 1
 
 
-def test_a_late_dots_next_operand_waits_for_it():
-    """`ds` has two dots, of which one runs late. To make it sooner would have ptxas serialise them all."""
+def test_dots_that_overlap_within_a_step_do_not_run_late():
     heads = like(4096, 64)
-    arguments = *[heads] * 4, ROWS, ROWS, heads.float(), heads, heads
-    steps = steps_of(backward, *arguments)
-    assert "dot 3 of the previous iteration" in steps[0]
-    assert steps.index("wait for dot 3") < steps.index("issue dot 4")
-    assert not backward.compile(*arguments).warnings
+    assert "previous" not in schedule_of(backward, *[heads] * 4, ROWS, ROWS, heads.float(), heads, heads)
+
+
+@tw.jit
+def summed_too(q, k, v, out):
+    for m in tw.parallel(q.shape[0], 64):
+        acc, total = tw.zeros((m, v.shape[1])), tw.zeros((m, 1))
+        for n in tw.tiles(k.shape[0], 64):
+            p = tw.clip(q[m, :] @ k[n, :].T, 0, 9).astype(q.dtype)
+            acc, total = acc + p @ v[n, :], total + p.sum(1, keepdims=True)
+        out[m, :] = acc / total
+
+
+def test_a_late_dots_next_operand_waits_for_it_despite_a_second_use():
+    """Made sooner, it would take the registers that the running dot reads, and ptxas would serialise."""
+    assert steps_of(summed_too, *[HEADS] * 4)[-2:] == ["wait for dot 1", "  reduce"]
+    compiled_remarks(summed_too, *[HEADS] * 4)
 
 
 def test_five_dots_at_ragged_sizes(target):

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 
 from tilewright import ir
-from tilewright.backends.expressions import bare, c_type, elementwise, guarded, literal, times, total
-from tilewright.backends.simt.role import Reader, Role, Rule, along
+from tilewright.backends.expressions import bare, elementwise, guarded, literal, times, total
+from tilewright.backends.simt.role import Role, Rule, along
 from tilewright.backends.simt.tiles import flat_index
 from tilewright.ir import scalars
 from tilewright.passes.layout.register_layouts import WARP, Mode, split_at_warps, weighted
 
 _MAX_FOLDED_ALONE = 8  # partial results that a thread reads by itself; lanes share a longer list
-_CHAINS = 4  # independent folds of a thread, which cover the latency of one instruction
 
 
 class Reduction:
@@ -33,9 +32,8 @@ class Reduction:
             for weight, mode in weighted(lanes)
             for bit in range(mode.size.bit_length() - 1 if mode.axis == self._axis else 0)
         ]
-        dtype = self.value.dtype
-        self._identity = literal(ir.Const(scalars.identity(op.attrs["kind"], dtype), dtype))
-        self.name = role.define(self.value, lambda _: self._identity)
+        identity = literal(ir.Const(scalars.identity(op.attrs["kind"], self.value.dtype), self.value.dtype))
+        self.name = role.define(self.value, lambda _: identity)
 
     def write(self) -> None:
         self._fold_own()
@@ -86,39 +84,15 @@ class Reduction:
                 lambda i: guarded(role.within(source, limits, i), self._fold(target(i), read(i))),
             )
 
-        def fold_whole() -> None:
-            is_long = self.layout.count < _CHAINS and source.count >= _CHAINS**2
-            if role.overlaps_mmas and x in role.arrays and is_long:
-                self._fold_in_chains(read, target)
-            else:
-                fold_registers([])
-
         covered = source.covered(self._axis)
-        if extent.facts.low >= covered:
-            fold_whole()
-        elif covered <= extent.facts.high and len(source.along(self._axis)) > 1:
+        if extent.facts.low < covered <= extent.facts.high and len(source.along(self._axis)) > 1:
             # Most tiles are whole, so one branch saves a test for each element.
             with role.only_if(f"{role.scalar(extent)} == {covered}"):
-                fold_whole()
+                fold_registers([])
             with role.out.braces("else"):
                 fold_registers(limits)
         else:
             fold_registers(limits)
-
-    def _fold_in_chains(self, read: Reader, target: Reader) -> None:
-        """Beside MMAs few warps run, and nothing else would hide the latency of one long chain."""
-        role, count, value, other = self.role, self.layout.count, self.value, self.role.names.fresh("chains")
-        ways = _CHAINS // count
-        role.line(f"{c_type(value)} {other}[{ways * count}];")
-        role.for_each(ways * count, lambda i: f"{other}[{i}] = {self._identity};")
-
-        def fold(i: str) -> str:
-            held = f"{other}[{i} / {2 * count} % {ways} * {count} + {bare(target(i))}]"
-            folded = elementwise(self.op.attrs["kind"], [value, value], [held, read(i)], value)
-            return f"{held} = {bare(folded)};"
-
-        role.for_each(self.source.count, fold)
-        role.for_each(ways * count, lambda i: self._fold(f"{i} % {count}", f"{other}[{i}]"))
 
     def _fold_lanes(self, lanes: int) -> None:
         if lanes == WARP and (helper := self.role.warp_fold(self.op.attrs["kind"], self.value.dtype)):

@@ -46,6 +46,12 @@ class Order:
     def issues(self) -> list[Issue]:
         return [step for step in self.steps if isinstance(step, Issue)]
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether some wait leaves an MMA running."""
+        lasts = {issue.dots[-1] for issue in self.issues}
+        return any(isinstance(step, Wait) and step.dot not in lasts for step in self.steps)
+
     def dots_until(self, last: ir.Op) -> list[ir.Op]:
         """In the order of their issue."""
         dots = [dot for issue in self.issues for dot in issue.dots]

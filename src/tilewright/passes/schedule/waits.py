@@ -73,6 +73,9 @@ def _skewed(loop: ir.Op, dots: list[ir.Op], plan: LoadPlan, depths: Depths, regi
     for first in range(len(late)):  # as many as fit
         order = order_of(graph, pressure, sys.maxsize, late[first:])
         if (needed := order.registers + OTHER_REGISTERS) <= registers:
+            # Warpgroups that issue twice take no turns, so the skew would only cost registers.
+            if order.issues[1:] and (within := order_within(loop.body, plan, registers)) and within.overlaps:
+                return Miss("Its dots overlap within an iteration, so none runs late.")
             return order_of(graph, pressure, sys.maxsize, order.late, is_hidden=takes_turns(order, plan))
         miss = Miss(
             f"To run the last dot late would take about {needed} registers a thread, "
