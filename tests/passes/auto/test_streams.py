@@ -142,21 +142,23 @@ def test_a_result_for_each_row_does_not_make_the_tiles_square():
     assert "tiles of 1," in choices(row_maxima, like(64, 32000), like(64))
 
 
-def test_a_split_with_one_column_in_a_tile_reads_no_padding():
+@pytest.mark.parametrize("place", ["sim:sm_90a", "shim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_split_with_one_column_in_a_tile_keeps_to_its_workspaces(place):
     @tw.jit
-    def channel_sums(x, out):
+    def channel_moments(x, out):
         for c in tw.parallel(x.shape[1], tw.auto):
-            total = tw.zeros(c)
+            total, squares = tw.zeros(c), tw.zeros(c)
             for b in tw.tiles(x.shape[0], tw.auto):
                 for i in tw.tiles(x.shape[2], tw.auto):
                     total += x[b, c, i].sum((0, 2))
-            out[c] = total
+                    squares += (x[b, c, i] * x[b, c, i]).sum((0, 2))
+            out[0, c], out[1, c] = total, squares
 
     x = torch.randint(-9, 9, (30, 3, 700), generator=torch.Generator().manual_seed(0)).bfloat16()
-    out = torch.full((3,), torch.nan)
-    assert "split" in choices(channel_sums, x, out)
-    Target("sim:sm_90a").run(channel_sums, x, out)
-    assert torch.equal(out, x.float().sum((0, 2)))
+    out, chosen = torch.full((2, 3), torch.nan), choices(channel_moments, x, like(2, 3, dtype=torch.float32))
+    assert chosen.startswith("tw.auto chose tiles of 1,") and "split" in chosen
+    Target(place).run(channel_moments, x, out)
+    assert torch.equal(out, torch.stack([x, x * x]).float().sum((1, 3)))
 
 
 @tw.jit

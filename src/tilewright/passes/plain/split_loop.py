@@ -111,11 +111,11 @@ class _Splitter:
             fits = b.apply("lt", size, most)
             b.add("require", [fits], message=("this loop has too many tiles to be split among blocks",))
         sizes = [b.apply("min", b.apply("max", size, 1), most) for size in sizes]
-        padded = [*sizes[:-1], b.apply("mul", b.ceil_div(sizes[-1], _VECTOR), _VECTOR)]
-        if tile.shape and tile.shape[-1] % _VECTOR == 0:  # other tiles would leave the padding unwritten
-            sizes = padded
+        # The second launch reads the padding of an axis that it tiles anew, so the first must write it.
+        if not axes or axes[-1] is None or tile.shape[-1] % _VECTOR == 0:
+            sizes[-1] = b.apply("mul", b.ceil_div(sizes[-1], _VECTOR), _VECTOR)
         strides = [ir.as_value(1)]
-        for size in padded[:0:-1]:
+        for size in sizes[:0:-1]:
             strides.insert(0, b.apply("mul", strides[0], size))
         # The front end numbers its own workspaces' groups from -1 down.
         group = -SMALL + sum(op.name == "tensor" for op in b.root.ops)
