@@ -190,3 +190,20 @@ def test_a_growing_size_does_not_keep_compiling(name, log):
 
     known = kernels([*range(257, 262), 272])
     assert known and kernels(range(275, 512, 37)) == known
+
+
+def test_a_replayed_gemm_gets_the_tiles_that_a_first_call_would(log, watch, monkeypatch):
+    monkeypatch.setattr(targets, "chip_of", lambda device: Log.chip)
+    x, weight = (torch.empty(rows, 2048, dtype=torch.bfloat16) for rows in (256, 4096))
+    sizes = [*range(2, 256, 3), *range(3, 256, 7)]
+
+    def kernels():
+        log.clear()
+        for rows in sizes:
+            ops.linear(x[:rows], weight)
+        return [id(kernel) for kernel, *_ in log]
+
+    replayed = kernels()
+    assert watch["kernels"] < len(sizes) / 2 and len(set(replayed)) > 2
+    with not_replayed():
+        assert kernels() == replayed

@@ -38,10 +38,13 @@ def opaque(function: Callable[Parameters, Result]) -> Cached[Parameters, Result]
 
 def holds(test: Callable[[Any], bool], rows: Sequence[Sequence[Any]]) -> bool:
     """Tests rows of sizes, as a replay then does with its own."""
-    if (size := next(sizes_in(rows), None)) is not None:
-        size.env.scope[name := f"holds{len(size.env.scope)}"] = test
-        text = "".join(f"({'{}, ' * len(row)}), " for row in rows)
-        size.env.guard(f"{name}(({text}))", *(x for row in rows for x in row))
+    if sizes := list(sizes_in(rows)):
+        # Only the free sizes are passed, so that a repeated call finds its answer as quickly as can be.
+        names, env = [f"n{i}" for i in range(len(sizes))], sizes[0].env
+        text = repr(replaced(rows, lambda _: "{}")).replace("'", "").format(*names)
+        own = eval(f"lambda {', '.join(names)}: test({text})", {"test": test})
+        env.scope[name := f"holds{len(env.scope)}"] = functools.lru_cache(MAX_CACHED)(own)
+        env.guard(f"{name}({', '.join(['{}'] * len(sizes))})", *sizes)
     return test(value_of(rows))
 
 
