@@ -60,8 +60,9 @@ class Costs(NamedTuple):
     memory: float = 1.18e-06  # one byte, at 1 TB/s
     reread: float = 0.194  # the surcharge on a byte that many SMs want
     short_run: float = 0.0116  # the same where a step takes only one line from each row
-    memory_ramp: float = 4.4  # the same for a grid of one block; it falls as the blocks grow more
-    uneven_memory: float = 0.136  # the surcharges where the blocks lie unevenly over the chip
+    split_line: float = 0.0145  # the same where two tiles share a line
+    memory_ramp: float = 0.917  # the same for one block, for each TB/s that it has to draw
+    uneven_memory: float = 0.0283  # the surcharges where the blocks lie unevenly over the chip
     uneven_cache: float = 0.609
 
     finish: float = 3.01e-05  # one result, rounded and stored
@@ -93,8 +94,10 @@ def with_wgmma(table: Table, measures: Sequence[Array], costs: Costs = COSTS) ->
     traffic = [_traffic(table, x, measures, counts, costs) for x in work.accesses]
     fetch, lines, nbytes = map(sum, zip((0, 0, 0), *traffic, strict=True))
     cache = costs.cache * lines * blocks / waves * (1 + costs.uneven_cache * uneven)
-    memory = costs.memory * nbytes / table.chip.bandwidth
-    memory = memory * (1 + costs.uneven_memory * uneven) * (1 + costs.memory_ramp / active)
+    # The faster memory is, the more SMs it takes to keep it busy.
+    bandwidth = table.chip.bandwidth
+    memory = costs.memory * nbytes / bandwidth * (1 + costs.uneven_memory * bandwidth * uneven)
+    memory = memory * (1 + costs.memory_ramp * bandwidth / active)
     # A step cannot be shorter than its share of a trip to memory.
     steps = sum(counts.repeats(dot.loops) for dot in work.dots)
     trips = costs.latency * steps / np.maximum(stages(table) - costs.held_stages, 1)
@@ -126,7 +129,8 @@ def _traffic(
     # A window that slides along with the tile finds most of its elements in the cache.
     own = {size for dim in x.shape for size in dim.sizes}
     anew = math.prod(counts.steps[y] for y in x.moves_with if y not in axes or own.issuperset(y.step.sizes))
-    nbytes = size * filled * anew * (1 + costs.reread * (1 - 1 / readers) + costs.short_run * LINE / width)
+    runs = costs.short_run * LINE / width + costs.split_line * (width % LINE > 0) * x.feeds_dot
+    nbytes = size * filled * anew * (1 + costs.reread * (1 - 1 / readers) + runs)
     if not (x.feeds_dot or x.loops):
         return 0, 0, nbytes
 

@@ -87,7 +87,8 @@ def _tiling(work: Workload, shape: Shape) -> Tiling:
 def _for_wgmma(work: Workload, chip: Chip) -> list[Tiling]:
     found = []
     for shape, is_transposed in _wgmma_shapes(work):
-        found.append(tiling := replace(_tiling(work, shape), is_transposed=is_transposed))
+        tiling = replace(_tiling(work, shape), is_transposed=is_transposed)
+        found += [tiling] if _has_usable_step(work, shape) else []
         if shape in _SPLIT:
             found += _split(work, chip, tiling)
         if shape in _CLUSTERED and not is_transposed and _can_multicast(work):
@@ -98,6 +99,11 @@ def _for_wgmma(work: Workload, chip: Chip) -> list[Tiling]:
         replace(x, max_stages=int(n)) if n > chip.max_stages else x
         for x, n in zip(found, stages, strict=True)
     ]
+
+
+def _has_usable_step(work: Workload, shape: Shape) -> bool:
+    """What timings show and the model cannot: the thinnest tile does best with steps of 256 elements."""
+    return shape[2] < 4 if work.dots[0].itemsize == 1 else shape != (16, 64, 2)
 
 
 def _wgmma_shapes(work: Workload) -> Iterator[tuple[Shape, bool]]:

@@ -30,7 +30,9 @@ def rounded_rows(rows: int) -> int:
 ROWS = np.array(sorted({rounded_rows(rows) for rows in [*range(1, 16), *range(16, MAX_ROWS + 1, 16)]}))
 # Each doubling of the rows counts alike, but for the first few. Round numbers are met far more often.
 _WEIGHTS = np.diff(np.log([16, *(ROWS + 16)])) + 0.6 * ((ROWS & -ROWS) / ROWS) ** 2 * np.minimum(ROWS / 16, 1)
-_WEIGHTS *= np.where(ROWS <= 32, 4, 1)  # a decoder spends most of its time on so few
+_WEIGHTS *= np.where(
+    ROWS <= 16, 16, np.where(ROWS <= 32, 4, 1)
+)  # a decoder spends most of its time on so few
 
 
 def menu(times: Array) -> Array:
