@@ -154,8 +154,8 @@ def test_a_split_with_one_column_in_a_tile_keeps_to_its_workspaces(place):
                     squares += (x[b, c, i] * x[b, c, i]).sum((0, 2))
             out[0, c], out[1, c] = total, squares
 
-    x = torch.randint(-9, 9, (30, 3, 700), generator=torch.Generator().manual_seed(0)).bfloat16()
-    out, chosen = torch.full((2, 3), torch.nan), choices(channel_moments, x, like(2, 3, dtype=torch.float32))
+    x = torch.randint(-9, 9, (70, 2, 700), generator=torch.Generator().manual_seed(0)).bfloat16()
+    out, chosen = torch.full((2, 2), torch.nan), choices(channel_moments, x, like(2, 2, dtype=torch.float32))
     assert chosen.startswith("tw.auto chose tiles of 1,") and "split" in chosen
     Target(place).run(channel_moments, x, out)
     assert torch.equal(out, torch.stack([x, x * x]).float().sum((1, 3)))
