@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 from data import random
-from passes.lowering import lowered
+from passes.lowering import find, lowered
 
 
 @tw.jit
@@ -42,3 +42,22 @@ def test_each_part_has_its_own_columns(target, form, first):
     q, cache = q.double(), cache.double()
     weights = (q @ cache.T + q[:, :64] @ cache[:, 128:].T).clip(-4, 4)
     assert torch.equal(out.double(), weights @ cache[:, first : first + 128])
+
+
+@tw.jit
+def distances(x, y, out):
+    for m, n in tw.parallel(out.shape, (128, 128)):
+        acc, xx, yy = tw.zeros((m, n)), tw.zeros(m), tw.zeros(n)
+        for k in tw.tiles(x.shape[1], 64):
+            acc += x[m, k] @ y[n, k].T
+            xx += (x[m, k].astype(tw.float32) ** 2).sum(1)
+            yy += (y[n, k].astype(tw.float32) ** 2).sum(1)
+        out[m, n] = xx[:, None] + yy - 2 * acc
+
+
+def test_the_norms_of_both_operands_need_no_barrier_in_the_loop(target):
+    x, y, out = random(150, 200).round(), random(136, 200, seed=1).round(), torch.full((150, 136), torch.nan)
+    loops = [loop for loop in find(lowered(distances, x, y, out, chip="sm_80"), "for") if find(loop, "mma")]
+    assert not find(loops[-1], "barrier", "store")
+    target.run(distances, x, y, out)
+    assert torch.equal(out.double(), (x.double()[:, None] - y.double()).square().sum(2))

@@ -29,6 +29,7 @@ from tilewright.passes.layout.queries import (
 from tilewright.passes.layout.register_layouts import Layout, Mode, by_thread, in_lines
 from tilewright.passes.layout.scratch import axes_moved, axes_read, scratch_arrays
 from tilewright.passes.layout.sparsity import positions_layout
+from tilewright.passes.layout.tma_boxes import sides
 from tilewright.passes.layout.vectors import VECTOR_BYTES, copy_layout
 from tilewright.passes.target import WARP
 
@@ -55,6 +56,12 @@ class _Inference:
         )
         self._order = itertools.count()
         self._scratch = scratch_arrays(role)
+        copies = [sides(op) for op in plan.launch.walk() if op.name == "copy_in"]
+        self._copied = {
+            shared.base: shared.axes[axis].base
+            for tensor, shared in copies
+            if (axis := tma.unit_axis(tensor)) is not None
+        }
         self._short_scans = _short_scans(self._ops)
         self._touching: dict[ir.Value, list[ir.Op]] = defaultdict(
             list
@@ -275,7 +282,9 @@ class _Inference:
             for op in accesses
             if op.name == "atomic" and tma.unit_axis(ir.View.of(op.operands[0])) is not None
         ]
-        layout = layout_for(accesses, tile.shape, self._warps, min(widths, default=VECTOR_BYTES))
+        layout = layout_for(
+            accesses, tile.shape, self._warps, min(widths, default=VECTOR_BYTES), self._copied
+        )
         parts = [y for x in family for _, y, _ in self._implies[x] if y.made_by("slice") and y not in family]
         moves = [move for x in family + parts for move in self._moves[x] if tile.shape[move[0]] > 1]
         scanned = [axis for axis, op in moves if op.name in ("scan", "fold")]

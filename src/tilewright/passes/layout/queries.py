@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilewright import ir
 from tilewright.passes.analysis import tma
@@ -45,8 +45,17 @@ def exchange_partner(layout: Layout, axis: int, bit: int) -> tuple[str, int] | N
     return None
 
 
-def layout_for(accesses: Sequence[ir.Op], shape: ir.Shape, warps: int, max_run: int = VECTOR_BYTES) -> Layout:
-    """The layout that suits the loads, stores and atomics of tiles that must share one."""
+def layout_for(
+    accesses: Sequence[ir.Op],
+    shape: ir.Shape,
+    warps: int,
+    max_run: int = VECTOR_BYTES,
+    copied: Mapping[ir.Value, int | None] | None = None,
+) -> Layout:
+    """The layout that suits the loads, stores and atomics of tiles that must share one.
+
+    `copied` has the contiguous axis of each shared array that a copy fills.
+    """
     views = {op: ir.View.of(op.operands[0]) for op in accesses}
     views = {op: view for op, view in views.items() if not view.is_shared} or views
     if not views:
@@ -58,7 +67,11 @@ def layout_for(accesses: Sequence[ir.Op], shape: ir.Shape, warps: int, max_run: 
         if inner is not None and inner == _densest_axis(view) and widest(view, inner, {})[0] == 1:
             return preferred_layout(view, warps, is_stored=True)
     narrowest = min(view.base.dtype.itemsize for view in views.values())
-    return preferred_layout(first, warps, max(narrowest, VECTOR_BYTES // max_run))
+    itemsize, bases = max(narrowest, VECTOR_BYTES // max_run), [axis.base for axis in first.axes]
+    if (base := (copied or {}).get(first.base)) is not None and base in bases:
+        order = sorted(range(len(bases)), key=lambda axis: (bases[axis] != base, -axis))
+        return blocked(first.shape, order, VECTOR_BYTES // itemsize, warps)
+    return preferred_layout(first, warps, itemsize)
 
 
 def preferred_layout(

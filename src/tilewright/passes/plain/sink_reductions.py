@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from tilewright import ir
@@ -74,23 +74,48 @@ class _Accumulator:
 
 
 def sink_reductions(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
-    """Not beside a dot, whose accumulators decide the layouts and take the registers."""
+    """Beside a dot, only what takes no more registers and no layout from it, such as an operand's norm."""
     sunk: dict[ir.Value, _Accumulator] = {}
     for grid in (op for op in kernel.body.walk() if op.name == "parallel"):
         names = {op.name for op in grid.walk()}
-        if "reduce" not in names or names & {"dot", "bit_dot", "bit_planes"}:
+        if "reduce" not in names or names & {"bit_dot", "bit_planes"}:
             continue
         spread, users = spread_of(grid, kernel.options, chip), ir.users_of(kernel.body)
         warps = spread * (kernel.options.warps or choose_warps(grid, chip.tensor_cores, spread))
-        room, taken = _MOST_ADDED_WORDS, set[ir.Value]()
+        room, taken = 0 if "dot" in names else _MOST_ADDED_WORDS, set[ir.Value]()
+        with_dots = _meeting_dots(grid)
         for loop in filter(_may_repeat, grid.walk()):  # outer ones first
             for result, (_, last), arg in ir.carried(loop):
                 if arg is None or arg in taken or not (found := _accumulator(arg, last, users)):
+                    continue
+                if any(term.tile in with_dots for term in found.updates.values()):
                     continue
                 layout = _likely_layout(found.first.tile, grid, warps)
                 if _is_costly(found.first, layout) and (added := _share_out(found, layout)) <= room:
                     sunk[result], room, taken = found, room - added, taken | found.values
     return _Sinker(sunk).run(kernel) if sunk else kernel
+
+
+def _meeting_dots(grid: ir.Op) -> set[ir.Value]:
+    """The matrices that take their layout from a dot. A loaded operand is read again in any layout."""
+
+    def matrices(values: Iterable[ir.Value]) -> set[ir.Value]:
+        return {x for x in values if x.is_tile and sum(size > 1 for size in x.shape) > 1}
+
+    def is_loaded(x: ir.Value) -> bool:
+        return is_loaded(op.operands[0]) if (op := x.made_by("transpose")) else bool(x.made_by("load"))
+
+    dots = [op for op in grid.walk() if op.name == "dot"]
+    found = {x for op in dots for x in matrices([*op.operands, op.result]) if not is_loaded(x)}
+    meetings = [
+        matrices([*op.operands, *op.results]) for op in grid.walk() if not op.blocks and op not in dots
+    ]
+    meetings += [
+        matrices([x, *flows, arg or x]) for op in grid.walk() if op.blocks for x, flows, arg in ir.carried(op)
+    ]
+    while joining := [x for x in meetings if x & found and x - found]:
+        found.update(*joining)
+    return found
 
 
 def _may_repeat(op: ir.Op) -> bool:
