@@ -82,7 +82,7 @@ def test_bench_sustained(run, tmp_path):
     options = "--shape", 1024, "--seconds", 0.02, "--rounds", 1, "--json", tmp_path / "out.json"
     assert run("bench", "sustained", *options)[0] == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [r["case"]["load"] for r in results if r["ratios"]["cuBLAS"]] == ["burst"] * 2 + ["sustained"] * 2
+    assert [r["case"]["load"] for r in results if r["ratios"]["cuBLAS"]] == ["burst"] * 3 + ["sustained"] * 3
 
 
 def test_a_wrong_kernel_fails_the_benchmark(run, monkeypatch):

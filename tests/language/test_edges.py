@@ -143,6 +143,20 @@ def test_whole_tiles_of_a_longer_row_need_no_check():
     assert not checks(sums, *args, steps=steps, add=whole)
 
 
+@pytest.mark.parametrize("start", [lambda i, j: 8 * (i - j + 5), lambda i, j: 8 * j - 24])
+def test_a_step_that_is_clipped_between_whole_ends(target, start):
+    @tw.jit
+    def fill(y):
+        for _ in tw.parallel(1):
+            for i in range(6):
+                for j in range(6):
+                    y[start(i, j) : start(i, j) + 16] = tw.zeros(16) + 1
+
+    start = tw.inline(start)
+    with pytest.raises(tw.Error, match="shapes do not match at the edge"):
+        target.run(fill, torch.zeros(60))
+
+
 def test_a_number_that_becomes_an_accumulator_and_a_multiple_of_data(target):
     def run(steps):
         target.run(sums, *(args := arguments(140)), steps=steps, add=whole)

@@ -25,6 +25,29 @@ def may_fall_short(clipped: ir.Value, other: ir.Value) -> bool:
     return is_ragged
 
 
+def is_shortest_at_ends(clipped: ir.Value, whole: ir.Value) -> bool:
+    """Whether an axis that is `whole` at the ends of its loops is so between them too."""
+    return isinstance(whole, ir.Const) and clipped.facts.high <= whole.value and _is_concave(clipped)
+
+
+def _is_concave(x: ir.Value) -> bool:
+    """In the loops' variables, where it is positive. A bound that may count from the end is not."""
+    if ir.as_value(x).host:
+        return True
+    if op := x.made_by("extent"):
+        return _is_linear(op.operands[0]) and _is_concave(op.operands[1])
+    return all(map(_is_concave, op.operands)) if (op := x.made_by("min")) else _is_linear(x)
+
+
+def _is_linear(x: ir.Value) -> bool:
+    if (x := ir.as_value(x)).host or x in current().open_loops:
+        return True
+    op = x.made_by("add", "sub", "mul")
+    if op is None or (op.name == "mul" and not any(ir.as_value(y).host for y in op.operands)):
+        return False
+    return all(map(_is_linear, op.operands))
+
+
 def _may_be_ragged(extent: ir.Value) -> bool:
     """It specialises on the arguments that rule it out."""
     if op := extent.made_by("min"):  # of two axes that have met

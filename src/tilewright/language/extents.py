@@ -31,7 +31,9 @@ def agree(a: ir.Value, b: ir.Value) -> ir.Value:
     if _agree_before_launch(a, b):
         return b if isinstance(a, ir.Const) else a
     if edges.may_fall_short(b, a) or edges.may_fall_short(a, b):
-        if context.insist(build.apply("eq", a, b), *_mismatch(a, b, " at the edge"), f". {_AT_THE_EDGE}"):
+        message = *_mismatch(a, b, " at the edge"), f". {_AT_THE_EDGE}"
+        is_convex = edges.is_shortest_at_ends(a, b) or edges.is_shortest_at_ends(b, a)
+        if context.insist(build.apply("eq", a, b), *message, is_convex=is_convex):
             return a if isinstance(a, ir.Const) else b
     else:
         context.demand(build.apply("eq", a, b), *_mismatch(a, b))
