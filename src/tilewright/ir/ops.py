@@ -152,6 +152,7 @@ OPS: dict[str, OpInfo] = {
         None it is workspace: contiguous, unwritten memory that lasts for one call of the kernel. With a
         `step`, `index` is a tuple, which has the number for each step of the host's loop around it.""",
         {"index": int | tuple | None, "alignment": int, "group": int},
+        {"partials": Option(bool, Level.PLAIN, "It is the workspace for the parts of a split loop.")},
         places=Place.HOST,
     ),
     "of_step": OpInfo(

@@ -1,11 +1,13 @@
 """A store leaves by TMA wherever the sizes allow it, however the kernel comes by them."""
 
 import pytest
+import torch
 
 import tilewright as tw
 from data import Output, random
 from passes.schedule.test_epilogue_overlap import on_hopper
 from remarks import about, like, remarks_of
+from tilewright.kernels.matmul import matmul_auto
 
 
 @tw.jit
@@ -46,3 +48,10 @@ def test_one_kernel_serves_aligned_and_unaligned_sizes(target, form):
         expected = a.double() @ b.double().T
         expected[:, columns:] = 7
         out.check(expected, sums=72)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(16, 8192, 8192), (384, 384, 50000)], ids=["thin", "split"])
+def test_threads_store_what_tma_would_not_speed_up(m, n, k):
+    a, b, out = (torch.empty(x, dtype=torch.bfloat16, device="meta") for x in ((m, k), (n, k), (m, n)))
+    source = matmul_auto.compile(a, b.T, out).source
+    assert "tma_load" in source and "tma_store" not in source

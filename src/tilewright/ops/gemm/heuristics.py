@@ -104,7 +104,9 @@ def _for_a_vector(p: Problem) -> Choice | None:
         return None
     if p.b.is_along_k:
         depth = next(n for n in (8192, 2048, 512) if p.k * p.itemsize > n // 2 or n == 512) // p.itemsize
-        kernel, tile = gemv, (2 if depth * p.itemsize == 8192 else 4, depth)
+        tile = 2 if depth * p.itemsize == 8192 else 4, depth
+        # A float32 vector takes as many registers as the matrix, and ptxas then holds long steps' loads back.
+        kernel, tile = gemv, (1, 1024) if p.itemsize == 4 and depth > 1024 else tile
     else:
         kernel, tile = gemv_down_columns, (32, 512 if p.k > 256 else 64)
     if 2 * p.batch * ceil_div(p.n, tile[0]) < p.chip.num_sms and p.k > 8 * tile[1]:

@@ -13,9 +13,8 @@ MAX_BUILDS = 12  # of one loop, as its rows run from 1 to `MAX_ROWS`
 MAX_ROWS = 8192
 
 
-@functools.lru_cache(
-    4096
-)  # each call with a new size rounds all its measures, of which most have not changed
+# Each call with a new size rounds all its measures, of which most have not changed.
+@functools.lru_cache(4096)
 def rounded(length: int) -> int:
     """Lengths that no tile tells apart, or that differ by a few hundredths, get one choice."""
     if length <= 16:
@@ -30,9 +29,8 @@ def rounded_rows(rows: int) -> int:
 ROWS = np.array(sorted({rounded_rows(rows) for rows in [*range(1, 16), *range(16, MAX_ROWS + 1, 16)]}))
 # Each doubling of the rows counts alike, but for the first few. Round numbers are met far more often.
 _WEIGHTS = np.diff(np.log([16, *(ROWS + 16)])) + 0.6 * ((ROWS & -ROWS) / ROWS) ** 2 * np.minimum(ROWS / 16, 1)
-_WEIGHTS *= np.where(
-    ROWS <= 16, 16, np.where(ROWS <= 32, 4, 1)
-)  # a decoder spends most of its time on so few
+# A decoder spends most of its time on very few.
+_WEIGHTS *= np.where(ROWS <= 16, 16, np.where(ROWS <= 32, 4, 1))
 
 
 def menu(times: Array) -> Array:

@@ -27,10 +27,9 @@ _ACROSS = [1 << i for i in range(12)]
 _PER_THREAD = (8, 16, 32)  # elements of the largest tile
 _CLUSTERS = (2, 4, 8)
 _MAX_ELEMENTS = 1 << 15  # that a block holds of one tile, unless no tiling has fewer
-_MAX_TRANSPOSED = 64 * 64  # a tile of 128 x 128 took nearly twice as long
-_ACROSS_A_CLUSTER = (
-    32  # times a row's cost: each thread sends a vector of column sums, and folds every warp's
-)
+_MAX_TRANSPOSED = 64 * 64  # elements; 128 x 128 takes nearly twice as long
+# Times a row's cost: each thread sends a vector of column sums, and folds every warp's.
+_ACROSS_A_CLUSTER = 32
 _BLOCKS_PER_SM = (1, 2, 4, 8)  # that a split may aim for
 _FINISHING_TILE = 64, 32  # the parts that a split's second launch loads together, and its columns
 

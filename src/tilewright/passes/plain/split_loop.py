@@ -120,7 +120,8 @@ class _Splitter:
         # The front end numbers its own workspaces' groups from -1 down.
         group = -SMALL + sum(op.name == "tensor" for op in b.root.ops)
         type = ir.Type("tensor", tile.dtype)
-        workspace = b.add("tensor", [*sizes, *strides], [type], index=None, alignment=16, group=group).result
+        attrs = {"index": None, "alignment": 16, "group": group, "partials": True}
+        workspace = b.add("tensor", [*sizes, *strides], [type], **attrs).result
         workspace.name = "partials"
         return workspace
 

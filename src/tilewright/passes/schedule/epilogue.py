@@ -19,6 +19,7 @@ from tilewright.passes.remarks import Miss
 from tilewright.passes.schedule.load_plan import LoadPlan
 
 SLOTS = 2  # one subtile is written while the one before it is copied out
+_THIN = 16  # rows or columns
 Subtile = dict[ir.Value, ir.Value]  # for each whole tile, its part in one subtile
 
 
@@ -62,6 +63,11 @@ class Epilogue:
         adds = only_adds(store, plan.graph.users)
         if store.name == "atomic" and not (adds and value.dtype is not ir.dtypes.float64):
             return Miss("TMA makes only additions whose result is unused, and none of float64.")
+        if not adds and min(view.shape) <= _THIN:
+            return Miss("Threads store so thin a tile sooner than TMA would.")
+        if view.base.definition.attrs.get("partials"):
+            # compute-sanitizer would also take what TMA stored for uninitialised, in the second launch.
+            return Miss("A block stores one part of a split loop, so there is nothing for TMA to overlap.")
         if isinstance(spec := tma.tensor_map_spec(view, is_written=True), Miss):
             return spec
         (rows, columns), itemsize = view.shape, value.dtype.itemsize
