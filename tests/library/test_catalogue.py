@@ -45,9 +45,10 @@ def named_under(heading):
 
 
 def test_every_kernel_has_a_call():
-    """Give a new kernel one in its operator's sample, or in other_launches.py. Benchmarks have their own."""
+    """Give a new kernel one in its operator's sample, or in other_launches.py. Some benchmarks have their own."""
     kernels = {*decorated_kernels(), *imported_kernels()}
-    assert kernels_of(CALLS) == {name for name in kernels if not name.startswith("bench.")}
+    have_their_own = "bench.drafts.", "bench.reductions."
+    assert kernels_of(CALLS) == {name for name in kernels if not name.startswith(have_their_own)}
 
 
 def test_the_manual_names_the_kernels_that_need_hopper():

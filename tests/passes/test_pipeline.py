@@ -43,7 +43,7 @@ def test_a_dump_shows_what_the_passes_decided(monkeypatch, capsys):
         "at byte",
         "TMA",
         "one_thread",
-        "barrier",
+        "by_warps",
         "pdl_wait",
         "packed",
     ):

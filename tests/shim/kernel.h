@@ -83,17 +83,13 @@ DEVICE unsigned four_bytes(unsigned a, unsigned b, unsigned c, unsigned d, int b
   return (a >> by) % 256 | (b >> by) % 256 << 8 | (c >> by) % 256 << 16 | d >> by << 24;
 }
 DEVICE unsigned rotate_left(unsigned word, int by) { return word << (by & 31) | word >> (-by & 31); }
-#define SHIM_WARP_FOLD(name, folded) \
-  template <typename T> DEVICE T name(T word) { \
-    for (int mask = 16; mask; mask /= 2) { \
-      const T other = shuffle_word(word, mask); \
-      word = folded; \
-    } \
-    return word; \
-  }
-SHIM_WARP_FOLD(add_in_warp, unsigned(word) + unsigned(other))
-SHIM_WARP_FOLD(min_in_warp, other < word ? other : word)
-SHIM_WARP_FOLD(max_in_warp, other > word ? other : word)
+template <class T, class F> DEVICE T fold_in_warp(T word, F fold) {
+  for (int mask = 16; mask; mask /= 2) word = fold(word, T(shuffle_word(word, mask)));
+  return word;
+}
+template <class T> DEVICE T add_in_warp(T x) { return fold_in_warp(x, [](unsigned a, unsigned b) { return T(a + b); }); }
+template <class T> DEVICE T min_in_warp(T x) { return fold_in_warp(x, [](T a, T b) { return b < a ? b : a; }); }
+template <class T> DEVICE T max_in_warp(T x) { return fold_in_warp(x, [](T a, T b) { return b > a ? b : a; }); }
 DEVICE unsigned long long multiply_wide(unsigned a, unsigned b) { return (unsigned long long)a * b; }
 DEVICE int count_bits(unsigned long long x) { return __builtin_popcountll(x); }
 

@@ -88,7 +88,7 @@ def test_level_four_has_every_wait_copy_and_mma(target, kernel, tmp_path):
 
 
 def test_each_level_adds_its_kinds_and_all_know_the_waiting(tmp_path):
-    calls = [product("sim:sm_90a", level, tmp_path).calls[0] for level in (1, 2, 3, 4)]
+    calls = [product("sim:sm_90a", level, tmp_path, matmul_explicit).calls[0] for level in (1, 2, 3, 4)]
     kinds = [{span.site.kind for track in call.tracks for span in track.spans} for call in calls]
     added = [after - before for before, after in zip([set(), *kinds], kinds, strict=False)]
     assert added == [{"tile"}, {"role"}, {"wait"}, {"copy", "copy wait", "mma", "mma wait"}]

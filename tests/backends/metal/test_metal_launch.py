@@ -25,6 +25,14 @@ def transpose(x, out):
         out[m, n] = x[m, n] + x[n, m].T
 
 
+@tw.jit
+def symmetrise(x, out):
+    """One tile in two layouts, which no choice of loads can spare its scratch."""
+    for m, n in tw.parallel(x.shape, (128, 128)):
+        tile = x[m, n].copy()
+        out[m, n] = tile + tile.T
+
+
 @pytest.fixture
 def dispatches(monkeypatch):
     """The number of threadgroups in each dispatch."""
@@ -63,19 +71,20 @@ def test_only_tensors_in_one_buffer_overlap():
 
 
 def test_scratch_too_large_for_threadgroup_memory_goes_to_device_memory(dispatches, monkeypatch):
-    x, out = random(300, 300, dtype=torch.float32), torch.full((300, 300), math.nan)
-    built = transpose.compile(x, out, target="metal")
+    x, out = random(384, 384, dtype=torch.float32), torch.full((384, 384), math.nan)
+    built = symmetrise.compile(x, out, target="metal")
     assert built.shared_bytes == 0 and "65,536 bytes of scratch" in built.warnings[0]
     monkeypatch.setattr(program, "_SPILL_BYTES", 4 * 65_536)
-    metal_shim.call(transpose, x, out)
-    assert torch.equal(out, x + x.T) and dispatches == [4, 4, 1]
+    metal_shim.call(symmetrise, x, out)
+    tiles = x.view(3, 128, 3, 128)
+    assert torch.equal(out.view_as(tiles), tiles + tiles.transpose(1, 3)) and dispatches == [4, 4, 1]
 
 
 def test_the_shim_notices_a_missing_barrier(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", "0")
     monkeypatch.setattr(role.Role, "sync", lambda self: None)
     x, out = random(128, 128, dtype=torch.float32), torch.zeros(128, 128)
-    metal_shim.call(tw.jit(transpose), x, out)
+    metal_shim.call(tw.jit(symmetrise), x, out)
     assert out.isnan().any()
 
 

@@ -59,5 +59,5 @@ def test_a_gemms_main_loop_has_no_fence_but_those_of_its_stores(is_fused):
     kernel, arguments = (matmul_bias_relu_residual, (x, x, x[0], x, x)) if is_fused else (matmul, (x, x, x))
     loops = [op for op in find(lowered(kernel, *arguments), "for") if "mma" in (x.name for x in op.body.ops)]
     for names in ([op.name for op in loop.walk()] for loop in loops):
-        assert names.count("proxy_fence") == names.count("store")
+        assert names.count("proxy_fence") == names.count("copy_out")
     assert loops

@@ -133,14 +133,15 @@ def test_metal_is_not_told_of_what_it_lacks():
 
 
 @tw.jit
-def transposed(x, out, *, side):
+def symmetrised(x, out, *, side):
     for m, n in tw.parallel(x.shape, (side, side)):
-        out[n, m] = x[m, n].T + 1
+        tile = x[m, n].copy()
+        out[m, n] = tile + tile.T
 
 
 def test_scratch_that_overflows_on_metal():
     large, small = (
-        transposed.compile(X.float(), X.float(), side=n, target="metal").remarks for n in (128, 32)
+        symmetrised.compile(X.float(), X.float(), side=n, target="metal").remarks for n in (128, 32)
     )
     assert (hows(large, "kernel"), hows(small, "kernel")) == (["spilled"], [])
     assert hows(small, "shared") == ["conversion"]

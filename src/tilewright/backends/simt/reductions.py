@@ -32,8 +32,9 @@ class Reduction:
             for weight, mode in weighted(lanes)
             for bit in range(mode.size.bit_length() - 1 if mode.axis == self._axis else 0)
         ]
-        identity = literal(ir.Const(scalars.identity(op.attrs["kind"], self.value.dtype), self.value.dtype))
-        self.name = role.define(self.value, lambda _: identity)
+        dtype = self.value.dtype
+        self._identity = literal(ir.Const(scalars.identity(op.attrs["kind"], dtype), dtype))
+        self.name = role.define(self.value, lambda _: self._identity)
 
     def write(self) -> None:
         self._fold_own()
@@ -85,7 +86,16 @@ class Reduction:
             )
 
         covered = source.covered(self._axis)
-        if extent.facts.low < covered <= extent.facts.high and len(source.along(self._axis)) > 1:
+        is_mostly_whole = (
+            extent.facts.low < covered <= extent.facts.high and len(source.along(self._axis)) > 1
+        )
+        if is_mostly_whole and role.overlaps_mmas and x in role.arrays:
+            # Beside MMAs, a branch ahead of the fold costs registers, so a ragged row is folded again.
+            fold_registers([])
+            with role.only_if(f"{role.scalar(extent)} < {covered}"):
+                role.for_each(self.layout.count, lambda i: f"{self.name}[{i}] = {self._identity};")
+                fold_registers(limits)
+        elif is_mostly_whole:
             # Most tiles are whole, so one branch saves a test for each element.
             with role.only_if(f"{role.scalar(extent)} == {covered}"):
                 fold_registers([])
