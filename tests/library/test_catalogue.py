@@ -11,8 +11,9 @@ import pytest
 import tilewright as tw
 from library.call import name_of
 from library.catalogue import CALLS, ON_HOPPER
+from passes.lowering import find
 from targets import NOT_ON_SM_80
-from tilewright import kernels, passes
+from tilewright import ir, kernels, passes
 from tilewright.backends import cuda
 
 PACKAGE = Path(tw.__file__).parent
@@ -45,7 +46,7 @@ def named_under(heading):
 
 
 def test_every_kernel_has_a_call():
-    """Give a new kernel one in its operator's sample, or in other_launches.py. Some benchmarks have their own."""
+    """Give a new kernel one in its operator's sample, or in other_launches.py."""
     kernels = {*decorated_kernels(), *imported_kernels()}
     have_their_own = "bench.drafts.", "bench.reductions."
     assert kernels_of(CALLS) == {name for name in kernels if not name.startswith(have_their_own)}
@@ -89,3 +90,11 @@ def test_every_lane_releases_a_stage_only_where_racecheck_would_miss_its_reads(a
     lowered = passes.lower(CALLS["matmul.matmul-1"].ir(), passes.architecture(architecture))
     arrivals = re.findall(r".*mbarrier_arrive(?:_if)?\(.*", cuda.emit(lowered).source)
     assert arrivals and any("lane == 0" in line for line in arrivals) == by_one_lane
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_tma_stores_to_no_workspace(name):
+    """compute-sanitizer's initcheck takes what TMA stored for uninitialised."""
+    stores = find(passes.lower(CALLS[name].ir(), passes.architecture("sm_90a")), "copy_out")
+    bases = [ir.View.of(op.operands[1]).base.definition for op in stores]
+    assert [op for op in bases if op.attrs.get("index", 0) is None] == []
