@@ -157,6 +157,22 @@ def test_a_step_that_is_clipped_between_whole_ends(target, start):
         target.run(fill, torch.zeros(60))
 
 
+@pytest.mark.parametrize("count", [lambda i: i, lambda i: 3 - i, lambda i: i * (3 - i)])
+def test_a_clipped_step_where_the_outer_loops_ends_have_none(target, count):
+    @tw.jit
+    def fill(y):
+        for i in tw.parallel(4):
+            for _ in range(count(i)):
+                for j in range(2):
+                    y[i, 8 * (i + j) : 8 * (i + j) + 16] = tw.zeros(16) + 1
+
+    count = tw.inline(count)
+    with pytest.raises(tw.Error, match="shapes do not match at the edge"):
+        target.run(fill, torch.zeros(4, 36))
+    target.run(fill, y := torch.zeros(4, 48))
+    assert y[1].tolist() == [0] * 8 + [1] * 24 + [0] * 16
+
+
 def test_a_number_that_becomes_an_accumulator_and_a_multiple_of_data(target):
     def run(steps):
         target.run(sums, *(args := arguments(140)), steps=steps, add=whole)

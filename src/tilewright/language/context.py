@@ -165,37 +165,39 @@ class Context:
             self._learn_multiple(condition)
             return
         self.b.add("check", [condition, *values], message=texts)
-        self._require_at(self._ends, condition, texts, values)  # where most such faults show
+        self._require_at_ends(condition, texts, values)  # where most such faults show
 
     def insist(self, condition: ir.Value, *message: str | ir.Value, is_convex: bool) -> bool:
         """A `demand` that GPUs test outside debug mode too, unless the host does, which is what it returns.
 
         A convex condition holds at every step of the loops if it holds wherever each is at one of its ends.
         """
-        (texts, values), (first, last) = split_message(message), self._ends
-        variables = [x for x in _unknowns(condition) if x in first]
-        ends = itertools.product(*([(x, first[x]), (x, last[x])] for x in variables))
-        is_tried = self._require_at([first | dict(corner) for corner in ends], condition, texts, values)
-        is_settled = is_tried and is_convex and self.is_predictable
+        texts, values = split_message(message)
+        self._require_at_ends(condition, texts, values)
+        is_settled = is_convex and self.is_predictable and self._holds_at_corners(condition)
         self.b.add("check", [condition, *values], message=texts, **{} if is_settled else {"always": True})
         return is_settled
 
-    def _require_at(
-        self,
-        steps: Sequence[dict[ir.Value, ir.Value]],
-        condition: ir.Value,
-        texts: Sequence[str],
-        values: Sequence[ir.Value],
-    ) -> bool:
-        """Whether the host can try all of these values of the loops' variables."""
-        guards, tried = [*self.conditions, *self._entries], 0
-        for step in steps:
-            known: dict[ir.Value, ir.Value | None] = dict(step)
+    def _holds_at_corners(self, condition: ir.Value) -> bool:
+        """It specialises on the answer. A corner counts even if an inner loop has no steps there."""
+        b, (first, last), everywhere = self.b, self._ends, ir.as_value(True)
+        ends = [[(x, first[x]), (x, last[x])] for x in _unknowns(condition) if x in first]
+        for corner in itertools.product(*ends):
+            if (there := self._on_host(condition, dict(corner))) is None:
+                return False
+            everywhere = b.apply("and", everywhere, there)
+        for reached in self.conditions:
+            everywhere = b.apply("or", b.apply("not", reached), everywhere)
+        return self.decide(everywhere)
+
+    def _require_at_ends(self, condition: ir.Value, texts: Sequence[str], values: Sequence[ir.Value]) -> None:
+        """Has the host try the loops' first and last steps, if it can."""
+        guards = [*self.conditions, *self._entries]
+        for ends in self._ends:
+            known: dict[ir.Value, ir.Value | None] = dict(ends)
             there = [y for x in [*guards, condition, *values] if (y := self._on_host(x, known)) is not None]
             if len(there) == len(guards) + 1 + len(values):
                 self._require(there[: len(guards)], there[len(guards)], texts, there[len(guards) + 1 :])
-                tried += 1
-        return tried == len(steps)
 
     def _learn_multiple(self, condition: ir.Value) -> None:
         """After `assert K % 128 == 0`, the facts of K say so."""
