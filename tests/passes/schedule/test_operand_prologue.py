@@ -34,9 +34,9 @@ def nibbles(w, scales, n, k):
 
 
 @tw.jit
-def gated(x, up, gate, scales, bias, residual, out):
+def gated(x, up, gate, scales, bias, residual, out, *, height=16):
     assert x.shape[1] % 64 == 0
-    for m, n in tw.parallel(out.shape, (16, 128)):
+    for m, n in tw.parallel(out.shape, (height, 128)):
         u, g = tw.zeros((m, n)), tw.zeros((m, n))
         for k in tw.tiles(x.shape[1], 64):
             rows = x[m, k].copy()
@@ -70,7 +70,8 @@ def test_packed_operands_take_the_fast_path():
     for remarks, how in ((built.remarks, "tma"), (older, "cp.async")):
         assert {name for name, way in hows(remarks, "load").items() if way == how} == {"x", "up", "gate"}
         assert not any("shared memory" in one.text for one in about(remarks, "dot"))
-    assert hows(built.remarks, "store") == {"out": "tma"}
+    taller = compiled_remarks(gated, *gated_arguments(), Output(21, 136).tensor, height=32)
+    assert [hows(x, "store") for x in (built.remarks, taller)] == [{"out": "synchronous"}, {"out": "tma"}]
     # The weights are the left operand, in registers, and no integer is converted by way of float32.
     assert (
         re.search(r"wgmma.mma_async\S*m64n16k16\S* {[^}]*}, {", built.ptx) and "cvt.rn.f32" not in built.ptx
